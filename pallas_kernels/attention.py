@@ -1,0 +1,198 @@
+"""Attention over a cache and a tree of uncommitted rows: the meaning, and the XLA twins.
+
+The cache is `[layers, 2, batch, kv_heads, capacity, head]`, keys before values, with position `p`
+in slot `p`. Slots past a sequence's committed length may hold anything, NaN included.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Bool, Float, Int
+
+from pallas_kernels.ordered import ordered_sum, pad_axis, round_to
+
+KEY_BLOCK = 64
+"""Keys are read in blocks of this many positions. A cache's capacity is a multiple of it."""
+
+MAX_PATH = 32
+"""The most uncommitted rows that one query may see."""
+
+FLOOR = -1e30
+"""A masked score. It is finite, so that a block with no visible key leaves the sums as they are."""
+
+Cache = Float[Array, "layers 2 batch kv_heads capacity head"]
+Queries = Float[Array, "kv_heads rows group head"]
+
+
+class TreeView(NamedTuple):
+    """What each query sees. Query `node` of sequence `b` is row `b * nodes + node`.
+
+    It sees the positions `first` to `last`, both included. Those below `committed` are in the
+    cache; position `committed + j` is row `path[..., j]` of the fresh keys and values. Every entry
+    of `path` must be a valid row, seen or not, and `last < committed + path length`.
+    """
+
+    committed: Int[Array, " batch"]
+    first: Int[Array, "batch nodes"]
+    last: Int[Array, "batch nodes"]
+    path: Int[Array, "batch nodes path"]
+
+
+class PromptView(NamedTuple):
+    """What a chunk of one prompt sees: positions `first` to `last` of the cache's `sequence`."""
+
+    sequence: Int[Array, ""]
+    first: Int[Array, " rows"]
+    last: Int[Array, " rows"]
+
+
+def check_attention(cache: Cache, path: int = 1) -> None:
+    if cache.shape[4] % KEY_BLOCK:
+        raise ValueError(f"The cache's capacity {cache.shape[4]} is no multiple of {KEY_BLOCK}.")
+    if path > MAX_PATH:
+        raise ValueError(f"A query sees {path} uncommitted rows, but the limit is {MAX_PATH}.")
+
+
+def _product(spec: str, a: Array, b: Array) -> Array:
+    precision = lax.Precision.HIGHEST if b.dtype == jnp.float32 else None
+    return jnp.einsum(
+        spec, a.astype(b.dtype), b, preferred_element_type=jnp.float32, precision=precision
+    )
+
+
+def _attend_blocks(
+    queries: Float[Array, "kv_heads rows head"],
+    first: Int[Array, " rows"],
+    last: Int[Array, " rows"],
+    read: Callable[[Array], Float[Array, "2 kv_heads block head"]],
+) -> Float[Array, "kv_heads rows head"]:
+    """Online softmax over the blocks that hold visible positions. `read` takes a block's start."""
+    on_cpu = jax.default_backend() == "cpu"
+    scale = queries.shape[-1] ** -0.5
+
+    def fold(block: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        peak, mass, out = carry
+        positions = block * KEY_BLOCK + jnp.arange(KEY_BLOCK)
+        seen = (positions[None] >= first[:, None]) & (positions[None] <= last[:, None])
+        pair = read(block * KEY_BLOCK)
+        pair = pair.astype(jnp.float32) if on_cpu else pair
+        values = jnp.where(seen.any(0)[None, :, None], pair[1], 0)
+        scores = jnp.where(seen[None], _product("hrd,hkd->hrk", queries, pair[0]) * scale, FLOOR)
+        new_peak = jnp.maximum(peak, scores.max(-1))
+        weights = jnp.where(seen[None], jnp.exp(scores - new_peak[..., None]), 0)
+        decay = jnp.exp(peak - new_peak)
+        out = out * decay[..., None] + _product("hrk,hkd->hrd", weights, values)
+        return new_peak, mass * decay + ordered_sum(weights), out
+
+    zeros = jnp.zeros(queries.shape, jnp.float32)
+    start = (zeros[..., 0] + FLOOR, zeros[..., 0], zeros)
+    _, mass, out = lax.fori_loop(first.min() // KEY_BLOCK, last.max() // KEY_BLOCK + 1, fold, start)
+    return out / mass[..., None]
+
+
+def _read_block(cache: Cache, layer: Array, sequence: Array, start: Array) -> Array:
+    size = (1, 2, 1, cache.shape[3], KEY_BLOCK, cache.shape[5])
+    return lax.dynamic_slice(cache, (layer, 0, sequence, 0, start, 0), size)[0, :, 0]
+
+
+def prompt_attention(
+    queries: Queries, cache: Cache, layer: Int[Array, ""], view: PromptView
+) -> Float[Array, "rows width"]:
+    """Attention of one chunk of a prompt, whose own keys and values are already in the cache."""
+    check_attention(cache)
+    kv_heads, rows, group, head = queries.shape
+    out = _attend_blocks(
+        queries.reshape(kv_heads, rows * group, head),
+        jnp.repeat(view.first, group),
+        jnp.repeat(view.last, group),
+        lambda start: _read_block(cache, layer, view.sequence, start),
+    )
+    out = out.reshape(queries.shape).swapaxes(0, 1).reshape(rows, -1)
+    return round_to(out, queries.dtype)
+
+
+def tree_attention(
+    queries: Queries,
+    fresh: Float[Array, "2 kv_heads fresh_rows head"],
+    cache: Cache,
+    layer: Int[Array, ""],
+    view: TreeView,
+    *,
+    rows: int,
+) -> Float[Array, "rows width"]:
+    """Attention of every node over its sequence's cache and its own path. The cache is only read.
+
+    The result has `rows` rows, of which those past `batch * nodes` are zero. On the CPU a row's
+    bits depend only on the keys and values it sees and on their positions.
+    """
+    check_attention(cache, view.path.shape[-1])
+    attend = _node_by_node if jax.default_backend() == "cpu" else dense_tree_attention
+    out = attend(queries[:, : view.last.size], fresh, cache, layer, view)
+    return pad_axis(round_to(out.reshape(view.last.size, -1), queries.dtype), 0, rows)
+
+
+def _node_by_node(
+    queries: Queries, fresh: Array, cache: Cache, layer: Array, view: TreeView
+) -> Float[Array, "rows kv_heads group head"]:
+    """Run each node as plain decoding would, with its ancestors laid into their logical slots."""
+    nodes, depth = view.path.shape[1:]
+    group = queries.shape[2]
+
+    def attend(node: tuple[Array, ...]) -> Array:
+        query, sequence, committed, first, last, path = node
+
+        def read(start: Array) -> Array:
+            step = start + jnp.arange(KEY_BLOCK) - committed
+            ancestors = fresh[:, :, path[jnp.clip(step, 0, depth - 1)]]
+            cached = _read_block(cache, layer, sequence, start)
+            return jnp.where((step < 0)[None, None, :, None], cached, ancestors)
+
+        return _attend_blocks(query, jnp.full(group, first), jnp.full(group, last), read)
+
+    return lax.map(
+        attend,
+        (
+            queries.swapaxes(0, 1),
+            jnp.arange(view.last.size) // nodes,
+            jnp.repeat(view.committed, nodes),
+            view.first.ravel(),
+            view.last.ravel(),
+            view.path.reshape(-1, depth),
+        ),
+    )
+
+
+def dense_tree_attention(
+    queries: Queries, fresh: Array, cache: Cache, layer: Array, view: TreeView
+) -> Float[Array, "batch nodes kv_heads group head"]:
+    """One masked softmax over the whole cache: XLA's fastest form on an accelerator."""
+    batch, nodes, depth = view.path.shape
+    kv_heads, _, group, head = queries.shape
+    queries = queries.reshape(kv_heads, batch, nodes, group, head)
+    keys, values = cache[layer, 0], cache[layer, 1]
+    slots = jnp.arange(keys.shape[2])[None]
+    live = slots < view.committed[:, None]
+    own_keys, own_values = fresh[:, :, view.path]
+
+    def seen(positions: Int[Array, "batch keys"]) -> Bool[Array, "batch nodes keys"]:
+        positions = positions[:, None]
+        return (positions >= view.first[..., None]) & (positions <= view.last[..., None])
+
+    on_path = seen(view.committed[:, None] + jnp.arange(depth)[None])
+    mask = jnp.concatenate([seen(slots) & live[:, None], on_path], axis=-1)
+    scores = jnp.concatenate(
+        [
+            _product("hbngd,bhkd->bnhgk", queries, keys),
+            _product("hbngd,hbnkd->bnhgk", queries, own_keys),
+        ],
+        axis=-1,
+    )
+    weights = jax.nn.softmax(jnp.where(mask[:, :, None, None], scores * head**-0.5, FLOOR))
+    values = jnp.where(live[:, None, :, None], values, 0)
+    own_values = jnp.where(on_path[None, ..., None], own_values, 0)
+    return _product("bnhgk,bhkd->bnhgd", weights[..., :-depth], values) + _product(
+        "bnhgk,hbnkd->bnhgd", weights[..., -depth:], own_values
+    )

@@ -1,0 +1,89 @@
+"""The two sets of operations, and whether the Pallas one can run here."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from pallas_kernels import attention, heads, matmul, norm
+
+HEAD_WIDTHS = (64, 128, 256)
+MAX_GROUP = 64
+MIN_JAX = (0, 11, 2)
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernels:
+    """One implementation of each operation. The XLA twins document the signatures."""
+
+    name: str
+    row_multiple: int
+    """Activations padded to a multiple of this many rows pass between operations without copies."""
+    matmul: Callable[..., Array] = dataclasses.field(repr=False)
+    gated_matmul: Callable[..., Array] = dataclasses.field(repr=False)
+    add_norm: Callable[..., tuple[Array, Array]] = dataclasses.field(repr=False)
+    split_heads: Callable[..., tuple[Array, Array]] = dataclasses.field(repr=False)
+    prompt_attention: Callable[..., Array] = dataclasses.field(repr=False)
+    tree_attention: Callable[..., Array] = dataclasses.field(repr=False)
+
+
+XLA = Kernels(
+    "xla",
+    1,
+    # Under `jit`, each is traced once for all the layers of a model.
+    jax.jit(matmul.matmul, static_argnames="split"),
+    jax.jit(matmul.gated_matmul),
+    jax.jit(norm.add_norm, static_argnames="eps"),
+    jax.jit(heads.split_heads, static_argnames=("kv_heads", "eps", "dtype")),
+    jax.jit(attention.prompt_attention),
+    jax.jit(attention.tree_attention, static_argnames="rows"),
+)
+
+
+@functools.cache
+def pallas(interpret: Any = None, mode: int = 1) -> Kernels:
+    """The Mosaic GPU kernels. Given `plgpu.InterpretGPUParams`, they are interpreted on the CPU."""
+    from pallas_kernels import attention_gpu, heads_gpu, matmul_gpu, mosaic, norm_gpu
+
+    operations = (
+        matmul_gpu.matmul,
+        matmul_gpu.gated_matmul,
+        norm_gpu.add_norm,
+        heads_gpu.split_heads,
+        attention_gpu.prompt_attention,
+        attention_gpu.tree_attention,
+    )
+    launch = mosaic.Launcher(interpret, mode)
+    return Kernels("pallas", mosaic.ROWS, *(functools.partial(op, launch) for op in operations))
+
+
+def jax_has_kernels() -> bool:
+    return tuple(map(int, re.findall(r"\d+", jax.__version__)[:3])) >= MIN_JAX
+
+
+def device_obstacle(device: Any) -> str | None:
+    """Why the Pallas kernels cannot run on this device, or None if they can."""
+    if device.platform != "gpu" or getattr(device, "compute_capability", None) != "9.0":
+        return f"they need a Hopper GPU (H100 or H200), and the device is {device.device_kind}"
+    if not jax_has_kernels():
+        return f"they need jax 0.11.2 or later (Python 3.12), and this is jax {jax.__version__}"
+    return None
+
+
+def model_obstacle(dtype: DTypeLike, hidden: int, head: int, group: int) -> str | None:
+    """Why the Pallas kernels cannot run a model of this geometry, or None if they can."""
+    if jnp.dtype(dtype) != jnp.bfloat16:
+        return f"they need bfloat16 weights, not {jnp.dtype(dtype).name}"
+    if head not in HEAD_WIDTHS:
+        return f"they need a head width in {HEAD_WIDTHS}, not {head}"
+    if hidden % 64:
+        return f"they need a hidden size that is a multiple of 64, not {hidden}"
+    if group > MAX_GROUP:
+        return f"they take at most {MAX_GROUP} query heads for each key head, not {group}"
+    return None

@@ -1,0 +1,53 @@
+"""From a fused query, key and value projection to attention's inputs: the XLA twin."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+from jaxtyping import Float
+
+from pallas_kernels.norm import rms_norm
+from pallas_kernels.ordered import round_to, sum_parts
+
+
+class Rotation(NamedTuple):
+    """RoPE's factors for each row. Element `j` of a head turns with element `j + half`."""
+
+    cos: Float[Array, "rows half"]
+    sin: Float[Array, "rows half"]
+
+
+def split_heads(
+    parts: Float[Array, "parts rows width"],
+    bias: Float[Array, " width"] | None,
+    norms: Float[Array, "2 head"] | None,
+    rotation: Rotation,
+    *,
+    kv_heads: int,
+    eps: float,
+    dtype: DTypeLike,
+) -> tuple[Float[Array, "kv_heads query_rows group head"], Float[Array, "2 kv_heads rows head"]]:
+    """Add the bias, norm each query and key head, and apply RoPE.
+
+    `width` holds all query heads, then the key heads, then the value heads; `norms` holds the
+    query's scale and the key's. Returns the queries, grouped by the key head they read, and the
+    keys stacked on the values. A kernel may append unused query rows.
+    """
+    x = sum_parts(parts)
+    if bias is not None:
+        x = x + bias.astype(jnp.float32)[None]
+    rows, half = rotation.cos.shape
+    x = x.reshape(rows, -1, 2 * half)
+    query_heads = x.shape[1] - 2 * kv_heads
+    cos, sin = rotation.cos[:, None], rotation.sin[:, None]
+
+    def turn(heads: Array, which: int) -> Array:
+        if norms is not None:
+            heads = rms_norm(heads, norms[which], eps)
+        low, high = heads[..., :half], heads[..., half:]
+        return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
+
+    queries = turn(x[:, :query_heads], 0).reshape(rows, kv_heads, -1, 2 * half)
+    fresh = jnp.stack([turn(x[:, query_heads:-kv_heads], 1), x[:, -kv_heads:]])
+    return round_to(queries.swapaxes(0, 1), dtype), round_to(fresh.swapaxes(1, 2), dtype)

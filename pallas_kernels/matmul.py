@@ -1,0 +1,40 @@
+"""Products of a few activation rows with a weight stored `[out, in]`: the XLA twins."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from pallas_kernels.ordered import pad_axis, round_to
+
+
+def matmul(
+    x: Float[Array, "rows k"], weight: Float[Array, "n k"], *, split: bool = True
+) -> Float[Array, "parts rows n"]:
+    """`x @ weight.T` in float32, as partial sums that the consumer adds in order.
+
+    A kernel may cut `k` into several parts unless `split` is false. This twin returns one.
+    """
+    del split
+    rows, n = x.shape[0], weight.shape[0]
+    if jax.default_backend() == "cpu":
+        # With one row on either side XLA takes a matrix-vector routine, which sums in another
+        # order and is ten times slower in bfloat16.
+        x = pad_axis(x, 0, 2) if rows == 1 else x
+        weight = pad_axis(weight, 0, 8) if n == 1 else weight
+    precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
+    out = jnp.einsum(
+        "mk,nk->mn", x, weight, preferred_element_type=jnp.float32, precision=precision
+    )
+    return out[None, :rows, :n]
+
+
+def swiglu(gate: Array, up: Array) -> Array:
+    return gate / (1 + jnp.exp(-gate)) * up
+
+
+def gated_matmul(
+    x: Float[Array, "rows k"], gate: Float[Array, "n k"], up: Float[Array, "n k"]
+) -> Float[Array, "rows n"]:
+    """`silu(x @ gate.T) * (x @ up.T)`, computed in float32 and rounded once to `x.dtype`."""
+    return round_to(swiglu(matmul(x, gate)[0], matmul(x, up)[0]), x.dtype)

@@ -1,0 +1,143 @@
+"""The weight-streaming matmul for Hopper.
+
+The weight is wgmma's 64-row operand and the activations are its narrow one, so a few rows cost no
+more than one. Each output sums over `k` from first to last within a part, and the parts follow from
+the weight's shape alone: a row's bits do not depend on the row count.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.experimental.pallas as pl
+import jax.experimental.pallas.mosaic_gpu as plgpu
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels.matmul import swiglu
+from pallas_kernels.mosaic import ROWS, SWIZZLED, TILE, Launcher, store
+from pallas_kernels.ordered import pad_axis, round_up
+
+MAX_ROW_TILE = 128
+MAX_BLOCKS = 400
+"""Parts are added until the grid has about three blocks for each multiprocessor."""
+PIPELINE_BYTES = 72 * 1024
+MAX_PARTS = 4
+
+
+def count_parts(n: int, k: int) -> int:
+    """Into how many parts `k` is cut, for a weight whose sides are multiples of 64."""
+    fits = (p for p in range(MAX_PARTS, 1, -1) if n // TILE * p <= MAX_BLOCKS)
+    return next((p for p in fits if k % (p * 128) == 0 and k // p >= 256), 1)
+
+
+class Tiles(NamedTuple):
+    """How one launch is cut up. None of these changes the order of a sum."""
+
+    rows: int
+    k: int
+    stages: int
+    panels: int  # 64-row panels of each weight that one block multiplies
+
+
+def choose_tiles(rows: int, n: int, k: int, weights: int) -> Tiles:
+    row_tile = round_up(pl.cdiv(rows, pl.cdiv(rows, MAX_ROW_TILE)), ROWS)
+    wide = row_tile > 64
+    panels = 2 if wide and weights == 1 and n % (2 * TILE) == 0 else 1
+    k_tile = 128 if k % 128 == 0 and row_tile <= 32 and weights == 1 else 64
+    stage_bytes = 2 * k_tile * (weights * panels * TILE + row_tile)
+    stages = max(3, PIPELINE_BYTES // stage_bytes)
+    return Tiles(row_tile, k_tile, min(stages, k // k_tile), panels)
+
+
+def _stream(launch: Launcher, x: Array, weights: Sequence[Array], split: bool) -> Array:
+    rows, n = x.shape[0], weights[0].shape[0]
+    gated = len(weights) == 2
+    weights = [pad_axis(pad_axis(weight, 0, TILE), 1, 64) for weight in weights]
+    full_n, full_k = weights[0].shape
+    parts = count_parts(full_n, full_k) if split else 1
+    tiles = choose_tiles(rows, full_n, full_k // parts, len(weights))
+    x = pad_axis(pad_axis(x, 0, tiles.rows), 1, 64)
+    steps = full_k // parts // tiles.k
+    operands = len(weights) * tiles.panels
+    dtype = x.dtype if gated else jnp.float32
+
+    def body(x_ref: Any, w_refs: Any, out_ref: Any, w_smem: Any, x_smem: Any, ready: Any) -> None:
+        part = lax.axis_index("part")
+        x_rows = pl.ds(lax.axis_index("rows") * tiles.rows, tiles.rows)
+        panels = [
+            pl.ds((lax.axis_index("n") * tiles.panels + panel) * TILE, TILE)
+            for panel in range(tiles.panels)
+        ]
+        sources = [(w_ref, panel) for w_ref in w_refs for panel in panels]
+
+        def columns(step: Any) -> Any:
+            return pl.ds((part * steps + step) * tiles.k, tiles.k)
+
+        def fetch_weights(step: Any, slot: Any) -> None:
+            for index, (w_ref, panel) in enumerate(sources):
+                source = w_ref.at[panel, columns(step)]
+                plgpu.copy_gmem_to_smem(source, w_smem.at[slot, index], ready.at[slot])
+
+        def fetch_x(step: Any, slot: Any) -> None:
+            source = x_ref.at[x_rows, columns(step)]
+            plgpu.copy_gmem_to_smem(source, x_smem.at[slot], ready.at[slot])
+
+        for step in range(tiles.stages):
+            fetch_weights(step, step)
+        launch.await_inputs()
+        for step in range(tiles.stages):
+            fetch_x(step, step)
+
+        def accumulate(*sums: Any) -> list[Array]:
+            @pl.loop(0, steps)
+            def _(step: Array) -> None:
+                slot = lax.rem(step, tiles.stages)
+                plgpu.barrier_wait(ready.at[slot])
+                for index, total in enumerate(sums):
+                    plgpu.wgmma(total, w_smem.at[slot, index], x_smem.at[slot].transpose((1, 0)))
+                plgpu.wgmma_wait(0)
+
+                @pl.when(step + tiles.stages < steps)
+                def _() -> None:
+                    fetch_weights(step + tiles.stages, slot)
+                    fetch_x(step + tiles.stages, slot)
+
+            return [total[...] for total in sums]
+
+        results = pl.run_scoped(
+            accumulate, *[plgpu.ACC((TILE, tiles.rows), jnp.float32)] * operands
+        )
+        if gated:
+            results = [swiglu(*results)]
+        for panel, result in zip(panels, results, strict=True):
+            result = plgpu.layout_cast(result.astype(dtype), plgpu.Layout.WGMMA_TRANSPOSED)
+            store(out_ref.at[part, x_rows, panel].transpose((1, 0)), result)
+
+    out = launch(
+        body,
+        "gated_matmul" if gated else "matmul",
+        out_type=jax.ShapeDtypeStruct((parts, x.shape[0], full_n), dtype),
+        # Row tiles vary fastest, so those that share a panel find it in the L2 cache.
+        grid=(parts, full_n // TILE // tiles.panels, x.shape[0] // tiles.rows),
+        grid_names=("part", "n", "rows"),
+        scratch_types=[
+            plgpu.SMEM((tiles.stages, operands, TILE, tiles.k), x.dtype, transforms=SWIZZLED),
+            plgpu.SMEM((tiles.stages, tiles.rows, tiles.k), x.dtype, transforms=SWIZZLED),
+            plgpu.Barrier(num_arrivals=operands + 1, num_barriers=tiles.stages),
+        ],
+    )(x, tuple(weights))
+    return out[:, :rows, :n]
+
+
+@functools.partial(jax.jit, static_argnames=("launch", "split"))
+def matmul(launch: Launcher, x: Array, weight: Array, *, split: bool = True) -> Array:
+    """See `pallas_kernels.matmul.matmul`."""
+    return _stream(launch, x, [weight], split)
+
+
+@functools.partial(jax.jit, static_argnames="launch")
+def gated_matmul(launch: Launcher, x: Array, gate: Array, up: Array) -> Array:
+    """See `pallas_kernels.matmul.gated_matmul`."""
+    return _stream(launch, x, [gate, up], split=False)[0]

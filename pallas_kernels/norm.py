@@ -1,0 +1,29 @@
+"""The residual add and the RMS norm that follows it: the XLA twin."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from pallas_kernels.ordered import ordered_sum, round_to, sum_parts
+
+
+def rms_norm(x: Array, weight: Array, eps: float) -> Array:
+    """Normalise the last axis of a float32 array and scale it by `weight`."""
+    squares = x * x
+    # Off the CPU, XLA's matmuls already depend on the row count, so a fixed order buys nothing.
+    total = ordered_sum(squares) if jax.default_backend() == "cpu" else squares.sum(-1)
+    scale = lax.rsqrt(total / x.shape[-1] + eps)
+    return x * scale[..., None] * lax.expand_dims(weight.astype(jnp.float32), range(x.ndim - 1))
+
+
+def add_norm(
+    residual: Float[Array, "rows hidden"],
+    parts: Float[Array, "parts rows hidden"] | None,
+    weight: Float[Array, " hidden"],
+    eps: float,
+) -> tuple[Float[Array, "rows hidden"], Float[Array, "rows hidden"]]:
+    """Add `parts` to the float32 residual. Returns it, and its norm in the weight's dtype."""
+    if parts is not None:
+        residual = residual + sum_parts(parts)
+    return residual, round_to(rms_norm(residual, weight, eps), weight.dtype)

@@ -1,0 +1,52 @@
+"""The residual add and RMS norm for Hopper. One block takes one row, whatever the row count."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.experimental.pallas.mosaic_gpu as plgpu
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels.mosaic import Launcher, load, store
+
+
+def _row_layout(width: int) -> Any:
+    for vector in (4, 2, 1):
+        if width % (128 * vector) == 0:
+            return plgpu.Layout.WG_STRIDED((width,), vector)
+    return plgpu.Layout.WGMMA.reduce(1)  # any multiple of 64
+
+
+@functools.partial(jax.jit, static_argnames=("launch", "eps"))
+def add_norm(
+    launch: Launcher, residual: Array, parts: Array | None, weight: Array, eps: float
+) -> tuple[Array, Array]:
+    """See `pallas_kernels.norm.add_norm`. The width is a multiple of 64."""
+    rows, width = residual.shape
+    layout = _row_layout(width)
+
+    def body(
+        residual_ref: Any, parts_ref: Any, weight_ref: Any, sum_ref: Any, out_ref: Any
+    ) -> None:
+        row = lax.axis_index("row")
+        scale = load(weight_ref, layout).astype(jnp.float32)
+        launch.await_inputs()
+        x = load(residual_ref.at[row], layout)
+        if parts is not None:
+            terms = [load(parts_ref.at[part, row], layout) for part in range(parts.shape[0])]
+            x = x + functools.reduce(jnp.add, terms)
+        store(sum_ref.at[row], x)
+        normed = x * lax.rsqrt(jnp.sum(x * x) / width + eps) * scale
+        store(out_ref.at[row], normed.astype(weight.dtype))
+
+    return launch(
+        body,
+        "add_norm",
+        out_type=(
+            jax.ShapeDtypeStruct(residual.shape, jnp.float32),
+            jax.ShapeDtypeStruct(residual.shape, weight.dtype),
+        ),
+        grid=(rows,),
+        grid_names=("row",),
+    )(residual, parts, weight)

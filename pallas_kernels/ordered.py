@@ -1,0 +1,53 @@
+"""Sums and roundings whose bits do not depend on the shape of the array around them."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+
+def ordered_sum(x: Array) -> Array:
+    """Sum over the last axis by pairwise halving.
+
+    XLA picks the order of a reduction from the whole shape, so `x.sum(-1)` can give a row other
+    bits when more rows stand beside it. Here the order follows from the row's width alone.
+    """
+    while (width := x.shape[-1]) > 1:
+        if width % 2:
+            x = pad_axis(x, -1, 2)
+        half = x.shape[-1] // 2
+        x = x[..., :half] + x[..., half:]
+    return x[..., 0]
+
+
+def sum_parts(parts: Array) -> Array:
+    """Add up the partial sums `[parts, ...]` of a split matmul, first to last."""
+    total = parts[0]
+    for index in range(1, parts.shape[0]):
+        total = total + parts[index]
+    return total
+
+
+def round_to(x: Array, dtype: DTypeLike) -> Array:
+    """Cast to `dtype` with a rounding that XLA may not skip.
+
+    XLA drops a cast that is followed by a cast back up, and whether it meets such a pair can
+    depend on the shapes.
+    """
+    if x.dtype == jnp.dtype(dtype):
+        return x
+    info = jnp.finfo(dtype)
+    return lax.reduce_precision(x, info.nexp, info.nmant).astype(dtype)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def pad_axis(x: Array, axis: int, multiple: int, value: float = 0) -> Array:
+    """Extend one axis with `value` up to the next multiple."""
+    extra = -x.shape[axis] % multiple
+    if not extra:
+        return x
+    widths = [(0, 0)] * x.ndim
+    widths[axis] = (0, extra)
+    return jnp.pad(x, widths, constant_values=value)

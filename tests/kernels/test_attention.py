@@ -1,0 +1,118 @@
+"""Attention against float64, and a tree node against plain decoding at its position."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels.attention import PromptView, TreeView, dense_tree_attention
+from tests.kernels.arrays import assert_close, assert_same_bits, normal, wide
+
+LAYER = jnp.int32(1)
+PARENTS = [-1, 0, 0, 2, 1, 3, 5]
+
+
+def ancestry(parents, node):
+    return [] if node < 0 else [*ancestry(parents, parents[node]), node]
+
+
+def make_cache(lengths, kv_heads, head, capacity):
+    """Pitfall G3: every dead slot holds NaN."""
+    cache = normal(1, 2, 2, len(lengths), kv_heads, capacity, head)
+    live = np.arange(capacity) < np.array(lengths)[:, None]
+    return jnp.where(live[None, None, :, None, :, None], cache, jnp.nan)
+
+
+def make_view(lengths, parents, window=None):
+    paths = [ancestry(parents, node) for node in range(len(parents))]
+    longest = max(map(len, paths))
+    padded = np.array([path + [0] * (longest - len(path)) for path in paths])
+    last = np.array(lengths)[:, None] + np.array([len(path) - 1 for path in paths])
+    first = np.maximum(last - (window or 10**6) + 1, 0)
+    rows = padded + len(parents) * np.arange(len(lengths))[:, None, None]
+    return TreeView(*(jnp.asarray(x, jnp.int32) for x in (lengths, first, last, rows)))
+
+
+def softmax_attention(queries, pair):
+    scores = np.einsum("hgd,hkd->hgk", queries, pair[0]) / np.sqrt(queries.shape[-1])
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    return np.einsum("hgk,hkd->hgd", weights / weights.sum(-1, keepdims=True), pair[1]).ravel()
+
+
+def expected_tree(queries, fresh, cache, view):
+    queries, fresh, cache = wide(queries), wide(fresh), wide(cache)
+    committed, first, last, path = map(np.asarray, view)
+    rows = []
+    for row, (b, node) in enumerate(np.ndindex(last.shape)):
+        pair = np.concatenate([cache[1, :, b, :, : committed[b]], fresh[:, :, path[b, node]]], 2)
+        seen = pair[:, :, first[b, node] : last[b, node] + 1]
+        rows.append(softmax_attention(queries[:, row], seen))
+    return np.array(rows)
+
+
+def tree_inputs(lengths, parents, kv_heads, group, head, window=None):
+    rows = len(lengths) * len(parents)
+    cache = make_cache(lengths, kv_heads, head, -(-(max(lengths) + len(parents)) // 64) * 64)
+    queries, fresh = normal(2, kv_heads, rows, group, head), normal(3, 2, kv_heads, rows, head)
+    return queries, fresh, cache, make_view(lengths, parents, window)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "parents", "kv_heads", "group", "head", "window"),
+    [
+        ([0, 121], PARENTS, 1, 3, 64, None),  # an empty cache, and a full one
+        ([1118], [-1, 0, 1], 2, 4, 128, None),  # some splits take two blocks
+        ([3200], [-1], 1, 1, 64, None),  # the pipeline refills
+        ([222], PARENTS, 1, 10, 256, 100),  # two tiles of queries, and a sliding window
+        ([95], list(range(-1, 31)), 1, 1, 64, 5),  # the longest path, and a window inside it
+    ],
+)
+def test_tree_attention(kernels, lengths, parents, kv_heads, group, head, window):
+    queries, fresh, cache, view = tree_inputs(lengths, parents, kv_heads, group, head, window)
+    rows = queries.shape[1]
+    out = kernels.tree_attention(queries, fresh, cache, LAYER, view, rows=rows + 1)
+    assert_close(out[:rows], expected_tree(queries, fresh, cache, view), 6e-3)
+    assert not wide(out[rows]).any()
+
+
+def test_dense_form_agrees():
+    queries, fresh, cache, view = tree_inputs([0, 121], PARENTS, 2, 3, 16, window=20)
+    arrays = map(jnp.float32, (queries, fresh, cache))
+    out = dense_tree_attention(*arrays, LAYER, view).reshape(14, -1)
+    assert_close(out, expected_tree(queries, fresh, cache, view), 6e-3)
+
+
+@pytest.mark.parametrize(("length", "window"), [(125, None), (158, 70)])
+def test_node_equals_plain_step(kernels, length, window):
+    """Pitfalls C5 and D1: the path crosses a block's edge, and leaves the first child."""
+    queries, fresh, cache, view = tree_inputs([7, length], PARENTS, 1, 4, 64, window)
+    tree = kernels.tree_attention(queries, fresh, cache, LAYER, view, rows=14)
+    alone = jnp.pad(cache[:, :, 1:], [(0, 0)] * 4 + [(0, 128), (0, 0)])
+    for step, node in enumerate(ancestry(PARENTS, 6)):
+        row = slice(7 + node, 8 + node)
+        view = make_view([length + step], [-1], window)
+        plain = kernels.tree_attention(
+            queries[:, row], fresh[:, :, row], alone, LAYER, view, rows=1
+        )
+        assert_same_bits(plain, tree[row])
+        alone = alone.at[1, :, 0, :, length + step].set(fresh[:, :, 7 + node])
+
+
+@pytest.mark.parametrize(("start", "window", "head"), [(0, 999, 64), (192, 70, 128)])
+def test_prompt_attention(kernels, start, window, head):
+    cache, queries = make_cache([3, start + 35], 2, head, 256), normal(2, 2, 40, 3, head)
+    last = np.minimum(start + np.arange(40), start + 34)
+    first = np.maximum(last - window + 1, 0)
+    view = PromptView(jnp.int32(1), jnp.int32(first), jnp.int32(last))
+    expected = [
+        softmax_attention(wide(queries)[:, row], wide(cache)[1, :, 1, :, a : b + 1])
+        for row, (a, b) in enumerate(zip(first, last, strict=True))
+    ]
+    assert_close(kernels.prompt_attention(queries, cache, LAYER, view), np.array(expected), 6e-3)
+
+
+def test_refuses_what_it_cannot_keep_exact(kernels):
+    queries, fresh, cache, view = tree_inputs([1], list(range(-1, 32)), 1, 1, 64)
+    with pytest.raises(ValueError, match="33 uncommitted rows"):
+        kernels.tree_attention(queries, fresh, cache, LAYER, view, rows=33)
+    with pytest.raises(ValueError, match="capacity 63"):
+        kernels.tree_attention(queries, fresh, cache[..., :63, :], LAYER, view, rows=33)

@@ -1,0 +1,95 @@
+"""The operations that treat each row alone, against float64 and across row counts."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels import XLA
+from pallas_kernels.heads import Rotation
+from pallas_kernels.ordered import ordered_sum, sum_parts
+from tests.kernels.arrays import assert_close, assert_same_bits, normal, wide
+
+
+@pytest.mark.parametrize(
+    ("rows", "n", "k"), [(1, 64, 64), (8, 128, 1024), (20, 192, 576), (136, 128, 256), (3, 70, 40)]
+)
+def test_matmul(kernels, rows, n, k):
+    x, weight = normal(0, rows, k), normal(1, n, k)
+    assert_close(sum_parts(kernels.matmul(x, weight)), wide(x) @ wide(weight).T, 1e-5)
+    assert kernels.matmul(x, weight, split=False).shape == (1, rows, n)
+
+
+@pytest.mark.parametrize("rows", [1, 72])
+def test_gated_matmul(kernels, rows):
+    x, gate, up = normal(0, rows, 320) / 16, normal(1, 128, 320), normal(2, 128, 320)
+    g, u = wide(x) @ wide(gate).T, wide(x) @ wide(up).T
+    assert_close(kernels.gated_matmul(x, gate, up), g / (1 + np.exp(-g)) * u, 4e-3)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+def test_matmul_row_ignores_its_neighbours(kernels, dtype):
+    """Pitfall D1."""
+    if kernels is not XLA and (dtype == jnp.float32 or jax.default_backend() == "cpu"):
+        pytest.skip("only a GPU shows the order in which wgmma sums, and only in bfloat16")
+    x, weight = normal(0, 264, 2048, dtype=dtype), normal(1, 256, 2048, dtype=dtype)
+    for op in (
+        lambda x: sum_parts(kernels.matmul(x, weight)),
+        lambda x: kernels.matmul(x, weight[:1])[0],
+        lambda x: kernels.gated_matmul(x / 32, weight, weight[::-1]),
+    ):
+        alone = jax.jit(op)(x[:1])[0]
+        for rows in (4, 8, 33, 64, 264):
+            assert_same_bits(jax.jit(op)(jnp.roll(x[:rows], -1, axis=0))[-1], alone)
+
+
+def rms(x, weight):
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * wide(weight)
+
+
+@pytest.mark.parametrize(("width", "parts"), [(576, 3), (1024, 1), (384, 0)])
+def test_add_norm(kernels, width, parts):
+    residual, weight = normal(0, 9, width, dtype=jnp.float32), normal(1, width)
+    delta = normal(2, parts, 9, width, dtype=jnp.float32)
+    run = jax.jit(lambda r, d: kernels.add_norm(r, d if parts else None, weight, 1e-6))
+    total, normed = run(residual, delta)
+    expected = wide(residual) + wide(delta).sum(0)
+    assert_close(total, expected, 1e-6)
+    assert_close(normed, rms(expected, weight), 4e-3)
+    assert_same_bits(run(residual[8:], delta[:, 8:])[1], normed[8:])
+
+
+@pytest.mark.parametrize(
+    ("head", "group", "biased", "normed"),
+    [(64, 3, False, False), (128, 2, True, False), (256, 1, True, True)],
+)
+def test_split_heads(kernels, head, group, biased, normed):
+    rows, half, width = 10, head // 2, (group + 2) * 2 * head
+    parts, angles = normal(0, 2, rows, width, dtype=jnp.float32), wide(normal(1, rows, half))
+    bias, norms = normal(2, width) if biased else None, normal(3, 2, head) if normed else None
+
+    def run(start):
+        turn = Rotation(*(jnp.float32(f(angles[start:])) for f in (np.cos, np.sin)))
+        options = {"kv_heads": 2, "eps": 1e-6, "dtype": jnp.bfloat16}
+        return kernels.split_heads(parts[:, start:], bias, norms, turn, **options)
+
+    def turned(x, which):
+        x = rms(x, norms[which]) if normed else x
+        z = (x[..., :half] + 1j * x[..., half:]) * np.exp(1j * angles)[:, None]
+        return np.concatenate([z.real, z.imag], -1)
+
+    x = (wide(parts).sum(0) + (wide(bias) if biased else 0)).reshape(rows, -1, head)
+    queries, fresh = run(0)
+    expected = turned(x[:, :-4], 0).reshape(rows, 2, group, head).swapaxes(0, 1)
+    assert_close(queries[:, :rows], expected, 4e-3)
+    assert_close(fresh, np.stack([turned(x[:, -4:-2], 1), x[:, -2:]]).swapaxes(1, 2), 4e-3)
+    last_query, last_fresh = run(9)
+    assert_same_bits(last_query[:, 0], queries[:, 9])
+    assert_same_bits(last_fresh[:, :, 0], fresh[:, :, 9])
+
+
+@pytest.mark.parametrize("width", [1, 7, 128, 576])
+def test_ordered_sum(width):
+    x = normal(0, 36, width, dtype=jnp.float32)
+    np.testing.assert_allclose(ordered_sum(x), wide(x).sum(-1), atol=1e-4)
+    assert_same_bits(jax.jit(ordered_sum)(x[35:]), jax.jit(ordered_sum)(x)[35:])
