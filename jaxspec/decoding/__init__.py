@@ -1,0 +1,1 @@
+"""The loop: draft, verify, accept and commit. It knows no model family."""

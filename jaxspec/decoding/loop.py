@@ -1,0 +1,165 @@
+"""One round of draft, verify, accept and commit, and the loop over it."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxspec.decoding.sampling import choose, log_probability
+from jaxspec.decoding.state import RoundInfo, State, check_call
+from jaxspec.decoding.trees import TokenTree, accepted_path, build_tree, pick
+from jaxspec.errors import PlanError, whole_number
+from jaxspec.layers.weights import linear
+from jaxspec.plan import Plan
+from jaxspec.protocols import Committed, Context, Draft, Nodes, Proposal, Target
+
+
+def step(
+    plan: Plan,
+    target: Target,
+    draft: Draft | None,
+    state: State,
+    max_new_tokens: ArrayLike | None = None,
+) -> tuple[State, RoundInfo]:
+    """Run one round. The arguments are those of `decode`; finished sequences stay as they are."""
+    check_call(plan, target, draft, state)
+    return _one_round(plan, target, draft, state, budgets(plan, max_new_tokens))
+
+
+def decode(
+    plan: Plan,
+    target: Target,
+    draft: Draft | None,
+    state: State,
+    max_new_tokens: ArrayLike | None = None,
+) -> State:
+    """Run rounds in one `lax.while_loop` until every sequence has finished.
+
+    Args:
+        plan: Static under `jax.jit`, and equal to `state.plan`.
+        target: The plan's target.
+        draft: The plan's draft, or None.
+        state: From `prefill`, `step` or `decode`. It is not donated, unless your own `jax.jit` does.
+        max_new_tokens: One budget, or one for each sequence, counted from the end of the prompt.
+            It is traced, and a later call with a larger one goes on. Left out, `max_context` is the
+            only limit.
+    """
+    check_call(plan, target, draft, state)
+    return _all_rounds(plan, target, draft, state, budgets(plan, max_new_tokens))
+
+
+def budgets(plan: Plan, max_new_tokens: Any) -> Any:
+    """A budget for each sequence."""
+    given = plan.max_context if max_new_tokens is None else max_new_tokens
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(given))
+    array = jnp.asarray(given) if traced else np.asarray(given)
+    if array.shape not in ((), (plan.batch,)) or not jnp.issubdtype(array.dtype, jnp.integer):
+        raise PlanError(
+            f"max_new_tokens is {array.dtype}{list(array.shape)}. Pass one whole number, or one "
+            f"for each of the {plan.batch} sequences."
+        )
+    if traced:
+        return jnp.broadcast_to(jnp.maximum(array, 0).astype(jnp.int32), plan.batch)
+    whole_number("max_new_tokens", array.min().item(), 0)
+    return np.full(plan.batch, np.minimum(array, plan.max_context), np.int32)
+
+
+def run_rounds(
+    plan: Plan, target: Target, draft: Draft | None, state: State, allowed: Array
+) -> State:
+    """`decode` after its checks."""
+    return lax.while_loop(
+        lambda state: state.remaining.any(),
+        lambda state: _round(plan, target, draft, state)[0],
+        state.replace(budgets=allowed),
+    )
+
+
+_all_rounds = jax.jit(run_rounds, static_argnums=0)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _one_round(
+    plan: Plan, target: Target, draft: Draft | None, state: State, allowed: Array
+) -> tuple[State, RoundInfo]:
+    return _round(plan, target, draft, state.replace(budgets=allowed))
+
+
+def _round(
+    plan: Plan, target: Target, draft: Draft | None, state: State
+) -> tuple[State, RoundInfo]:
+    # A sequence that failed in prefill has no anchor. Its rows run anyway, and commit nothing.
+    context = Context(state.tokens, jnp.maximum(state.lengths, 1))
+    proposal, draft_state = Proposal(state.tokens[:, :0]), state.draft
+    if draft is not None:
+        proposal, draft_state = draft.propose(plan, target, draft_state, context)
+        plan.check_group("draft", draft_state)
+    tree = build_tree(plan, context.anchors, proposal)
+
+    nodes = Nodes(tree.tokens, context.lengths, tree.depth, tree.path)
+    verified, records = target.verify(plan.kernels, state.target, nodes, plan.taps)
+    logits = linear(plan.kernels, verified.hidden, target.head)
+    plan.check("round.logits", logits)
+    plan.check("round.features", verified.features)
+    plan.check_group("records", records)
+
+    choices = choose(logits)
+    path, depth = accepted_path(tree, choices)
+    new = pick(choices, path)
+    logprobs = log_probability(logits if plan.topk == 1 else pick(logits, path), new)
+    after, count = _emit(state, new, logprobs, depth + 1)
+
+    cache = target.commit(state.target, records, context.lengths, path, count)
+    plan.check_group("target", cache)
+    if draft is not None:
+        kept = (pick(tree.tokens, path), pick(verified.features, path))
+        rows = Committed(jnp.arange(plan.batch), context.lengths, count, *kept, path)
+        draft_state = draft.commit(plan, target, draft_state, rows)
+        plan.check_group("draft", draft_state)
+
+    after = after.replace(target=cache, draft=draft_state)
+    return _record(after, tree, state.remaining > 0, jnp.minimum(depth, count), count)
+
+
+def _emit(state: State, new: Array, logprobs: Array, length: Array) -> tuple[State, Array]:
+    """Append the first `length` new tokens, up to a stop token, a limit or a non-finite logit."""
+    steps = jnp.arange(new.shape[1])[None]
+    stops, broken = state.stop_mask[new], ~jnp.isfinite(logprobs)
+    wanted = steps < jnp.minimum(length, state.remaining)[:, None]
+    wanted &= jnp.cumsum(stops, axis=1) == stops  # no stop token before this one
+    kept = wanted & (jnp.cumsum(broken, axis=1) == 0)
+    count = kept.sum(-1)
+    at = (jnp.arange(len(new))[:, None], state.lengths[:, None] + 1 + steps)
+    after = state.replace(
+        tokens=state.tokens.at[at].set(jnp.where(kept, new, state.tokens[at])),
+        logprobs=state.logprobs.at[at].set(jnp.where(kept, logprobs, state.logprobs[at])),
+        lengths=state.lengths + count,
+        stopped=state.stopped | (kept & stops).any(-1),
+        failed=state.failed | (wanted & broken).any(-1),
+    )
+    return after, count
+
+
+def _record(
+    state: State, tree: TokenTree, active: Array, accepted: Array, count: Array
+) -> tuple[State, RoundInfo]:
+    shown = tree.live & active[:, None]
+    parents = jnp.where(shown, tree.parents, -1).at[:, 0].set(-1)
+    info = RoundInfo(jnp.where(shown, tree.tokens, -1), parents, accepted, count)
+    if state.plan.trace:  # a finished sequence writes to the entry after its last
+        at = (jnp.arange(len(count)), state.rounds)
+        state = state.replace(
+            traced_tokens=state.traced_tokens.at[at].set(info.tokens),
+            traced_parents=state.traced_parents.at[at].set(info.parents),
+            traced_accepted=state.traced_accepted.at[at].set(accepted),
+        )
+    state = state.replace(
+        rounds=state.rounds + active,
+        malformed=state.malformed + jnp.where(active, tree.malformed, 0),
+        accepted_at=state.accepted_at + (jnp.arange(state.plan.depth)[None] < accepted[:, None]),
+    )
+    return state, info

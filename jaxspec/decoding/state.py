@@ -1,0 +1,114 @@
+"""What the loop carries from round to round."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+from jaxtyping import Bool, Float, Int
+
+from jaxspec.errors import PlanError
+from jaxspec.plan import Plan
+from jaxspec.protocols import Arrays, Draft, Target
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class State:
+    """A batch of sequences in the middle of decoding: a pytree, with its plan as static data.
+
+    Sequence `b`'s output is `tokens[b, prompt_lengths[b]:][:generated[b]]`, and its
+    log-probabilities stand at the same places of `logprobs`.
+    """
+
+    plan: Plan = dataclasses.field(metadata={"static": True}, repr=False)
+    target: Arrays
+    """The target's cache."""
+    draft: Arrays
+    tokens: Int[Array, "batch capacity"]
+    logprobs: Float[Array, "batch capacity"]
+    prompt_lengths: Int[Array, " batch"]
+    lengths: Int[Array, " batch"]
+    """The positions that the target has run. The newest token stands at this index."""
+    budgets: Int[Array, " batch"]
+    """The most new tokens that the latest call allowed."""
+    stopped: Bool[Array, " batch"]
+    failed: Bool[Array, " batch"]
+    """Whether the logits turned non-finite, or a traced prompt was invalid."""
+    stop_mask: Bool[Array, " vocab"]
+    rounds: Int[Array, " batch"]
+    malformed: Int[Array, " batch"]
+    """The proposed nodes that were dropped because they broke the draft protocol."""
+    accepted_at: Int[Array, "batch depth"]
+    """In how many rounds the draft's token at each depth went into the output."""
+    traced_tokens: Int[Array, "batch traced_rounds nodes"]
+    traced_parents: Int[Array, "batch traced_rounds nodes"]
+    traced_accepted: Int[Array, "batch traced_rounds"]
+
+    @property
+    def remaining(self) -> Int[Array, " batch"]:
+        """How many more tokens each sequence may take."""
+        return (self._allowed - self.generated) * ~(self.stopped | self.failed)
+
+    @property
+    def generated(self) -> Int[Array, " batch"]:
+        """How many new tokens each sequence has."""
+        return self._picked.clip(max=self._allowed)
+
+    @property
+    def _picked(self) -> Array:
+        return self.lengths + 1 - self.prompt_lengths
+
+    @property
+    def _allowed(self) -> Array:
+        return self.budgets.clip(max=self.plan.max_context - self.prompt_lengths)
+
+    def to_host(self) -> State:
+        """A NumPy copy without the caches, for reading results."""
+        return jax.device_get(self.replace(target={}, draft={}))
+
+    def finish_reasons(self) -> list[str | None]:
+        """`"stop"`, `"length"`, `"error"`, or None while a sequence runs. Not for use under jit."""
+        state = self.to_host()
+        reasons: list[str | None] = []
+        for row, (picked, allowed) in enumerate(zip(state._picked, state._allowed, strict=True)):
+            if state.stopped[row] and picked <= allowed:
+                reasons.append("stop")
+            elif picked >= allowed:
+                reasons.append("length")
+            else:
+                reasons.append("error" if state.failed[row] else None)
+        return reasons
+
+    def replace(self, **changes: Any) -> State:
+        return dataclasses.replace(self, **changes)
+
+
+class RoundInfo(NamedTuple):
+    """What one round did. A finished sequence has no live node and commits nothing."""
+
+    tokens: Int[Array, "batch nodes"]
+    """The verified tree, anchor first, with -1 at unused nodes."""
+    parents: Int[Array, "batch nodes"]
+    accepted: Int[Array, " batch"]
+    """The draft tokens that went into the output."""
+    committed: Int[Array, " batch"]
+    """All the tokens that did, the target's own included."""
+
+
+def check_call(plan: Plan, target: Target, draft: Draft | None, state: State) -> None:
+    """Refuse models or a state that do not fit the plan."""
+    if not isinstance(state, State):
+        raise PlanError(
+            f"state is a {type(state).__name__}. Pass the State that prefill returned; step "
+            "returns a (state, info) pair."
+        )
+    plan.check_origin(state.plan)
+    plan.check_models(target, draft)
+    arrays = {field.name: getattr(state, field.name) for field in dataclasses.fields(state)}
+    del arrays["plan"]
+    for group in ("target", "draft"):
+        plan.check_group(group, arrays.pop(group))
+    plan.check_group("loop", arrays)

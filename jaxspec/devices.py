@@ -1,0 +1,62 @@
+"""What the default device offers: its memory, and the kernels that run on it."""
+
+import math
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import pallas_kernels
+from jaxspec.errors import PlanError
+from jaxspec.protocols import DraftSpec, TargetSpec
+from pallas_kernels import Kernels
+
+BACKENDS = ("auto", "pallas", "xla")
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def prefill_chunk() -> int:
+    """The rows of one prefill pass. No argument changes it, so none changes a prompt's bits."""
+    return 64 if on_cpu() else 256
+
+
+def memory_bytes() -> float:
+    """The memory that JAX may use on the device, or infinity where the platform does not say."""
+    stats = jax.local_devices()[0].memory_stats() or {}
+    if stats.get("bytes_limit"):
+        return stats["bytes_limit"]
+    if on_cpu() and hasattr(os, "sysconf"):
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return math.inf
+
+
+def array_bytes(tree: Any) -> int:
+    """The bytes of a pytree's arrays, abstract or real, counting a shared one once."""
+    arrays = {id(leaf): leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "shape")}
+    return sum(math.prod(x.shape) * jnp.dtype(x.dtype).itemsize for x in arrays.values())
+
+
+def pallas_obstacle(target: TargetSpec, draft: DraftSpec | None = None) -> str | None:
+    """Why the Pallas kernels cannot run these models here, or None if they can."""
+    return (
+        pallas_kernels.device_obstacle(jax.local_devices()[0])
+        or target.kernel_obstacle
+        or (draft.kernel_obstacle if draft else None)
+    )
+
+
+def choose_kernels(backend: str | Kernels, target: TargetSpec, draft: DraftSpec | None) -> Kernels:
+    if isinstance(backend, Kernels):
+        return backend
+    if backend not in BACKENDS:
+        raise PlanError(f"backend={backend!r} is unknown. Pass one of {BACKENDS}.")
+    # The target alone decides for "auto": a draft that changed the backend would change the bits.
+    if backend == "xla" or (backend == "auto" and pallas_obstacle(target)):
+        return pallas_kernels.XLA
+    if obstacle := pallas_obstacle(target, draft):
+        raise PlanError(f"The Pallas kernels cannot run here: {obstacle}. Pass backend='xla'.")
+    return pallas_kernels.pallas()

@@ -1,0 +1,1 @@
+"""The drafts, one kind to a file, behind `jaxspec.protocols.Draft`."""

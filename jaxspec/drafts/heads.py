@@ -1,0 +1,102 @@
+"""DSpark's two small heads, and the embedding and output head that a trained draft uses."""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jaxtyping import Float, Int
+
+from jaxspec.layers.weights import Weights, linear, param, value
+from jaxspec.protocols import Target
+from pallas_kernels import Kernels
+from pallas_kernels.ordered import ordered_sum, round_to
+
+MarkovKind = Literal["vanilla", "gated", "rnn"]
+
+
+class Vocabulary(nnx.Module):
+    """A draft's embedding and head: its own where they differ from the target's, else borrowed."""
+
+    def __init__(self, weights: Weights, target: Target, size: int) -> None:
+        full, hidden = target.spec.vocab_size, target.spec.hidden_size
+        self.size = size
+
+        def own(name: str, twin: Array) -> nnx.Param | None:
+            present = weights.has(name, usual=False)
+            table = weights.take_unless(name, (full, hidden), twin) if present else None
+            return None if table is None else nnx.Param(table)
+
+        self.own_embedding = own("embed_tokens.weight", target.embedding)
+        reduced = size < full
+        self.own_head = (
+            param(weights, "lm_head.weight", size, hidden)
+            if reduced
+            else own("lm_head.weight", target.head)
+        )
+        self.token_map = nnx.Variable(weights.take_token_map(size, full)) if reduced else None
+
+    def embed(self, target: Target, tokens: Array) -> Array:
+        return (target.embedding if self.own_embedding is None else self.own_embedding[...])[tokens]
+
+    def head(self, target: Target) -> Array:
+        return target.head if self.own_head is None else self.own_head.get_value()
+
+    def target_ids(self, indices: Array) -> Array:
+        return indices if self.token_map is None else self.token_map[...][indices]
+
+
+class MarkovHead(nnx.Module):
+    """A low-rank bias on a row's logits from the token chosen before it."""
+
+    def __init__(
+        self, weights: Weights, kind: MarkovKind, rank: int, target: Target, size: int
+    ) -> None:
+        hidden = target.spec.hidden_size
+        self.kind, self.rank = kind, rank
+        self.table = param(weights, "markov_head.markov_w1.weight", target.spec.vocab_size, rank)
+        self.out = param(weights, "markov_head.markov_w2.weight", size, rank)
+        name, shape = {
+            "vanilla": (None, (0, 0)),
+            "gated": ("markov_head.gate_proj", (rank, hidden + rank)),
+            "rnn": ("markov_head.joint_proj", (3 * rank, 2 * rank + hidden)),
+        }[kind]
+        self.mix = param(weights, f"{name}.weight", *shape) if name else None
+        self.mix_bias = param(weights, f"{name}.bias", shape[0]) if name else None
+
+    def __call__(
+        self,
+        kernels: Kernels,
+        hidden: Float[Array, "*rows hidden"],
+        previous: Int[Array, "*rows"],
+        memory: Float[Array, "*rows rank"],
+    ) -> tuple[Float[Array, "*rows size"], Float[Array, "*rows rank"]]:
+        """The bias, and the recurrent head's next memory, which starts each round at zero."""
+        code = self.table[...][previous]
+        if self.mix is not None:
+            inputs = [hidden, code]
+            if self.kind == "rnn":
+                inputs = [round_to(memory, code.dtype), code, hidden]
+            x = jnp.concatenate(inputs, axis=-1)
+            mixed = linear(kernels, x, self.mix[...], value(self.mix_bias))
+            if self.kind == "gated":
+                code = jax.nn.sigmoid(mixed) * code.astype(jnp.float32)
+            else:
+                gate, candidate, out = jnp.split(mixed, 3, axis=-1)
+                keep = jax.nn.sigmoid(gate)
+                memory = keep * memory + (1 - keep) * jnp.tanh(candidate)
+                code = jnp.tanh(out)
+        return linear(kernels, round_to(code, hidden.dtype), self.out[...]), memory
+
+
+class ConfidenceHead(nnx.Module):
+    """The logit of the chance that a proposal is accepted, given that those before it were."""
+
+    def __init__(self, weights: Weights, width: int) -> None:
+        self.weight = param(weights, "confidence_head.proj.weight", 1, width)
+        self.bias = param(weights, "confidence_head.proj.bias", 1)
+
+    def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows"]:
+        weight = jnp.broadcast_to(self.weight[...][0], x.shape).astype(jnp.float32)
+        return ordered_sum(x.astype(jnp.float32) * weight) + self.bias[...][0].astype(jnp.float32)

@@ -1,0 +1,38 @@
+"""Prompt lookup: propose what followed the text's last few tokens the last time they occurred."""
+
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxspec.decoding.trees import pick
+from jaxspec.plan import Plan
+from jaxspec.protocols import Arrays, Committed, Context, DraftSpec, Proposal, Target
+
+LONGEST_MATCH = 4
+
+
+class NgramDraft(nnx.Module):
+    """A draft with no weights and no state. The longest match wins, then the latest."""
+
+    def __init__(self) -> None:
+        self.spec = DraftSpec("n-gram", default_depth=7)
+
+    def propose(
+        self, plan: Plan, target: Target, state: Arrays, context: Context
+    ) -> tuple[Proposal, Arrays]:
+        tokens, anchor = context.tokens, context.lengths[:, None]
+        capacity = tokens.shape[1]
+        end = jnp.arange(capacity)[None]
+        matching, matched = end < anchor, jnp.zeros_like(tokens)
+        for back in range(LONGEST_MATCH):
+            suffix = pick(tokens, jnp.maximum(anchor - back, 0))
+            matching &= (end >= back) & (jnp.roll(tokens, back, axis=1) == suffix)
+            matched += matching
+        best = (matched * capacity + end).max(-1, keepdims=True)
+        found = best >= capacity
+        # A continuation that reaches the anchor goes on by repeating itself.
+        period = jnp.where(found, anchor - best % capacity, 1)
+        source = anchor - period + 1 + jnp.arange(plan.proposals)[None] % period
+        return Proposal(jnp.where(found, pick(tokens, source), -1)), state
+
+    def commit(self, plan: Plan, target: Target, state: Arrays, rows: Committed) -> Arrays:
+        return state

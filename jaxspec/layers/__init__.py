@@ -1,0 +1,1 @@
+"""The transformer parts that targets and drafts share."""

@@ -1,0 +1,99 @@
+"""`load_draft`: the draft that a source holds, checked against its target."""
+
+from jaxspec.drafts.block import BlockDraft
+from jaxspec.drafts.model import ModelDraft
+from jaxspec.drafts.ngram import NgramDraft
+from jaxspec.errors import CheckpointError
+from jaxspec.loading import draft_formats
+from jaxspec.loading.source import Source, SourceLike
+from jaxspec.loading.target import read_target
+from jaxspec.loading.weights import WeightsMode, build
+from jaxspec.protocols import Draft, Target, TargetSpec
+
+
+def load_draft(
+    source: SourceLike | Target,
+    target: Target,
+    *,
+    revision: str | None = None,
+    confidence_threshold: float = 0.0,
+    weights: WeightsMode = "checkpoint",
+    seed: int = 1,
+    progress: bool = True,
+) -> Draft:
+    """Load a draft for `target`, in the target's dtype. The format is detected.
+
+    Args:
+        source: A hub id or folder that holds a DSpark, a DFlash or a smaller plain model; a model
+            from `load_target`; or `"ngram"`.
+        target: The model that the draft will serve.
+        revision: As for `load_target`.
+        confidence_threshold: For a DSpark, cut each chain before its first token whose confidence
+            is below this. 0 keeps every token.
+        weights: As for `load_target`.
+        seed: As for `load_target`.
+        progress: As for `load_target`.
+
+    Raises:
+        CheckpointError: The draft cannot be found, read or run, or was made for another target.
+
+    Example:
+        >>> draft = load_draft("HuggingFaceTB/SmolLM2-135M-Instruct", target)
+    """
+    if not _is_target(target):
+        raise CheckpointError(f"target={target!r:.80} is no model. Pass what load_target returned.")
+    if not isinstance(confidence_threshold, int | float) or not 0 <= confidence_threshold < 1:
+        raise CheckpointError(
+            f"confidence_threshold={confidence_threshold!r} is out of bounds. Pass a number that is "
+            "at least 0 and below 1."
+        )
+    files = None
+    if source != "ngram" and not _is_target(source):
+        files = Source(source, revision)  # type: ignore[arg-type]
+        config = draft_formats.flatten(files.config)
+        if form := draft_formats.detect(config):
+            block = draft_formats.read_block(config, form, target.spec, confidence_threshold)
+            return build(
+                lambda supply: BlockDraft(block, supply, target),
+                files,
+                target.spec.dtype,
+                weights,
+                seed,
+                progress,
+                rename=lambda name: name.removeprefix("logit_head."),
+            )
+    if confidence_threshold:
+        raise CheckpointError(
+            "Only a DSpark has a confidence head. Leave out confidence_threshold."
+        )
+    if source == "ngram":
+        return NgramDraft()
+    model: Target = source  # type: ignore[assignment]
+    if files is not None:
+        model = read_target(files, target.spec.dtype, weights, seed, progress)
+    _check_tokens(files.name if files else "The draft model", model, target)
+    return ModelDraft(model)
+
+
+def _is_target(value: object) -> bool:
+    return isinstance(getattr(value, "spec", None), TargetSpec)
+
+
+def _check_tokens(name: str, model: Target, target: Target) -> None:
+    """Vocabularies may be padded differently, but an id must mean the same token in both."""
+    advice = "Use a draft model with the target's tokenizer."
+    if model.tokenizer is None or target.tokenizer is None:
+        if model.spec.vocab_size != target.spec.vocab_size:
+            raise CheckpointError(
+                f"{name} has vocab_size={model.spec.vocab_size} and the target "
+                f"{target.spec.vocab_size}, and without a tokenizer.json in both nothing shows that "
+                f"their ids agree. {advice}"
+            )
+        return
+    ours, theirs = model.tokenizer.tokens(), target.tokenizer.tokens()
+    for index in sorted(ours.keys() & theirs.keys()):
+        if ours[index] != theirs[index]:
+            raise CheckpointError(
+                f"{name} has another tokenizer than the target: its id {index} is {ours[index]!r}, "
+                f"and the target's is {theirs[index]!r}. {advice}"
+            )

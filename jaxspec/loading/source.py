@@ -1,0 +1,97 @@
+"""Where a checkpoint's files are: in a folder, or on the Hugging Face Hub."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxspec.errors import CheckpointError
+from jaxspec.loading.config import Config
+
+SourceLike = str | os.PathLike[str] | Mapping[str, Any]
+
+INDEX = "model.safetensors.index.json"
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    INDEX,
+]
+
+
+class Source:
+    """A checkpoint's config, and its other files on request. Weights are downloaded last."""
+
+    def __init__(self, source: SourceLike, revision: str | None = None) -> None:
+        self.folder: Path | None = None
+        self._hub_id: str | None = None
+        if isinstance(source, Mapping):
+            self.name, self.config = "the given config", Config(source, "config")
+            return
+        if not isinstance(source, str | os.PathLike) or source == "":
+            raise CheckpointError(f"source={source!r} is not usable. Pass a hub id or a folder.")
+        self.name, path = os.fspath(source), Path(source).expanduser()
+        if not path.exists():
+            if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
+                raise CheckpointError(
+                    f"{source} does not exist. Pass a checkpoint folder, or a hub id such as "
+                    "HuggingFaceTB/SmolLM2-135M-Instruct."
+                )
+            self._hub_id, path = source, _download(source, revision, _SMALL_FILES)
+        elif revision is not None:
+            raise CheckpointError(f"revision={revision!r} needs a hub id, but {path} is local.")
+        if path.is_dir():
+            self.folder, path = path, path / "config.json"
+            if not path.exists():
+                raise CheckpointError(f"{path} is missing. Pass the folder that holds config.json.")
+        elif path.suffix != ".json":
+            raise CheckpointError(f"{path} is a file. Pass the folder that holds config.json.")
+        self.config = Config.read(path)
+
+    def file(self, name: str) -> Path | None:
+        """A small file, if the checkpoint has it."""
+        return self.folder / name if self.folder and (self.folder / name).exists() else None
+
+    def json(self, name: str) -> Config:
+        """A small JSON file, empty if the checkpoint has none."""
+        path = self.file(name)
+        return Config.read(path) if path else Config({}, name)
+
+    def fetch(self, names: list[str]) -> Path:
+        """The folder, once those of the named files that exist are in it."""
+        if self.folder is None:
+            raise CheckpointError(
+                f"{self.name} is a config alone, with no weights. Pass the checkpoint's folder, "
+                "or weights='random' (--random-weights on the command line)."
+            )
+        if self._hub_id and not all((self.folder / name).exists() for name in names):
+            _download(self._hub_id, self.folder.name, names)  # the folder is named for its commit
+        return self.folder
+
+
+def _download(hub_id: str, revision: str | None, names: list[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(hub_id, revision=revision, allow_patterns=names))
+    except errors.GatedRepoError:
+        problem = "is gated. Accept its terms on huggingface.co, then run `hf auth login`."
+    except errors.RevisionNotFoundError:
+        problem = f"has no revision {revision!r}. Pass a branch, tag or commit that exists."
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        problem = (
+            "is neither a folder nor a model on the Hugging Face Hub. Check its spelling; for a "
+            "private model, run `hf auth login`."
+        )
+    except Exception as error:  # the hub's transport errors have no common base across versions
+        cause = error.__cause__ or error
+        reason = f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0][:160]}"
+        problem = (
+            f"is not a folder, is not in the cache, and could not be downloaded ({reason}). Check "
+            "the name, the network and HF_HUB_OFFLINE, or pass a folder that holds the checkpoint."
+        )
+    raise CheckpointError(f"{hub_id} {problem}")

@@ -1,0 +1,109 @@
+"""`load_target`: which family a config describes, and the model for it."""
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxspec.errors import CheckpointError
+from jaxspec.loading.config import Config
+from jaxspec.loading.geometry import read_geometry, read_max_context, read_windows
+from jaxspec.loading.source import Source, SourceLike
+from jaxspec.loading.tokenizer import load_tokenizer
+from jaxspec.loading.weights import WeightsMode, build
+from jaxspec.protocols import Target
+from jaxspec.targets.transformer import Transformer, TransformerConfig
+
+FAMILIES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+
+
+def load_target(
+    source: SourceLike,
+    dtype: DTypeLike | None = None,
+    *,
+    revision: str | None = None,
+    weights: WeightsMode = "checkpoint",
+    seed: int = 0,
+    progress: bool = True,
+) -> Target:
+    """Load a Llama, Qwen2 or Qwen3 model onto the default device, with its tokenizer if it has one.
+
+    Args:
+        source: A hub id or a folder. Without the checkpoint's weights, also a config's path or dict.
+        dtype: `"bfloat16"` or `"float32"`. Left out, bfloat16 if the config says so, else float32.
+        revision: A branch, tag or commit on the hub.
+        weights: `"random"` makes weights on the device from `seed`, for benchmarks. `"abstract"`
+            gives shapes alone, for `make_plan` and `jax.eval_shape`.
+        seed: See `weights`.
+        progress: Whether a terminal or notebook shows a bar while the tensors load.
+
+    Raises:
+        CheckpointError: The checkpoint cannot be found, read or run.
+
+    Example:
+        >>> target = load_target("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="bfloat16")
+    """
+    return read_target(Source(source, revision), dtype, weights, seed, progress)
+
+
+def read_target(
+    source: Source, dtype: DTypeLike | None, weights: WeightsMode, seed: int, progress: bool
+) -> Transformer:
+    config, tokenizer = _read_config(source), load_tokenizer(source)
+    name = _dtype_name(source.config, dtype)
+    return build(lambda w: Transformer(config, w, tokenizer), source, name, weights, seed, progress)
+
+
+def _dtype_name(config: Config, dtype: DTypeLike | None) -> str:
+    if dtype is None:
+        stored = config.values.get("dtype", config.values.get("torch_dtype"))
+        return "bfloat16" if stored == "bfloat16" else "float32"  # float32 holds float16 exactly
+    try:
+        name = jnp.dtype(dtype).name
+    except TypeError:
+        name = str(dtype)
+    if name not in ("bfloat16", "float32"):
+        raise CheckpointError(f"dtype={name!r} is not supported. Pass 'bfloat16' or 'float32'.")
+    return name
+
+
+def _family(config: Config) -> str:
+    family = str(config.values.get("model_type"))
+    advice = f"Targets are {', '.join(FAMILIES.values())}; a draft loads with load_draft."
+    if family not in FAMILIES:
+        problem = "is not supported" if "model_type" in config else "is missing"
+        config.refuse("model_type", f"{problem}. {advice}")
+    if config.strings("architectures") not in ([], [FAMILIES[family]]):
+        config.refuse("architectures", f"is not supported. {advice}")
+    if "quantization_config" in config:
+        config.refuse("quantization_config", "is not supported. Use an unquantised checkpoint.")
+    return family
+
+
+def _read_config(source: Source) -> TransformerConfig:
+    config = source.config
+    family = _family(config)
+    windows: tuple[int | None, ...] = (None,) * config.integer("num_hidden_layers")
+    if family != "llama" and config.flag("use_sliding_window") and "sliding_window" in config:
+        windows = read_windows(config, config.integer("max_window_layers", 28, least=0))
+    biased = family != "qwen2" and config.flag("attention_bias")
+    geometry = read_geometry(
+        config,
+        default_head=128 if family == "qwen3" else None,
+        windows=windows,
+        head_norms=family == "qwen3",
+        qkv_bias=biased or family == "qwen2",
+        out_bias=biased,
+        mlp_bias=family == "llama" and config.flag("mlp_bias"),
+    )
+    vocab_size = config.integer("vocab_size")
+    generation = source.json("generation_config.json")
+    owner = generation if "eos_token_id" in generation else config
+    stop_ids = owner.integers("eos_token_id", [])
+    if not all(0 <= token < vocab_size for token in stop_ids):
+        owner.refuse("eos_token_id", f"is outside the vocabulary. Use ids below {vocab_size}.")
+    return TransformerConfig(
+        geometry=geometry,
+        vocab_size=vocab_size,
+        max_context=read_max_context(config),
+        tied=config.flag("tie_word_embeddings"),
+        stop_ids=tuple(sorted(set(stop_ids))),
+    )

@@ -1,0 +1,122 @@
+"""Text to ids and back, and the chat template, without transformers."""
+
+from __future__ import annotations
+
+import datetime
+import functools
+import hashlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+from jaxspec.errors import CheckpointError
+from jaxspec.loading.config import REFETCH, Config, read_text
+from jaxspec.loading.source import Source
+
+
+class Tokenizer:
+    """A checkpoint's `tokenizer.json` and chat template. Equal files make equal tokenizers."""
+
+    def __init__(self, definition: str, template: str | None, special: Mapping[str, str]) -> None:
+        import tokenizers
+
+        self.template, self._special = template, dict(special)
+        backend = tokenizers.Tokenizer.from_str(definition)
+        if hasattr(backend, "compile"):  # tokenizers 1.0
+            backend.truncation = backend.padding = None
+            backend = backend.compile()
+        else:
+            backend.no_truncation()
+            backend.no_padding()
+        self._backend = backend
+        identity = json.dumps([definition, template, self._special])
+        self._digest = hashlib.sha256(identity.encode()).digest()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Tokenizer) and self._digest == other._digest
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
+
+    def __deepcopy__(self, memo: Any) -> Tokenizer:
+        return self
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(
+                f"The text is not valid Unicode at character {error.start}. Pass it as UTF-8."
+            ) from None
+        return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        return self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens)
+
+    def tokens(self) -> dict[int, str]:
+        return {index: token for token, index in self._backend.get_vocab().items()}
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
+        """The ids of a conversation that awaits the model's turn."""
+        if self.template is None:
+            raise ValueError("This model has no chat template. Pass text or token ids.")
+        defaults = {"add_generation_prompt": True, "tools": None, **self._special}
+        try:
+            text = _compile(self.template).render(defaults | variables, messages=list(messages))
+        except Exception as error:  # a template can fail in any way that Python can
+            raise ValueError(
+                f"The chat template failed on these messages: {error}. Change the messages, or "
+                "pass text with chat_template=False."
+            ) from None
+        return self.encode(text, add_special_tokens=False)
+
+
+def _reject(message: str) -> NoReturn:
+    raise ValueError(message)
+
+
+@functools.lru_cache(maxsize=8)
+def _compile(template: str) -> Any:
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+    environment.globals["raise_exception"] = _reject
+    environment.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
+    # `generation` blocks only mark the assistant's text for training.
+    return environment.from_string(
+        re.sub(r"(\{%[-+]?\s*(?:end)?)generation\b", r"\1with", template)
+    )
+
+
+def _template(source: Source, config: Config) -> str | None:
+    if path := source.file("chat_template.jinja"):
+        return read_text(path)
+    stored = config.values.get("chat_template")
+    if isinstance(stored, list):
+        named = (entry for entry in stored if isinstance(entry, dict))
+        stored = next((e.get("template") for e in named if e.get("name") == "default"), stored)
+    if not isinstance(stored, str | None):
+        config.refuse("chat_template", 'must be a string, or list a template named "default".')
+    return stored
+
+
+def load_tokenizer(source: Source) -> Tokenizer | None:
+    """The checkpoint's tokenizer, or None if it has no `tokenizer.json`."""
+    path = source.file("tokenizer.json")
+    if path is None:
+        return None
+    config = source.json("tokenizer_config.json")
+    special = {}
+    for key, token in (source.json("special_tokens_map.json").values | config.values).items():
+        token = token.get("content") if isinstance(token, dict) else token
+        if key.endswith("_token") and isinstance(token, str):
+            special[key] = token
+    definition, template = read_text(path), _template(source, config)
+    try:
+        return Tokenizer(definition, template, special)
+    except Exception as error:  # tokenizers raises a bare Exception
+        raise CheckpointError(f"{path} is not a tokenizer: {error}. {REFETCH}") from None

@@ -1,0 +1,201 @@
+"""The three supplies of weights: a checkpoint's, random ones, and shapes alone."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxspec import devices
+from jaxspec.display import format_bytes
+from jaxspec.errors import CheckpointError, whole_number
+from jaxspec.layers.weights import Shape, Weights
+from jaxspec.loading.source import Source
+from jaxspec.loading.tensors import Tensor, list_tensors
+
+WeightsMode = Literal["checkpoint", "random", "abstract"]
+Model = TypeVar("Model")
+
+_FLOATS = ("BF16", "F16", "F32", "F64")
+_PROBLEMS_SHOWN = 4
+
+
+def _joined(parts: tuple[tuple[str, Shape], ...]) -> Shape:
+    return (sum(shape[0] for _, shape in parts), *parts[0][1][1:])
+
+
+class AbstractWeights:
+    """Shapes and dtypes with no memory behind them: enough to plan, and for `jax.eval_shape`."""
+
+    def __init__(self, dtype: str) -> None:
+        self.dtype = dtype
+
+    def has(self, name: str, usual: bool) -> bool:
+        return usual
+
+    def take(self, *parts: tuple[str, Shape]) -> Any:
+        return jax.ShapeDtypeStruct(_joined(parts), jnp.dtype(self.dtype))
+
+    def take_unless(self, name: str, shape: Shape, twin: Array) -> Any:
+        self.take((name, shape))
+        return None
+
+    def take_token_map(self, size: int, vocab_size: int) -> Any:
+        return jax.ShapeDtypeStruct((size,), jnp.int32)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _random(shape: Shape, dtype: str, is_norm: bool, seed: Array, index: Array) -> Array:
+    key = jax.random.fold_in(jax.random.key(seed, impl="rbg"), index)
+    # Drawn in the weights' own dtype, so that making a large one needs little more than its size.
+    noise = jax.random.uniform(key, shape, dtype, -1, 1)
+    return 1 + noise / 8 if is_norm else noise * (3 / shape[-1]) ** 0.5
+
+
+class RandomWeights(AbstractWeights):
+    """Weights made on the device, scaled so that activations keep their size."""
+
+    def __init__(self, dtype: str, seed: int) -> None:
+        super().__init__(dtype)
+        self._seed, self._count = np.uint32(seed), itertools.count()
+
+    def take(self, *parts: tuple[str, Shape]) -> Array:
+        is_norm = "norm" in parts[0][0]
+        return _random(_joined(parts), self.dtype, is_norm, self._seed, next(self._count))
+
+    def take_token_map(self, size: int, vocab_size: int) -> Array:
+        return jnp.asarray(np.arange(size) * vocab_size // size, jnp.int32)
+
+
+class _Audit(AbstractWeights):
+    """A dry run that compares a model's needs with the files, before any weight is read."""
+
+    def __init__(self, dtype: str, tensors: dict[str, Tensor]) -> None:
+        super().__init__(dtype)
+        self._tensors, self._used = tensors, set[str]()
+        self._problems: list[str] = []
+
+    def has(self, name: str, usual: bool) -> bool:
+        return name in self._tensors
+
+    def _expect(self, name: str, shape: Shape, dtypes: tuple[str, ...]) -> None:
+        self._used.add(name)
+        tensor = self._tensors.get(name)
+        if tensor is None:
+            self._problems.append(f"{name} is missing")
+        elif tensor.dtype not in dtypes:
+            self._problems.append(
+                f"{name} in {tensor.path.name} is {tensor.dtype}, not {' or '.join(dtypes)}"
+            )
+        elif tensor.shape != shape:
+            self._problems.append(
+                f"{name} in {tensor.path.name} has the shape {list(tensor.shape)}, not {list(shape)}"
+            )
+
+    def take(self, *parts: tuple[str, Shape]) -> Any:
+        for name, shape in parts:
+            self._expect(name, shape, _FLOATS)
+        return super().take(*parts)
+
+    def take_token_map(self, size: int, vocab_size: int) -> Any:
+        self._expect("d2t", (size,), ("I64", "I32"))
+        return super().take_token_map(size, vocab_size)
+
+    def report(self, source: Source) -> None:
+        def redundant(name: str) -> bool:  # each follows from the config, or from d2t
+            return name in ("d2t", "t2d") or name.endswith("rotary_emb.inv_freq")
+
+        extra = [name for name in self._tensors if name not in self._used and not redundant(name)]
+        problems = self._problems + [f"{name} is not part of this model" for name in extra]
+        if problems:
+            more = len(problems) - _PROBLEMS_SHOWN
+            raise CheckpointError(
+                f"The tensors of {source.name} do not match its config.json: "
+                f"{'; '.join(problems[:_PROBLEMS_SHOWN])}{f'; and {more} more' if more > 0 else ''}."
+                " Use the config and the weights of one complete, unquantised checkpoint."
+            )
+
+
+class _FileWeights:
+    """Audited tensors, each moved to the device before the next is read."""
+
+    def __init__(self, dtype: str, tensors: dict[str, Tensor], advance: Callable[[int], None]):
+        self.dtype, self._tensors, self._advance = dtype, tensors, advance
+
+    def has(self, name: str, usual: bool) -> bool:
+        return name in self._tensors
+
+    def _read(self, name: str) -> np.ndarray:
+        self._advance(self._tensors[name].bytes)
+        return self._tensors[name].read()
+
+    def take(self, *parts: tuple[str, Shape]) -> Array:
+        arrays = [self._read(name).astype(jnp.dtype(self.dtype), copy=False) for name, _ in parts]
+        joined = arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+        return jax.device_put(joined).block_until_ready()
+
+    def take_unless(self, name: str, shape: Shape, twin: Array) -> Array | None:
+        array = self.take((name, shape))
+        return None if isinstance(twin, Array) and jnp.array_equal(array, twin) else array
+
+    def take_token_map(self, size: int, vocab_size: int) -> Array:
+        ids = np.arange(size) + self._read("d2t")  # the file holds offsets
+        if ids.min() < 0 or ids.max() >= vocab_size or len(np.unique(ids)) < size:
+            raise CheckpointError(
+                f"{self._tensors['d2t'].path}: d2t must map the draft's {size} tokens to distinct "
+                f"ids below {vocab_size}, as offsets. Use a draft made for this target."
+            )
+        return jnp.asarray(ids, jnp.int32)
+
+
+def _check_memory(source: Source, abstract_model: Any) -> None:
+    needed, limit = devices.array_bytes(abstract_model), devices.memory_bytes()
+    if needed > limit:
+        raise CheckpointError(
+            f"The weights of {source.name} take {format_bytes(needed)}, but the device has "
+            f"{format_bytes(limit)}. Use dtype='bfloat16', a smaller model or a larger device."
+        )
+
+
+def build(
+    make: Callable[[Weights], Model],
+    source: Source,
+    dtype: str,
+    mode: WeightsMode,
+    seed: int,
+    progress: bool,
+    rename: Callable[[str], str] = lambda name: name,
+) -> Model:
+    """Make a model from the chosen supply of weights. `rename` maps the files' tensor names."""
+    if mode not in ("checkpoint", "random", "abstract"):
+        raise CheckpointError(
+            f"weights={mode!r} is unknown. Pass 'checkpoint', 'random' or 'abstract'."
+        )
+    abstract = make(AbstractWeights(dtype))
+    if mode == "abstract":
+        return abstract
+    _check_memory(source, abstract)
+    if mode == "random":
+        return make(RandomWeights(dtype, whole_number("seed", seed, 0, 2**32 - 1)))
+
+    from rich import progress as bars
+    from rich.console import Console
+
+    tensors = {rename(name): tensor for name, tensor in list_tensors(source).items()}
+    audit = _Audit(dtype, tensors)
+    make(audit)
+    audit.report(source)
+    console = Console(stderr=True)
+    columns = (
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.DownloadColumn(),
+    )
+    shown = progress and (console.is_terminal or console.is_jupyter)
+    with bars.Progress(*columns, console=console, transient=True, disable=not shown) as bar:
+        task = bar.add_task(f"Loading {source.name}", total=sum(t.bytes for t in tensors.values()))
+        return make(_FileWeights(dtype, tensors, functools.partial(bar.advance, task)))

@@ -1,0 +1,448 @@
+"""Every buffer size, and every refusal of one.
+
+`Plan.sizes` is the only place where a size is derived. The loop and the models read it, their state
+is allocated from it, and their arrays are checked against it while they are traced.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from jaxspec import devices
+from jaxspec.display import format_bytes, format_plan
+from jaxspec.errors import PlanError, whole_number
+from jaxspec.protocols import Arrays, BufferSpec, Draft, DraftSpec, Target, TargetSpec
+from pallas_kernels import Kernels
+from pallas_kernels.attention import MAX_PATH
+from pallas_kernels.ordered import round_up
+
+MAX_DEPTH = MAX_PATH - 1
+MAX_NODES = 1024
+MAX_BATCH = 4096
+MAX_CONTEXT = 2**21
+
+DEFAULT_NODES = 32
+CPU_DEPTH = 3
+"""Each verified row costs a CPU time, so its default chain is short."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Tree:
+    """The static shape of a round's proposal.
+
+    Attributes:
+        depth: The most draft tokens that a round can accept. Left out, the checkpoint's.
+        topk: The most children of one node. 1 is a chain.
+        nodes: The rows that the target verifies, the anchor included. Left out, `depth + 1` for a
+            chain and up to 32 for a tree.
+    """
+
+    depth: int | None = None
+    topk: int = 1
+    nodes: int | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "topk", whole_number("topk", self.topk, 1, MAX_NODES))
+        if self.depth is not None:  # the upper limit is the draft's, so `make_plan` names it
+            object.__setattr__(self, "depth", whole_number("depth", self.depth, 0))
+        if self.nodes is not None:
+            object.__setattr__(self, "nodes", whole_number("nodes", self.nodes, 1, MAX_NODES))
+
+
+class Size(NamedTuple):
+    value: int
+    formula: str
+
+
+class Buffer(NamedTuple):
+    """One planned array. Those of the groups `loop`, `target` and `draft` make up the state."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    formula: str
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
+
+
+_LOOP = (
+    BufferSpec("tokens", ("batch", "capacity"), "int32"),
+    BufferSpec("logprobs", ("batch", "capacity"), "float32"),
+    BufferSpec("prompt_lengths", ("batch",), "int32"),
+    BufferSpec("lengths", ("batch",), "int32"),
+    BufferSpec("budgets", ("batch",), "int32"),
+    BufferSpec("stopped", ("batch",), "bool"),
+    BufferSpec("failed", ("batch",), "bool"),
+    BufferSpec("stop_mask", ("vocab",), "bool"),
+    BufferSpec("rounds", ("batch",), "int32"),
+    BufferSpec("malformed", ("batch",), "int32"),
+    BufferSpec("accepted_at", ("batch", "depth"), "int32"),
+    BufferSpec("traced_tokens", ("batch", "traced_rounds", "nodes"), "int32"),
+    BufferSpec("traced_parents", ("batch", "traced_rounds", "nodes"), "int32"),
+    BufferSpec("traced_accepted", ("batch", "traced_rounds"), "int32"),
+)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Plan:
+    """The static shapes of one decoding program. Made by `make_plan`; hashable; prints as a table.
+
+    However it is made, `dataclasses.replace` included, an unsafe plan raises `PlanError`.
+    """
+
+    target: TargetSpec
+    draft: DraftSpec | None
+    depth: int
+    topk: int
+    nodes: int
+    batch: int
+    max_context: int
+    chunk: int
+    trace: bool
+    kernels: Kernels
+    weight_bytes: int = dataclasses.field(compare=False)
+
+    def __post_init__(self) -> None:
+        whole_number("batch", self.batch, 1, MAX_BATCH)
+        _check_context(self.max_context, self.target, self.draft)
+        if self.draft is not None:
+            _check_pair(self.target, self.draft)
+            _check_depth(self.depth, self.draft)
+            _check_width(self.depth, self.topk, self.nodes, self.draft)
+        elif (self.depth, self.topk, self.nodes) != (0, 1, 1):
+            raise PlanError(
+                f"{self.tree} needs a draft, but draft=None. Pass a draft, or leave out the tree."
+            )
+
+    @functools.cached_property
+    def sizes(self) -> Mapping[str, Size]:
+        """Each named size, with its derivation."""
+        block = self.draft.block_size if self.draft else None
+        stepwise = bool(self.draft and self.draft.stepwise)
+        path = min(self.depth, self.nodes - 1) + 1
+        if block is not None:
+            draft_rows = Size(block, "block_size, whatever the depth")
+        elif stepwise:
+            draft_rows = Size(max(self.topk, 2), "max(topk, 2)")
+        else:
+            draft_rows = Size(0, "no draft model")
+        scratch = Size(0, "no stepwise draft")
+        if stepwise:
+            scratch = Size(self.depth * draft_rows.value, "depth * draft_rows")
+        headroom = max(path, block or 0)
+        return {
+            "batch": Size(self.batch, "given"),
+            "max_context": Size(self.max_context, "given"),
+            "depth": Size(self.depth, "given"),
+            "topk": Size(self.topk, "given"),
+            "nodes": Size(
+                self.nodes, "verify rows: depth + 1" if self.topk == 1 else "verify rows"
+            ),
+            "proposals": Size(self.nodes - 1, "nodes - 1"),
+            "path": Size(path, "min(depth, nodes - 1) + 1"),
+            "draft_rows": draft_rows,
+            "tree_scratch": scratch,
+            "headroom": Size(headroom, "max(path, block_size)" if block else "path"),
+            "chunk": Size(self.chunk, "prefill rows, fixed for the device"),
+            "capacity": Size(
+                round_up(self.max_context + headroom, self.chunk),
+                "max_context + headroom, in whole chunks",
+            ),
+            "features": Size(len(self.taps) * self.target.hidden_size, "taps * hidden_size"),
+            "vocab": Size(self.target.vocab_size, "the target's"),
+            "traced_rounds": Size(self.max_context * self.trace, "max_context if traced"),
+        }
+
+    @functools.cached_property
+    def buffers(self) -> Mapping[str, Buffer]:
+        """Each planned array, as `group.name`."""
+        hidden, dtype = self.target.hidden_size, self.target.dtype
+        groups = {
+            "loop": _LOOP,
+            "target": self.target.cache,
+            "draft": self.draft.state if self.draft else (),
+            "records": tuple(with_rows(spec, "nodes") for spec in self.target.records),
+            "round": (
+                BufferSpec("draft_hidden", ("batch", "draft_rows", hidden), dtype),
+                BufferSpec("proposals", ("batch", "proposals"), "int32"),
+                BufferSpec("paths", ("batch", "nodes", "path"), "int32"),
+                BufferSpec("features", ("batch", "nodes", "features"), dtype),
+                BufferSpec("logits", ("batch", "nodes", "vocab"), "float32"),
+            ),
+            "prefill": (BufferSpec("features", ("chunk", "features"), dtype),),
+        }
+        return {
+            f"{group}.{spec.name}": self._resolve(spec)
+            for group, specs in groups.items()
+            for spec in specs
+        }
+
+    def _resolve(self, spec: BufferSpec) -> Buffer:
+        shape = tuple(self.size(axis) if isinstance(axis, str) else axis for axis in spec.axes)
+        return Buffer(shape, jnp.dtype(spec.dtype).name, " * ".join(map(str, spec.axes)))
+
+    def size(self, name: str) -> int:
+        if name not in self.sizes:
+            raise PlanError(f"The plan has no size {name!r}. Use one of: {', '.join(self.sizes)}.")
+        return self.sizes[name].value
+
+    @property
+    def proposals(self) -> int:
+        return self.size("proposals")
+
+    @property
+    def tree(self) -> Tree:
+        return Tree(self.depth, self.topk, self.nodes)
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return self.draft.taps if self.draft else ()
+
+    @property
+    def backend(self) -> str:
+        """`"pallas"` or `"xla"`."""
+        return self.kernels.name
+
+    @property
+    def buffer_bytes(self) -> int:
+        return sum(buffer.bytes for buffer in self.buffers.values())
+
+    def _group(self, group: str) -> dict[str, Buffer]:
+        parts = ((*name.split(".", 1), buffer) for name, buffer in self.buffers.items())
+        return {name: buffer for owner, name, buffer in parts if owner == group}
+
+    def allocate(self, group: str) -> Arrays:
+        """Zeros for each buffer of a group."""
+        return {name: jnp.zeros(b.shape, b.dtype) for name, b in self._group(group).items()}
+
+    def check(self, name: str, array: Any) -> None:
+        """Refuse an array that is not exactly the buffer `name`."""
+        buffer = self.buffers[name]
+        found = type(array).__name__
+        if hasattr(array, "shape") and hasattr(array, "dtype"):
+            found = f"{array.dtype}{list(array.shape)}"
+        if found != (wanted := f"{buffer.dtype}{list(buffer.shape)}"):
+            raise PlanError(
+                f"{name} is {found}, but the plan for {self.tree} needs {wanted} "
+                f"({buffer.formula}). Size it from this plan; `prefill` does so for a whole state."
+            )
+
+    def check_group(self, group: str, arrays: Arrays) -> None:
+        wanted = sorted(self._group(group))
+        found = sorted(arrays) if isinstance(arrays, Mapping) else type(arrays).__name__
+        if found != wanted:
+            raise PlanError(
+                f"The {group} arrays are {found}, but the plan has {wanted}. Keep a dict with "
+                "exactly the buffers that the spec declares."
+            )
+        for name, array in arrays.items():
+            self.check(f"{group}.{name}", array)
+
+    def check_models(self, target: Target, draft: Draft | None) -> None:
+        """Refuse models other than those that the plan was made for."""
+        for role, given, planned in (
+            ("target", target.spec, self.target),
+            ("draft", None if draft is None else draft.spec, self.draft),
+        ):
+            if given != planned:
+                raise PlanError(
+                    f"This {role} is not the plan's: {_differences(given, planned)}. "
+                    "Call make_plan with the models that you decode with."
+                )
+
+    def check_origin(self, origin: Plan) -> None:
+        """Refuse a state that another plan made, even where the shapes happen to agree."""
+        if origin != self:
+            raise PlanError(
+                f"The state was planned for {origin.nodes} verify rows and {origin.tree}, and this "
+                f"plan differs: {_differences(self, origin)}. Pass the state's own plan "
+                "(state.plan), or run prefill with this one."
+            )
+
+    def __repr__(self) -> str:
+        return format_plan(self)
+
+
+def with_rows(spec: BufferSpec, size: str) -> BufferSpec:
+    """A target's record buffer, for as many rows as the plan's `size`."""
+    return spec._replace(axes=tuple(size if axis == "rows" else axis for axis in spec.axes))
+
+
+def _differences(given: Any, planned: Any) -> str:
+    if given is None or planned is None:
+        return f"{given and given.name} given, {planned and planned.name} planned"
+    notes = []
+    for field in dataclasses.fields(given):
+        a, b = getattr(given, field.name), getattr(planned, field.name)
+        if field.compare and a != b:
+            brief = isinstance(a, int | str | Kernels) or field.name == "taps"
+            notes.append(f"{field.name} is {a}, not {b}" if brief else f"another {field.name}")
+    return "; ".join(notes)
+
+
+def _check_context(max_context: int, target: TargetSpec, draft: DraftSpec | None) -> None:
+    whole_number("max_context", max_context, 1, MAX_CONTEXT)
+    for role, limit in (("target", target.max_context), ("draft", draft and draft.max_context)):
+        if limit and max_context > limit:
+            raise PlanError(
+                f"max_context={max_context} is beyond the {role}'s limit of {limit} positions. "
+                f"Pass max_context={limit} or less."
+            )
+
+
+def context_limit(target: Target, draft: Draft | None) -> tuple[int, str]:
+    """The largest `max_context` for these models, and whose limit it is."""
+    limits = [(target.spec.max_context, "the target's"), (MAX_CONTEXT, "jaxspec's")]
+    if draft is not None and draft.spec.max_context is not None:
+        limits.append((draft.spec.max_context, "the draft's"))
+    return min(limits, key=lambda limit: limit[0])
+
+
+def context_bucket(tokens: int) -> int:
+    """The `max_context` that `generate` plans, so that requests of like size share one program."""
+    return max(256, 1 << (tokens - 1).bit_length()) if tokens <= 4096 else round_up(tokens, 4096)
+
+
+def _check_pair(target: TargetSpec, draft: DraftSpec) -> None:
+    if draft.target is not None and draft.target != target:
+        raise PlanError(
+            f"The {draft.name} draft was loaded for another target: "
+            f"{_differences(target, draft.target)}. Load it with load_draft(source, target)."
+        )
+    if not all(0 <= tap <= target.layers for tap in draft.taps):
+        raise PlanError(
+            f"The {draft.name} draft taps {draft.taps}, but the target's taps run from 0 to "
+            f"{target.layers}. Use a draft made for this target."
+        )
+    if draft.block_size is not None:
+        whole_number("block_size", draft.block_size, 1, MAX_PATH)
+        if draft.layout not in ("in-place", "next-token"):
+            raise PlanError(
+                f"The {draft.name} draft has a block_size but layout={draft.layout!r}. "
+                "Set the layout to 'in-place' or 'next-token'."
+            )
+
+
+def largest_depth(block_size: int, layout: str | None) -> int:
+    """How many tokens a block proposes. In place, row 0 only holds the anchor."""
+    return block_size - (layout == "in-place")
+
+
+def _check_depth(depth: int, draft: DraftSpec) -> None:
+    limit, reason = MAX_DEPTH, f"jaxspec verifies at most {MAX_DEPTH} draft tokens in a row"
+    if draft.block_size is not None:
+        proposed = largest_depth(draft.block_size, draft.layout)
+        if proposed <= limit:
+            limit = proposed
+            reason = (
+                f"a {draft.name} draft with block_size={draft.block_size} and the {draft.layout} "
+                f"layout proposes at most {limit} tokens"
+            )
+    if depth > limit:
+        raise PlanError(f"depth={depth} is out of bounds: {reason}. Pass depth={limit} or less.")
+    if depth < 1:
+        raise PlanError(
+            f"depth={depth} proposes nothing. Pass a depth from 1 to {limit}, or draft=None for "
+            "plain decoding."
+        )
+
+
+def _most_nodes(depth: int, topk: int, draft: DraftSpec) -> int:
+    """The anchor, and every candidate that the draft's search can meet."""
+    if draft.stepwise:  # it extends only `topk` nodes of each level
+        return 1 + topk + (depth - 1) * topk**2
+    return sum(topk**level for level in range(min(depth, MAX_DEPTH) + 1))
+
+
+def _check_width(depth: int, topk: int, nodes: int, draft: DraftSpec) -> None:
+    if whole_number("topk", topk, 1, MAX_NODES) > draft.max_topk:
+        raise PlanError(
+            f"topk={topk} is out of bounds: the {draft.name} draft gives a node at most "
+            f"{draft.max_topk} candidate(s). Pass topk={draft.max_topk} or less."
+        )
+    if topk == 1 and nodes != depth + 1:
+        raise PlanError(
+            f"nodes={nodes} does not fit a chain of depth {depth}, which verifies depth + 1 = "
+            f"{depth + 1} rows. Leave out nodes, or pass a topk above 1."
+        )
+    if whole_number("nodes", nodes, 2, MAX_NODES) > (most := _most_nodes(depth, topk, draft)):
+        raise PlanError(
+            f"nodes={nodes} is out of bounds: a tree of depth={depth} and topk={topk} holds at "
+            f"most {most} nodes, the anchor included. Pass nodes={most} or less."
+        )
+
+
+def _fill_tree(tree: Tree | None, draft: DraftSpec | None) -> tuple[int, int, int]:
+    if tree is not None and not isinstance(tree, Tree):
+        raise PlanError(f"tree={tree!r} is no Tree. Pass, for example, Tree(depth=4).")
+    depth = min(draft.default_depth, MAX_DEPTH) if draft else 0
+    if tree is None:
+        tree = Tree(min(depth, CPU_DEPTH) if devices.on_cpu() else depth)
+    depth = depth if tree.depth is None else tree.depth
+    nodes = depth + 1
+    if draft and tree.topk > 1:
+        nodes = min(_most_nodes(depth, tree.topk, draft), DEFAULT_NODES)
+    return depth, tree.topk, tree.nodes or nodes
+
+
+def make_plan(
+    target: Target,
+    draft: Draft | None = None,
+    tree: Tree | None = None,
+    *,
+    batch: int,
+    max_context: int,
+    backend: str | Kernels = "auto",
+    trace: bool = False,
+    memory_limit: float | None = None,
+) -> Plan:
+    """Derive every shape of a decoding program, or refuse it with a `PlanError`.
+
+    Only the models' shapes are read, so this works under `jax.jit` and on abstract weights.
+
+    Args:
+        target: The model whose output is wanted.
+        draft: Its draft, or None for plain decoding.
+        tree: What a round proposes. Left out, a setting that suits the device.
+        batch: The number of sequences.
+        max_context: The most tokens, prompt and output together, that a sequence may reach.
+        backend: `"pallas"` or `"xla"`, which runs or raises, or `"auto"`: Pallas where it can run.
+        trace: Whether the state records every round's tree.
+        memory_limit: The bytes that weights and buffers may take. Left out, the device's memory.
+
+    Example:
+        >>> print(make_plan(target, draft, Tree(depth=6), batch=4, max_context=2048))
+    """
+    draft_spec = None if draft is None else draft.spec
+    depth, topk, nodes = _fill_tree(tree, draft_spec)
+    plan = Plan(
+        target=target.spec,
+        draft=draft_spec,
+        depth=depth,
+        topk=topk,
+        nodes=nodes,
+        batch=whole_number("batch", batch, 1, MAX_BATCH),
+        max_context=whole_number("max_context", max_context, 1, MAX_CONTEXT),
+        chunk=devices.prefill_chunk(),
+        trace=bool(trace),
+        kernels=devices.choose_kernels(backend, target.spec, draft_spec),
+        weight_bytes=devices.array_bytes((target, draft)),
+    )
+    limit = devices.memory_bytes() if memory_limit is None else memory_limit
+    if plan.weight_bytes + plan.buffer_bytes > limit:
+        name, largest = max(plan.buffers.items(), key=lambda item: item[1].bytes)
+        raise PlanError(
+            f"The plan does not fit in {format_bytes(limit)} of device memory: the weights take "
+            f"{format_bytes(plan.weight_bytes)} and the buffers {format_bytes(plan.buffer_bytes)}, "
+            f"of which {name} ({largest.formula}) takes {format_bytes(largest.bytes)}. Lower "
+            f"batch={batch}, nodes={nodes} or max_context={max_context} (in generate, pass fewer "
+            "prompts or a smaller max_new_tokens)."
+        )
+    return plan

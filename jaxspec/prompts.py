@@ -1,0 +1,62 @@
+"""Prompts in the forms that users give them, as token ids."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxspec.decoding.prefill import check_prompt
+from jaxspec.errors import PlanError
+from jaxspec.protocols import Target
+
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
+
+
+def encode_prompts(
+    target: Target,
+    prompts: Sequence[Prompt],
+    chat_template: bool = True,
+    template_variables: Mapping[str, Any] | None = None,
+) -> list[list[int]]:
+    if isinstance(prompts, str | bytes | Mapping) or not hasattr(prompts, "__iter__"):
+        raise PlanError(
+            f"prompts={prompts!r:.80} is not usable. Pass a string or a list of prompts."
+        )
+    encoded = []
+    for index, prompt in enumerate(prompts):
+        try:
+            ids = _encode(target, prompt, chat_template, template_variables or {})
+        except ValueError as error:
+            raise PlanError(f"Prompt {index}: {error}") from None
+        check_prompt(index, ids, target.spec.vocab_size)
+        encoded.append([int(token) for token in ids])
+    return encoded
+
+
+def _encode(target: Target, prompt: Any, chat_template: bool, variables: Mapping[str, Any]) -> list:
+    if hasattr(prompt, "__array__") and not isinstance(prompt, str):
+        prompt = np.asarray(prompt).tolist()
+    if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
+        raise ValueError(
+            f"{prompt!r:.80} is not a string, a list of chat messages or a list of ids. "
+            "Put a lone conversation or list of ids inside another list."
+        )
+    if not prompt or not isinstance(prompt[0], str | Mapping):
+        return list(prompt)
+    tokenizer = target.tokenizer
+    if tokenizer is None:
+        raise ValueError(
+            "The target has no tokenizer.json, so it cannot read text. Pass token ids."
+        )
+    if isinstance(prompt, str):
+        if not chat_template or tokenizer.template is None:
+            return tokenizer.encode(prompt)
+        prompt = [{"role": "user", "content": prompt}]
+    for message in prompt:
+        if (
+            not isinstance(message, Mapping)
+            or "role" not in message
+            or not ("content" in message or "tool_calls" in message)
+        ):
+            raise ValueError(f"{message!r:.80} is no chat message. Give it a role and a content.")
+    return tokenizer.encode_chat(prompt, **variables)

@@ -1,0 +1,213 @@
+"""What the loop asks of a target and of a draft.
+
+A model states its geometry and limits in a hashable spec, and names the plan's sizes where its
+buffers depend on them. It never derives a size itself: `jaxspec.plan` does.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float, Int
+
+from pallas_kernels import Kernels
+
+if TYPE_CHECKING:
+    from jaxspec.loading.tokenizer import Tokenizer
+    from jaxspec.plan import Plan
+
+Arrays = dict[str, Array]
+
+
+class BufferSpec(NamedTuple):
+    """An array that a model needs. An axis is a number or the name of one of `Plan.sizes`."""
+
+    name: str
+    axes: tuple[int | str, ...]
+    dtype: str
+
+
+@dataclasses.dataclass(frozen=True)
+class TargetSpec:
+    """A target's geometry."""
+
+    vocab_size: int
+    hidden_size: int
+    layers: int
+    max_context: int
+    dtype: str
+    cache: tuple[BufferSpec, ...]
+    records: tuple[BufferSpec, ...]
+    """What `verify` keeps of each row until `commit`. The axis `"rows"` is the caller's choice."""
+    pass_bytes: int
+    """The weight bytes that one pass reads."""
+    kernel_obstacle: str | None
+    """Why the Pallas kernels cannot run this model, if they cannot."""
+
+
+@dataclasses.dataclass(frozen=True)
+class DraftSpec:
+    """A draft's limits and needs. Only the first two fields are required."""
+
+    name: str
+    default_depth: int
+    """The depth of `Tree()`."""
+    max_topk: int = 1
+    """The most children that it can give one node. With 1 it proposes chains."""
+    block_size: int | None = None
+    """For a block draft, the rows of its one pass. With `layout` it limits the depth."""
+    layout: Literal["in-place", "next-token"] | None = None
+    stepwise: bool = False
+    """Whether it runs a pass for each level of the tree, and so needs tree scratch."""
+    taps: tuple[int, ...] = ()
+    """The target's residual streams that it reads: 0 is the embedding, `t` follows layer `t`."""
+    state: tuple[BufferSpec, ...] = ()
+    """Its arrays, which start as zeros."""
+    max_context: int | None = None
+    target: TargetSpec | None = None
+    """The target that it was loaded for, if it fits no other."""
+    round_bytes: int = 0
+    """The weight bytes that it reads once in a round."""
+    level_bytes: int = 0
+    """The weight bytes that it reads for each level of the tree."""
+    kernel_obstacle: str | None = None
+
+
+class Chunk(NamedTuple):
+    """`count` tokens of one prompt from position `start`, padded to the plan's chunk."""
+
+    sequence: Int[Array, ""]
+    start: Int[Array, ""]
+    count: Int[Array, ""]
+    tokens: Int[Array, " chunk"]
+
+
+class Nodes(NamedTuple):
+    """The rows of one pass over a tree. A row sits at position `committed + depth`."""
+
+    tokens: Int[Array, "batch nodes"]
+    committed: Int[Array, " batch"]
+    depth: Int[Array, "batch nodes"]
+    path: Int[Array, "batch nodes path"]
+    """The record of each ancestor, root first, then the row's own, repeated to the end."""
+
+
+class Activations(NamedTuple):
+    """What a pass of the target gives for each row."""
+
+    hidden: Float[Array, "*rows hidden"]
+    features: Float[Array, "*rows taps_hidden"]
+    """The tapped residual streams, side by side."""
+
+
+class Target(Protocol):
+    """A language model as the loop sees it: a pytree of weights, with its cache passed in."""
+
+    @property
+    def spec(self) -> TargetSpec: ...
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]: ...
+
+    @property
+    def tokenizer(self) -> Tokenizer | None: ...
+
+    @property
+    def embedding(self) -> Float[Array, "vocab hidden"]: ...
+
+    @property
+    def head(self) -> Float[Array, "vocab hidden"]: ...
+
+    def prefill(
+        self, kernels: Kernels, cache: Arrays, chunk: Chunk, taps: tuple[int, ...] = ()
+    ) -> tuple[Activations, Arrays]:
+        """Run a chunk of a prompt, and return the cache with the chunk in it."""
+        ...
+
+    def verify(
+        self,
+        kernels: Kernels,
+        cache: Arrays,
+        nodes: Nodes,
+        taps: tuple[int, ...] = (),
+        earlier: tuple[Arrays, Array] | None = None,
+    ) -> tuple[Activations, Arrays]:
+        """Run a tree without touching the cache, and return the rows' records.
+
+        A tree that grows over several passes gives `earlier`: the records so far, and the record
+        at which this pass's rows begin.
+        """
+        ...
+
+    def commit(
+        self,
+        cache: Arrays,
+        records: Arrays,
+        committed: Int[Array, " batch"],
+        path: Int[Array, "batch path"],
+        count: Int[Array, " batch"],
+    ) -> Arrays:
+        """Append to each sequence's cache the first `count` records of its `path`."""
+        ...
+
+
+class Context(NamedTuple):
+    """The text so far. `tokens[b, lengths[b]]` is the anchor, which the target has not yet run."""
+
+    tokens: Int[Array, "batch capacity"]
+    lengths: Int[Array, " batch"]
+
+    @property
+    def anchors(self) -> Int[Array, " batch"]:
+        return self.last(0)
+
+    def last(self, back: int) -> Int[Array, " batch"]:
+        """The token `back` places before the anchor. A prompt always supplies one such place."""
+        return self.tokens[jnp.arange(len(self.lengths)), self.lengths - back]
+
+
+class Proposal(NamedTuple):
+    """A draft's guesses. Column `j` is node `j + 1` of the tree; node 0 is the anchor.
+
+    A negative token leaves its node unused, and the node's descendants with it. A parent comes
+    before its children. Without `parents` the nodes form a chain.
+    """
+
+    tokens: Int[Array, "batch proposals"]
+    parents: Int[Array, "batch proposals"] | None = None
+
+
+class Committed(NamedTuple):
+    """Rows that the target has run and kept: a chunk of one prompt, or each sequence's path.
+
+    Row `j` of entry `i` is position `start[i] + j` of sequence `sequences[i]`. Rows from `count[i]`
+    on are padding, for which a buffer with the axis `"capacity"` has room.
+    """
+
+    sequences: Int[Array, " entries"]
+    start: Int[Array, " entries"]
+    count: Int[Array, " entries"]
+    tokens: Int[Array, "entries rows"]
+    features: Float[Array, "entries rows taps_hidden"]
+    nodes: Int[Array, "entries rows"] | None
+    """Each row's node in the verified tree, or None for a prompt."""
+
+
+class Draft(Protocol):
+    """A pytree that guesses what the target will say. It can change the speed, never the output."""
+
+    @property
+    def spec(self) -> DraftSpec: ...
+
+    def propose(
+        self, plan: Plan, target: Target, state: Arrays, context: Context
+    ) -> tuple[Proposal, Arrays]:
+        """Guess `plan.proposals` nodes that follow each anchor."""
+        ...
+
+    def commit(self, plan: Plan, target: Target, state: Arrays, rows: Committed) -> Arrays:
+        """Take in rows that have become part of the text."""
+        ...

@@ -1,0 +1,105 @@
+"""The dense transformer targets: Llama, Qwen2 and Qwen3."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from jaxspec.devices import array_bytes
+from jaxspec.layers.cache import append, first_visible
+from jaxspec.layers.decoder import DecoderStack, Geometry
+from jaxspec.layers.tree import TreePass, commit_path
+from jaxspec.layers.weights import Weights, param
+from jaxspec.protocols import Activations, Arrays, Chunk, Nodes, TargetSpec
+from pallas_kernels import Kernels
+from pallas_kernels.attention import PromptView
+
+if TYPE_CHECKING:
+    from jaxspec.loading.tokenizer import Tokenizer
+
+
+@dataclasses.dataclass(frozen=True)
+class TransformerConfig:
+    geometry: Geometry
+    vocab_size: int
+    max_context: int
+    tied: bool
+    stop_ids: tuple[int, ...]
+
+
+class Transformer(nnx.Module):
+    """A `jaxspec.protocols.Target`. It holds weights only; a tied head is stored once."""
+
+    def __init__(
+        self, config: TransformerConfig, weights: Weights, tokenizer: Tokenizer | None = None
+    ) -> None:
+        geometry, dtype = config.geometry, weights.dtype
+        table = (config.vocab_size, geometry.hidden)
+        self.tokenizer = tokenizer
+        self.stop_ids = config.stop_ids
+        self.embed_tokens = param(weights, "model.embed_tokens.weight", *table)
+        self.stack = DecoderStack(geometry, weights, "model.")
+        head = None
+        if not config.tied:
+            head = weights.take(("lm_head.weight", table))
+        elif weights.has("lm_head.weight", usual=False):
+            head = weights.take_unless("lm_head.weight", table, self.embedding)
+        self.lm_head = None if head is None else nnx.Param(head)
+        self.spec = TargetSpec(
+            vocab_size=config.vocab_size,
+            hidden_size=geometry.hidden,
+            layers=geometry.layers,
+            max_context=config.max_context,
+            dtype=dtype,
+            cache=(geometry.cache(dtype),),
+            records=(geometry.records(dtype),),
+            pass_bytes=array_bytes((self.stack, self.head)),
+            kernel_obstacle=geometry.kernel_obstacle(dtype),
+        )
+
+    @property
+    def embedding(self) -> Array:
+        return self.embed_tokens.get_value()
+
+    @property
+    def head(self) -> Array:
+        return self.embedding if self.lm_head is None else self.lm_head.get_value()
+
+    def prefill(
+        self, kernels: Kernels, cache: Arrays, chunk: Chunk, taps: tuple[int, ...] = ()
+    ) -> tuple[Activations, Arrays]:
+        kv, windows = cache["kv"], self.stack.geometry.windows
+        # Padding rows look from the last real position, so that no real row meets their keys.
+        positions = chunk.start + jnp.minimum(jnp.arange(len(chunk.tokens)), chunk.count - 1)
+
+        def attend(layer: int, queries: Array, fresh: Array) -> Array:
+            nonlocal kv
+            kv = append(kv, fresh[None, :, :, None], chunk.sequence[None], chunk.start[None], layer)
+            view = PromptView(chunk.sequence, first_visible(positions, windows[layer]), positions)
+            return kernels.prompt_attention(queries, kv, jnp.int32(layer), view)
+
+        activations = self.stack(kernels, self.embedding[chunk.tokens], positions, attend, taps)
+        return activations, {"kv": kv}
+
+    def verify(
+        self,
+        kernels: Kernels,
+        cache: Arrays,
+        nodes: Nodes,
+        taps: tuple[int, ...] = (),
+        earlier: tuple[Arrays, Array] | None = None,
+    ) -> tuple[Activations, Arrays]:
+        grown = earlier and (earlier[0]["kv"], earlier[1])
+        tree = TreePass(kernels, self.stack.geometry, cache["kv"], nodes, grown)
+        activations = self.stack(kernels, self.embedding[nodes.tokens], tree.positions, tree, taps)
+        return activations, {"kv": tree.records()}
+
+    def commit(
+        self, cache: Arrays, records: Arrays, committed: Array, path: Array, count: Array
+    ) -> Arrays:
+        del count  # the slots past it stay dead
+        return {"kv": commit_path(cache["kv"], records["kv"], committed, path)}
