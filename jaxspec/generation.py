@@ -14,7 +14,7 @@ from jaxspec.completion import Completion, Timings, read_completions
 from jaxspec.decoding.loop import budgets
 from jaxspec.decoding.prefill import stop_mask
 from jaxspec.errors import PlanError, whole_number
-from jaxspec.plan import Plan, Tree, context_bucket, context_limit, make_plan
+from jaxspec.plan import Plan, Tree, check_roles, context_bucket, context_limit, make_plan
 from jaxspec.prompts import Prompt, encode_prompts
 from jaxspec.protocols import Draft, Target
 from pallas_kernels import Kernels
@@ -57,14 +57,12 @@ def generate(
     Example:
         >>> generate(target, "Why is the sky blue?", draft=draft, max_new_tokens=64).text
     """
+    check_roles(target, draft)
     lone = isinstance(prompts, str)
     ids = encode_prompts(target, [prompts] if lone else prompts, chat_template, template_variables)
     if not ids:
         return []
-    max_context = _context_for(target, draft, ids, max_new_tokens)
-    plan = make_plan(
-        target, draft, tree, batch=len(ids), max_context=max_context, backend=backend, trace=trace
-    )
+    plan = plan_for(target, draft, tree, ids, max_new_tokens, backend, trace=trace)
     if backend == "auto" and plan.backend == "xla" and not devices.on_cpu():
         warnings.warn(
             f"The Pallas kernels cannot run here: {devices.pallas_obstacle(target.spec)}. On the "
@@ -74,6 +72,27 @@ def generate(
         )
     completions = run(plan, target, draft, ids, max_new_tokens, stop_ids)
     return completions[0] if lone else completions
+
+
+def plan_for(
+    target: Target,
+    draft: Draft | None,
+    tree: Tree | None,
+    prompts: list[list[int]],
+    max_new_tokens: int | None,
+    backend: str | Kernels,
+    *,
+    batch: int | None = None,
+    trace: bool = False,
+) -> Plan:
+    """The plan that holds any of these prompts with its budget: all at once, or `batch` of them."""
+    if not prompts:
+        raise PlanError("prompts is empty. Pass at least one prompt.")
+    context = _context_for(target, draft, prompts, max_new_tokens)
+    batch = batch or len(prompts)
+    return make_plan(
+        target, draft, tree, batch=batch, max_context=context, backend=backend, trace=trace
+    )
 
 
 def _context_for(
@@ -99,6 +118,13 @@ def pack(plan: Plan, prompts: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
     return tokens, np.array([len(ids) for ids in prompts], np.int32)
 
 
+def prefill_inputs(
+    plan: Plan, target: Target, prompts: list[list[int]], stop_ids: Iterable[int] | None = None
+) -> tuple[Any, ...]:
+    """What the compiled prefill takes after the models."""
+    return (*pack(plan, prompts), stop_mask(target, stop_ids))
+
+
 def run(
     plan: Plan,
     target: Target,
@@ -108,7 +134,7 @@ def run(
     stop_ids: Iterable[int] | None,
 ) -> list[Completion]:
     """Decode checked prompts under a plan, with one copy of the cache in memory."""
-    inputs = (*pack(plan, prompts), stop_mask(target, stop_ids))
+    inputs = prefill_inputs(plan, target, prompts, stop_ids)
     compiled, compile_time = programs(plan, target, draft, *inputs)
     started = time.perf_counter()
     state = jax.block_until_ready(compiled.prefill(target, draft, *inputs))

@@ -136,7 +136,8 @@ class Plan:
         scratch = Size(0, "no stepwise draft")
         if stepwise:
             scratch = Size(self.depth * draft_rows.value, "depth * draft_rows")
-        headroom = max(path, block or 0)
+        # A round writes a whole path of tokens after the anchor, which may stand at max_context.
+        headroom = max(path + 1, block or 0)
         return {
             "batch": Size(self.batch, "given"),
             "max_context": Size(self.max_context, "given"),
@@ -149,7 +150,7 @@ class Plan:
             "path": Size(path, "min(depth, nodes - 1) + 1"),
             "draft_rows": draft_rows,
             "tree_scratch": scratch,
-            "headroom": Size(headroom, "max(path, block_size)" if block else "path"),
+            "headroom": Size(headroom, "max(path + 1, block_size)" if block else "path + 1"),
             "chunk": Size(self.chunk, "prefill rows, fixed for the device"),
             "capacity": Size(
                 round_up(self.max_context + headroom, self.chunk),
@@ -247,6 +248,7 @@ class Plan:
 
     def check_models(self, target: Target, draft: Draft | None) -> None:
         """Refuse models other than those that the plan was made for."""
+        check_roles(target, draft)
         for role, given, planned in (
             ("target", target.spec, self.target),
             ("draft", None if draft is None else draft.spec, self.draft),
@@ -285,6 +287,16 @@ def _differences(given: Any, planned: Any) -> str:
             brief = isinstance(a, int | str | Kernels) or field.name == "taps"
             notes.append(f"{field.name} is {a}, not {b}" if brief else f"another {field.name}")
     return "; ".join(notes)
+
+
+def check_roles(target: object, draft: object) -> None:
+    """Refuse a name or a path where a loaded model belongs."""
+    if not isinstance(getattr(target, "spec", None), TargetSpec):
+        raise PlanError(f"target={target!r:.60} is no target. Pass what load_target returned.")
+    if draft is not None and not isinstance(getattr(draft, "spec", None), DraftSpec):
+        raise PlanError(
+            f"draft={draft!r:.60} is no draft. Pass load_draft(source, target), or None."
+        )
 
 
 def _check_context(max_context: int, target: TargetSpec, draft: DraftSpec | None) -> None:
@@ -420,6 +432,7 @@ def make_plan(
     Example:
         >>> print(make_plan(target, draft, Tree(depth=6), batch=4, max_context=2048))
     """
+    check_roles(target, draft)
     draft_spec = None if draft is None else draft.spec
     depth, topk, nodes = _fill_tree(tree, draft_spec)
     plan = Plan(

@@ -148,7 +148,9 @@ def _node_by_node(
             step = start + jnp.arange(KEY_BLOCK) - committed
             ancestors = fresh[:, :, path[jnp.clip(step, 0, depth - 1)]]
             cached = _read_block(cache, layer, sequence, start)
-            return jnp.where((step < 0)[None, None, :, None], cached, ancestors)
+            return jnp.where(
+                (step < 0)[None, None, :, None], cached, ancestors.astype(cached.dtype)
+            )
 
         return _attend_blocks(query, jnp.full(group, first), jnp.full(group, last), read)
 

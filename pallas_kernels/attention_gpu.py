@@ -262,7 +262,6 @@ def _attend(
         results: Any, log_masses: Any, q_smem: Any, p_smem: Any, ready: Any, gathered: Any,
     ) -> None:  # fmt: skip
         sequence, task = lax.axis_index("batch"), lax.axis_index("task")
-        launch.await_inputs()
         block = _Block(
             q_ref, cache_ref, results, log_masses, q_smem, p_smem,
             layer_ref[0], lax.axis_index("kv_head"),

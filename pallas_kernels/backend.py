@@ -47,7 +47,7 @@ XLA = Kernels(
 
 
 @functools.cache
-def pallas(interpret: Any = None, mode: int = 1) -> Kernels:
+def pallas(interpret: Any = None) -> Kernels:
     """The Mosaic GPU kernels. Given `plgpu.InterpretGPUParams`, they are interpreted on the CPU."""
     from pallas_kernels import attention_gpu, heads_gpu, matmul_gpu, mosaic, norm_gpu
 
@@ -59,7 +59,7 @@ def pallas(interpret: Any = None, mode: int = 1) -> Kernels:
         attention_gpu.prompt_attention,
         attention_gpu.tree_attention,
     )
-    launch = mosaic.Launcher(interpret, mode)
+    launch = mosaic.Launcher(interpret)
     return Kernels("pallas", mosaic.ROWS, *(functools.partial(op, launch) for op in operations))
 
 

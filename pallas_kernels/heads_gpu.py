@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.experimental.pallas as pl
+import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
@@ -46,7 +47,7 @@ def split_heads(
 
         def spread(ref: Any) -> Array:
             vector = load(ref, BY_ROW.reduce(0)).astype(jnp.float32)
-            return lax.broadcast_in_dim(vector, (ROWS, half), (1,))
+            return plgpu.layout_cast(lax.broadcast_in_dim(vector, (ROWS, half), (1,)), BY_ROW)
 
         def read(side: int) -> Array:
             columns = pl.ds(pl.multiple_of(index * head + side * half, half), half)
@@ -54,7 +55,6 @@ def split_heads(
             x = functools.reduce(jnp.add, terms)
             return x if bias is None else x + spread(bias_ref.at[columns])
 
-        launch.await_inputs()
         low, high = read(0), read(1)
         cos, sin = (load(ref.at[tile], BY_ROW) for ref in turn_refs)
 
@@ -62,7 +62,7 @@ def split_heads(
             a, b = low, high
             if norms is not None:
                 scale = lax.rsqrt(jnp.sum(a * a + b * b, axis=1) / head + eps)
-                scale = lax.broadcast_in_dim(scale, (ROWS, half), (0,))
+                scale = plgpu.layout_cast(lax.broadcast_in_dim(scale, (ROWS, half), (0,)), BY_ROW)
                 a = a * scale * spread(norms_ref.at[which, :half])
                 b = b * scale * spread(norms_ref.at[which, half:])
             return a * cos - b * sin, b * cos + a * sin

@@ -72,23 +72,15 @@ def _stream(launch: Launcher, x: Array, weights: Sequence[Array], split: bool) -
         ]
         sources = [(w_ref, panel) for w_ref in w_refs for panel in panels]
 
-        def columns(step: Any) -> Any:
-            return pl.ds((part * steps + step) * tiles.k, tiles.k)
-
-        def fetch_weights(step: Any, slot: Any) -> None:
+        def fetch(step: Any, slot: Any) -> None:
+            columns = pl.ds((part * steps + step) * tiles.k, tiles.k)
             for index, (w_ref, panel) in enumerate(sources):
-                source = w_ref.at[panel, columns(step)]
+                source = w_ref.at[panel, columns]
                 plgpu.copy_gmem_to_smem(source, w_smem.at[slot, index], ready.at[slot])
-
-        def fetch_x(step: Any, slot: Any) -> None:
-            source = x_ref.at[x_rows, columns(step)]
-            plgpu.copy_gmem_to_smem(source, x_smem.at[slot], ready.at[slot])
+            plgpu.copy_gmem_to_smem(x_ref.at[x_rows, columns], x_smem.at[slot], ready.at[slot])
 
         for step in range(tiles.stages):
-            fetch_weights(step, step)
-        launch.await_inputs()
-        for step in range(tiles.stages):
-            fetch_x(step, step)
+            fetch(step, step)
 
         def accumulate(*sums: Any) -> list[Array]:
             @pl.loop(0, steps)
@@ -101,8 +93,7 @@ def _stream(launch: Launcher, x: Array, weights: Sequence[Array], split: bool) -
 
                 @pl.when(step + tiles.stages < steps)
                 def _() -> None:
-                    fetch_weights(step + tiles.stages, slot)
-                    fetch_x(step + tiles.stages, slot)
+                    fetch(step + tiles.stages, slot)
 
             return [total[...] for total in sums]
 

@@ -34,7 +34,6 @@ def merge_splits(
         index, start = lax.axis_index("head"), lax.axis_index("rows") * ROWS
         column = lax.axis_index("columns") * LANES
         at = (lax.div(index, group), pl.ds(start, ROWS), lax.rem(index, group))
-        launch.await_inputs()
         masses = [load(masses_ref.at[split, *at], BY_ROW) for split in range(splits)]
         columns = pl.ds(pl.multiple_of(column, LANES), LANES)
         terms = [load(results_ref.at[split, *at, columns], BY_ROW) for split in range(splits)]

@@ -39,20 +39,12 @@ class Launcher:
     """Launches kernels on the GPU or, given `plgpu.InterpretGPUParams`, in the CPU interpreter."""
 
     interpret: Any = None
-    mode: int = 1
 
     def __call__(self, body: Callable[..., None], name: str, **options: Any) -> Callable[..., Any]:
-        return plgpu.kernel(body, interpret=self.interpret, kernel_name=name, **options)
-
-    def await_inputs(self) -> None:
-        """Let the next kernel start, then wait until the previous one has finished.
-
-        Every kernel calls this once. Before the call it may read weights, and touch nothing else in
-        global memory: its launch and its first loads then overlap with the kernels before it.
-        """
-        if self.interpret is None and self.mode == 1:
-            plgpu.griddepcontrol_launch_dependents()
-            plgpu.griddepcontrol_wait()
-        if self.interpret is None and self.mode == 2:
-            plgpu.griddepcontrol_wait()
-            plgpu.griddepcontrol_launch_dependents()
+        # Lane semantics takes every layout as written. The default infers them, and for a buffer
+        # that is copied a few rows at a time jax 0.11.2 infers swizzled tiles of under 8 rows.
+        # Attention then went wrong on the GPU, but not in the interpreter.
+        params = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane)
+        return plgpu.kernel(
+            body, interpret=self.interpret, kernel_name=name, compiler_params=params, **options
+        )

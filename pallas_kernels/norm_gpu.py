@@ -31,7 +31,6 @@ def add_norm(
     ) -> None:
         row = lax.axis_index("row")
         scale = load(weight_ref, layout).astype(jnp.float32)
-        launch.await_inputs()
         x = load(residual_ref.at[row], layout)
         if parts is not None:
             terms = [load(parts_ref.at[part, row], layout) for part in range(parts.shape[0])]

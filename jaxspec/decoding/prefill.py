@@ -56,6 +56,8 @@ def prefill(
     if isinstance(tokens, np.ndarray) and isinstance(lengths, np.ndarray):
         _check_prompts(plan, tokens, lengths)
     mask = stop_mask(target, stop_ids)
+    # A traced length beyond the given columns must not pass for a valid one after padding.
+    lengths = (lengths * (lengths <= tokens.shape[1])).astype(np.int32)
     return first_state(plan, target, draft, pad_prompts(plan, tokens), lengths, mask)
 
 
@@ -155,10 +157,9 @@ def first_state(
 ) -> State:
     """`prefill` after its checks, on padded prompts."""
     plan.check("loop.tokens", tokens)
-    lengths = lengths.astype(jnp.int32)
     inside = jnp.arange(tokens.shape[1])[None] < lengths[:, None]
     known = (tokens >= 0) & (tokens < plan.target.vocab_size)
-    valid = (lengths >= 1) & (lengths <= plan.max_context) & (known | ~inside).all(-1)
+    valid = (lengths >= 1) & (known | ~inside).all(-1)
     tokens = jnp.where(inside & valid[:, None], tokens, 0)
     lengths = jnp.where(valid, lengths, 1)
 

@@ -29,7 +29,7 @@ def append(
     All rows are written, padding included: the plan's headroom holds them, and they are overwritten
     before their slots come alive.
     """
-    entries = entries.swapaxes(2, 3)
+    entries = entries.swapaxes(2, 3).astype(cache.dtype)
     if len(sequences) == 1:
         return lax.dynamic_update_slice(
             cache, entries, (first_layer, 0, sequences[0], 0, start[0], 0)

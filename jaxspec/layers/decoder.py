@@ -9,6 +9,7 @@ from jax import Array
 from jaxtyping import Float, Int
 
 import pallas_kernels
+from jaxspec.devices import cache_dtype
 from jaxspec.layers.rope import Rope
 from jaxspec.layers.weights import Weights, linear, param, value
 from jaxspec.protocols import Activations, BufferSpec
@@ -42,7 +43,7 @@ class Geometry:
 
     def cache(self, dtype: str) -> BufferSpec:
         axes = (self.layers, 2, "batch", self.kv_heads, "capacity", self.head)
-        return BufferSpec("kv", axes, dtype)
+        return BufferSpec("kv", axes, cache_dtype(dtype))
 
     def records(self, dtype: str) -> BufferSpec:
         return BufferSpec("kv", (self.layers, 2, self.kv_heads, "batch", "rows", self.head), dtype)

@@ -1,0 +1,35 @@
+"""The `jaxspec` command: a thin layer over the library."""
+
+import json
+import sys
+import warnings
+from collections.abc import Sequence
+
+import jax
+
+from jaxspec.cli.arguments import parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0, 1 if a check or a completion failed, or 2 for bad input."""
+    arguments = parser().parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+            report = arguments.command(arguments)
+    except (ValueError, OSError) as error:
+        _say("error", error)
+        return 2
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        _say("error", "The device ran out of memory. Free it, or lower the batch or the context.")
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    print(json.dumps(report.data) if arguments.json else report.text)
+    return int(report.failed)
+
+
+def _say(kind: str, message: object) -> None:
+    print(f"jaxspec: {kind}: {message}", file=sys.stderr)

@@ -1,0 +1,73 @@
+"""The command's arguments."""
+
+import argparse
+from collections.abc import Callable
+
+from jaxspec import devices
+from jaxspec.cli import commands
+
+DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def _add_models(command: argparse.ArgumentParser, draft: str) -> None:
+    add = command.add_argument_group("models").add_argument
+    add("--target", default=DEFAULT_TARGET, help="a hub id or folder (default: %(default)s)")
+    add("--draft", default=draft, help="a hub id or folder, ngram or none (default: %(default)s)")
+    add("--dtype", choices=("bfloat16", "float32"), help="default: the checkpoint's")
+    add("--backend", choices=devices.BACKENDS, default="auto", help="default: %(default)s")
+    add = command.add_argument_group(
+        "tree", "With none of these, one that suits the device."
+    ).add_argument
+    add("--depth", type=int, help="the most draft tokens that a round can accept")
+    add("--topk", type=int, help="the most children of a node; 1 is a chain")
+    add("--nodes", type=int, help="the rows that a round verifies, the anchor included")
+
+
+def _add_run(command: argparse.ArgumentParser, max_new_tokens: int) -> None:
+    add = command.add_argument
+    add("prompt", nargs="*", help="sent as a user turn, where the model has a chat template")
+    add("--prompts", metavar="FILE", action="append", default=[], help=".txt, .json or .jsonl")
+    add("--no-chat-template", action="store_true", help="continue the text as it stands")
+    add("--max-new-tokens", type=int, default=max_new_tokens, help="default: %(default)s")
+    add("--confidence-threshold", type=float, default=0.0, help="cut a DSpark's chains below this")
+    add("--random-weights", action="store_true", help="make the weights from the configs alone")
+
+
+def parser() -> argparse.ArgumentParser:
+    root = argparse.ArgumentParser(
+        prog="jaxspec",
+        description="Speculative decoding with exactly the output of plain decoding.",
+    )
+    subcommands = root.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(run: Callable[..., commands.Report], draft: str) -> argparse.ArgumentParser:
+        sub = subcommands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
+        sub.set_defaults(command=run)
+        sub.add_argument("--json", action="store_true", help="print the result as JSON")
+        _add_models(sub, draft)
+        return sub
+
+    generate = command(commands.generate, "ngram")
+    _add_run(generate, 256)
+    generate.add_argument("--trace", action="store_true", help="with --json, list every round")
+
+    plan = command(commands.plan, "ngram")
+    plan.add_argument("--batch", type=int, default=1, help="default: %(default)s")
+    plan.add_argument(
+        "--max-context", type=int, help="default: 2048, or the models' limit if lower"
+    )
+    plan.add_argument("--memory-gb", type=float, help="refuse a plan that needs more than this")
+
+    check = command(commands.check, "ngram")
+    _add_run(check, 128)
+    check.add_argument("--batch", type=int, default=4, help="of the drafted runs (default: 4)")
+
+    for sub in (generate, check):
+        sub.add_argument("--ignore-stop", action="store_true", help="go on past stop tokens")
+
+    bench = command(commands.bench, "ngram")
+    _add_run(bench, 128)
+    bench.add_argument("--batch", type=int, help="default: the number of prompts, or 1")
+    bench.add_argument("--context", type=int, help="use random prompts of this many tokens")
+    bench.add_argument("--repeats", type=int, default=3, help="timed runs (default: %(default)s)")
+    return root

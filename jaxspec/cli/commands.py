@@ -1,0 +1,204 @@
+"""What each subcommand does, and how its result reads."""
+
+import dataclasses
+import itertools
+import math
+from argparse import Namespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import jaxspec
+from jaxspec import benchmark, verification
+from jaxspec.display import format_bytes, format_table
+from jaxspec.errors import whole_number
+from jaxspec.loading.weights import WeightsMode
+from jaxspec.plan import MAX_BATCH, MAX_CONTEXT, context_limit
+from jaxspec.prompt_files import read_prompts
+from jaxspec.prompts import Prompt, encode_prompts
+from jaxspec.protocols import Draft, Target
+
+_SAMPLE_PROMPTS = (
+    "Write a Python function that merges two sorted lists, and explain how it works.",
+    "A train covers 180 km in 2.5 hours. How far does it go in 4 hours? Show each step.",
+    "Explain to a child why the sky is blue.",
+    "List five things to check before a long bicycle trip.",
+)
+
+
+class Report(NamedTuple):
+    data: Any
+    text: str
+    failed: bool = False
+
+
+def _tree(args: Namespace) -> jaxspec.Tree | None:
+    if (args.depth, args.topk, args.nodes) == (None, None, None):
+        return None
+    return jaxspec.Tree(args.depth, 1 if args.topk is None else args.topk, args.nodes)
+
+
+def _load(args: Namespace, weights: WeightsMode) -> tuple[Target, Draft | None]:
+    target = jaxspec.load_target(args.target, args.dtype, weights=weights)
+    threshold = getattr(args, "confidence_threshold", 0.0)
+    if args.draft == "none":
+        if threshold:
+            raise ValueError("--confidence-threshold needs a DSpark draft. Pass one as --draft.")
+        return target, None
+    draft = jaxspec.load_draft(args.draft, target, weights=weights, confidence_threshold=threshold)
+    return target, draft
+
+
+def _random_prompts(target: Target, count: int, length: int) -> list[list[int]]:
+    return np.random.default_rng(0).integers(target.spec.vocab_size, size=(count, length)).tolist()
+
+
+def _given_prompts(args: Namespace) -> list[Prompt]:
+    return [*args.prompt, *(prompt for path in args.prompts for prompt in read_prompts(path))]
+
+
+def _prepare(
+    args: Namespace, prompts: list[Prompt]
+) -> tuple[Target, list[list[int]], dict[str, Any]]:
+    """The target, the prompts' ids (samples if there are none), and the shared keywords."""
+    tree = _tree(args)
+    # Refuse a bad tree from the configs, before the weights are downloaded.
+    jaxspec.make_plan(
+        *_load(args, "abstract"),
+        tree,
+        batch=1,
+        max_context=1,
+        backend=args.backend,
+        memory_limit=math.inf,
+    )
+    target, draft = _load(args, "random" if args.random_weights else "checkpoint")
+    if not prompts:
+        prompts = [*(_SAMPLE_PROMPTS if target.tokenizer else _random_prompts(target, 4, 16))]
+    options = {
+        "draft": draft,
+        "tree": tree,
+        "max_new_tokens": args.max_new_tokens,
+        "backend": args.backend,
+    }
+    if getattr(args, "ignore_stop", False):
+        options["stop_ids"] = ()
+    return target, encode_prompts(target, prompts, not args.no_chat_template), options
+
+
+def generate(args: Namespace) -> Report:
+    """Continue one or more prompts."""
+    if not (prompts := _given_prompts(args)):
+        raise ValueError('No prompt was given. Pass one, as in: jaxspec generate "Hello"')
+    target, ids, options = _prepare(args, prompts)
+    completions = jaxspec.generate(target, ids, trace=args.trace, **options)
+    data = [
+        dataclasses.asdict(c)
+        | {"timings": c.timings._asdict(), "rounds": c.rounds and [r._asdict() for r in c.rounds]}
+        for c in completions
+    ]
+    texts = [
+        (" ".join(map(str, c.tokens)) if c.text is None else c.text)
+        + ("\n[ended early: the logits turned non-finite]" if c.finish_reason == "error" else "")
+        for c in completions
+    ]
+    if len(texts) > 1:
+        texts = [f"--- prompt {index} ---\n{text}" for index, text in enumerate(texts)]
+    return Report(data, "\n\n".join(texts), any(c.finish_reason == "error" for c in completions))
+
+
+def plan(args: Namespace) -> Report:
+    """Show every buffer's shape and bytes, from the configs alone."""
+    target, draft = _load(args, "abstract")
+    default_context = min(2048, context_limit(target, draft)[0])
+    made = jaxspec.make_plan(
+        target,
+        draft,
+        _tree(args),
+        batch=args.batch,
+        max_context=default_context if args.max_context is None else args.max_context,
+        backend=args.backend,
+        memory_limit=math.inf if args.memory_gb is None else args.memory_gb * 1e9,
+    )
+    data = {
+        "backend": made.backend,
+        "sizes": {name: size._asdict() for name, size in made.sizes.items()},
+        "buffers": {name: b._asdict() | {"bytes": b.bytes} for name, b in made.buffers.items()},
+        "buffer_bytes": made.buffer_bytes,
+        "weight_bytes": made.weight_bytes,
+    }
+    return Report(data, str(made))
+
+
+def check(args: Namespace) -> Report:
+    """Test that speculative decoding gives the bits of plain decoding on this machine."""
+    if args.draft == "none":
+        raise ValueError("check compares a draft with plain decoding. Pass one as --draft.")
+    target, ids, options = _prepare(args, _given_prompts(args))
+    result = verification.check(target, ids, batch=args.batch, **options)
+    lines = [
+        f"{'Identical' if result.passed else 'NOT identical'}: {result.tokens:,} tokens and "
+        f"log-probabilities of {result.prompts} prompts, on the {result.backend} backend.",
+        f"Accepted length {result.accepted_length:.2f} with {result.tree}{_label(args)}.",
+    ]
+    for m in result.mismatches:
+        tokens = "are equal" if m.token_position is None else f"differ from {m.token_position}"
+        lines.append(
+            f"Prompt {m.prompt}: the bits differ from position {m.position}, and the tokens "
+            f"{tokens}. The top two logits there are {m.top_two_gap:.3g} apart."
+        )
+    lines += [f"Prompt {index}: the logits turned non-finite." for index in result.errors]
+    data = dataclasses.asdict(result) | {
+        "passed": result.passed,
+        "random_weights": args.random_weights,
+    }
+    return Report(data, "\n".join(lines), not result.passed)
+
+
+def _label(args: Namespace) -> str:
+    return ", on random weights" if args.random_weights else ""
+
+
+_MEASURES = (
+    ("backend", "backend", ""),
+    ("compile time, s", "compile_seconds", ".1f"),
+    ("time to first token, ms", "first_token_ms", ".1f"),
+    ("round, ms", "round_ms", ".2f"),
+    ("tokens a second", "tokens_per_second", ".1f"),
+    ("accepted length", "accepted_length", ".2f"),
+    ("share of the memory limit", "share_of_limit", ".0%"),
+)
+
+
+def bench(args: Namespace) -> Report:
+    """Time speculative against plain decoding on this machine."""
+    prompts = _given_prompts(args)
+    if prompts and args.context is not None:
+        raise ValueError("--context makes its own prompts. Leave out either it or the prompts.")
+    batch = len(prompts) or 1 if args.batch is None else args.batch
+    whole_number("--batch", batch, 1, MAX_BATCH)
+    if batch < len(prompts):
+        raise ValueError(f"--batch={batch} cannot hold the {len(prompts)} prompts. Leave it out.")
+    target, ids, options = _prepare(args, prompts)
+    if args.context is not None:
+        ids = _random_prompts(target, 1, whole_number("--context", args.context, 1, MAX_CONTEXT))
+    ids = list(itertools.islice(itertools.cycle(ids), batch))
+    result = benchmark.bench(target, ids, repeats=args.repeats, **options)
+    runs = {"plain": result.plain} | (
+        {"speculative": result.speculative} if result.speculative else {}
+    )
+    rows = [
+        (label, *(format(getattr(run, field), form) for run in runs.values()))
+        for label, field, form in _MEASURES
+    ]
+    lines = [
+        f"{result.device}, copying {format_bytes(result.copy_bytes_per_second)}/s; batch {batch}, "
+        f"{result.prompt_tokens:.0f} + {result.max_new_tokens} tokens{_label(args)}",
+        format_table([("", *runs), *rows], "<" + ">" * len(runs)),
+    ]
+    if result.speedup is not None:
+        lines.append(
+            f"{result.tree} runs at {result.speedup:.2f} times the speed of plain decoding"
+            f"{', so it is slower here' if result.speedup < 1 else ''}. "
+            f"It breaks even at an accepted length of {result.break_even_accepted_length:.2f}."
+        )
+    return Report(result.as_dict() | {"random_weights": args.random_weights}, "\n\n".join(lines))

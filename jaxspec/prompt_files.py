@@ -1,0 +1,77 @@
+"""Files of prompts: plain text with one to a line, JSON, or JSON Lines."""
+
+import codecs
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from jaxspec.errors import is_integer
+from jaxspec.prompts import Prompt
+
+_FORMS = 'Give a string, or an object with "prompt", "turns" or "messages".'
+
+
+def read_prompts(path: str | os.PathLike[str]) -> list[Prompt]:
+    """The prompts of a file, whose ending (`.json`, `.jsonl`, or any other) gives its format.
+
+    Of `turns`, the first is the prompt. A bad record raises a `ValueError` that names its line.
+    """
+    path = Path(path)
+    text = _text(path)
+    lines = [(f"line {n}", line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
+    if path.suffix.lower() in (".jsonl", ".ndjson"):
+        records = [(place, _parse(path, line, place)) for place, line in lines]
+    elif path.suffix.lower() == ".json":
+        parsed = _parse(path, text, None)
+        items = parsed if isinstance(parsed, list) else [parsed]
+        records = [(f"record {n}", item) for n, item in enumerate(items, 1)]
+    else:
+        records = [(place, line.strip()) for place, line in lines]
+    if not records:
+        raise ValueError(f"{path} holds no prompt. Write one on each line.")
+    return [_prompt(f"{path}, {place}", record) for place, record in records]
+
+
+def _text(path: Path) -> str:
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise ValueError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = raw.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = raw[: error.start].count(b"\n") + 1
+        raise ValueError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
+    if "\0" in text:
+        raise ValueError(f"{path} holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _parse(path: Path, text: str, place: str | None) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"{path}, {place or f'line {error.lineno}'}: not valid JSON ({error.msg}). A .json file "
+            "holds one list of records, and a .jsonl file one record on each line."
+        ) from None
+
+
+def _prompt(place: str, record: Any) -> Prompt:
+    if isinstance(record, dict):
+        keys = [key for key in ("prompt", "turns", "messages") if record.get(key) is not None]
+        if len(keys) != 1:
+            raise ValueError(f"{place}: the record has the keys {list(record)}. {_FORMS} Just one.")
+        record = record[keys[0]]
+        if keys == ["turns"] and isinstance(record, list) and record:
+            record = record[0]
+    if isinstance(record, str) and record.strip():
+        return record
+    if isinstance(record, list) and record:
+        if all(map(is_integer, record)):
+            return record
+        if all(isinstance(m, dict) and {"role", "content"} <= m.keys() for m in record):
+            return record
+    raise ValueError(f"{place}: {json.dumps(record)[:60]} is no prompt. {_FORMS}")

@@ -1,0 +1,110 @@
+"""Whether a draft and a batch leave the output's bits alone on the user's own device."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from jaxspec.completion import Completion
+from jaxspec.decoding.prefill import run_prompts
+from jaxspec.errors import whole_number
+from jaxspec.generation import pack, plan_for, run
+from jaxspec.plan import Plan, Tree
+from jaxspec.prompts import Prompt, encode_prompts
+from jaxspec.protocols import Draft, Target
+
+
+@dataclasses.dataclass(frozen=True)
+class Mismatch:
+    """Where a prompt's speculative output first leaves the plain one. Positions count new tokens."""
+
+    prompt: int
+    position: int
+    """The first whose token or log-probability differs."""
+    token_position: int | None
+    """The first whose token differs, if any does."""
+    top_two_gap: float
+    """Between the best two logits at `token_position`, or else at `position`, in a fresh pass."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    backend: str
+    tree: Tree
+    prompts: int
+    tokens: int
+    """How many were compared."""
+    accepted_length: float
+    mismatches: list[Mismatch]
+    errors: list[int]
+    """The prompts whose logits turned non-finite, and so could not be compared to the end."""
+
+    @property
+    def passed(self) -> bool:
+        return not self.mismatches and not self.errors
+
+
+def next_logits(plan: Plan, target: Target, ids: list[int]) -> np.ndarray:
+    """The target's logits after `ids`, under a plain plan for one sequence."""
+    logits, _, _ = jax.jit(run_prompts, static_argnums=0)(plan, target, None, *pack(plan, [ids]))
+    return np.asarray(logits[0])
+
+
+def _first_difference(a: Sequence[object], b: Sequence[object]) -> int | None:
+    shorter = None if len(a) == len(b) else min(len(a), len(b))
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), shorter)
+
+
+def _compare(
+    plan: Plan, target: Target, index: int, ids: list[int], plain: Completion, other: Completion
+) -> Mismatch | None:
+    pairs = [list(zip(c.tokens, c.logprobs, strict=True)) for c in (plain, other)]
+    position = _first_difference(*pairs)
+    if position is None:
+        return None
+    token = _first_difference(plain.tokens, other.tokens)
+    prefix = ids + plain.tokens[: position if token is None else token]
+    second, best = np.sort(next_logits(plan, target, prefix))[-2:]
+    return Mismatch(index, position, token, float(best - second))
+
+
+def check(
+    target: Target,
+    prompts: Sequence[Prompt],
+    *,
+    draft: Draft,
+    tree: Tree | None = None,
+    max_new_tokens: int = 128,
+    stop_ids: Sequence[int] | None = None,
+    batch: int = 4,
+    backend: str = "auto",
+) -> Check:
+    """Decode each prompt plainly and alone, then with the draft in batches, and compare the bits."""
+    ids = encode_prompts(target, prompts)
+    whole_number("max_new_tokens", max_new_tokens, 1)
+    batch = min(whole_number("batch", batch, 1), len(ids))
+    plan = plan_for(target, draft, tree, ids, max_new_tokens, backend, batch=batch)
+    solo = plan_for(target, None, None, ids, max_new_tokens, backend, batch=1)
+    plain = [run(solo, target, None, [prompt], max_new_tokens, stop_ids)[0] for prompt in ids]
+    drafted: list[Completion] = []
+    for start in range(0, len(ids), batch):
+        group = (ids + ids)[start : start + batch]  # the last is filled up from the first prompts
+        drafted += run(plan, target, draft, group, max_new_tokens, stop_ids)[: len(ids) - start]
+    rows = enumerate(zip(ids, plain, drafted, strict=True))
+    mismatches = [_compare(solo, target, index, *row) for index, row in rows]
+    return Check(
+        backend=plan.backend,
+        tree=plan.tree,
+        prompts=len(ids),
+        tokens=sum(len(c.tokens) for c in plain),
+        accepted_length=mean_accepted_length(drafted),
+        mismatches=[mismatch for mismatch in mismatches if mismatch],
+        errors=[index for index, c in enumerate(plain) if c.finish_reason == "error"],
+    )
+
+
+def mean_accepted_length(completions: Sequence[Completion]) -> float:
+    """Tokens for each round, over all the completions' rounds."""
+    rounds = sum(c.num_rounds for c in completions)
+    return sum(c.accepted_length * c.num_rounds for c in completions) / rounds if rounds else 1.0

@@ -1,0 +1,59 @@
+"""Whole models on the kernels: lowered for CUDA at real sizes, and run at a tiny one."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxspec
+import pallas_kernels
+from jaxspec import Tree
+from tests.kernels.conftest import checked_pallas, needs_kernels
+from tests.support import TINY, ScriptedDraft, bits, block_draft, plain, prompt, tiny_target
+
+pytestmark = needs_kernels
+
+KEYS = (
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+)
+
+
+@pytest.mark.parametrize(
+    ("family", "shape", "vocab_size", "batch"),
+    [
+        ("llama", (576, 1536, 9, 3, 64), 49152, 1),
+        ("qwen2", (3584, 18944, 28, 4, 128), 152064, 3),
+        ("qwen3", (5120, 17408, 24, 4, 256), 248320, 32),
+    ],
+)
+def test_the_loop_lowers_for_cuda(family, shape, vocab_size, batch):
+    sizes = dict(zip(KEYS, shape, strict=True)) | {"vocab_size": vocab_size}
+    target = jaxspec.load_target(TINY | sizes | {"model_type": family}, weights="abstract")
+    draft = block_draft(target, weights="abstract", **sizes)
+    options = {"batch": batch, "max_context": 256, "backend": pallas_kernels.pallas()}
+    plan = jaxspec.make_plan(target, draft, Tree(), **options)
+
+    def run(target, draft, tokens):
+        state = jaxspec.prefill(plan, target, draft, tokens, tokens[:, 0])
+        return jaxspec.decode(plan, target, draft, state).tokens
+
+    unchecked = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
+    export = jax.export.export(jax.jit(run), platforms=["cuda"], disabled_checks=unchecked)
+    module = export(target, draft, np.ones((batch, 4), np.int32)).mlir_module()
+    assert "mosaic_gpu_v2" in module
+    assert "dot_general" not in module
+
+
+def test_a_tree_gives_the_plain_bits(capfd):
+    target = tiny_target(**dict(zip(KEYS, (64, 64, 2, 1, 64), strict=True)), num_hidden_layers=1)
+    ids, options = prompt(62), {"backend": checked_pallas()}
+    reference = plain(target, ids, 4, **options)
+    twin = plain(target, ids, 1, backend="xla")
+    assert reference.logprobs[0] == pytest.approx(twin.logprobs[0], abs=0.02)
+    draft = ScriptedDraft([ids + reference.tokens], [0, 0, 2, 2], [2, 4])
+    out = plain(target, ids, 4, draft=draft, tree=Tree(2, 2, 5), **options)
+    assert (bits(out), out.num_rounds) == (bits(reference), 1)
+    assert "RACE DETECTED" not in capfd.readouterr().out

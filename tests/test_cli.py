@@ -1,0 +1,116 @@
+import dataclasses
+import json
+
+import pytest
+
+import jaxspec
+import pallas_kernels
+from jaxspec.cli import main
+from tests.support import GOLDEN, add_tokenizer, golden_copy, plain
+
+DSPARK = ["--target", GOLDEN / "target", "--draft", GOLDEN / "deepspec-dspark"]
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    folder = golden_copy(tmp_path_factory.mktemp("cli"), "target", num_hidden_layers=1)
+    return ["--target", add_tokenizer(folder), "--random-weights", "--max-new-tokens", 12]
+
+
+@pytest.fixture
+def command(capsys):
+    def run(*arguments, status=0):
+        assert main(list(map(str, arguments))) == status
+        out, err = capsys.readouterr()
+        return err if status == 2 else json.loads(out) if "--json" in arguments else out
+
+    return run
+
+
+def test_generate(command, tiny, tmp_path):
+    target = jaxspec.load_target(tiny[1], weights="random")
+    reference = plain(target, "w7 w8", 12)
+    assert command("generate", "w7 w8", *tiny, "--ignore-stop") == reference.text + "\n"
+    (tmp_path / "more.txt").write_text("w9\nw7 w8\n")
+    out = command(
+        "generate", "--prompts", tmp_path / "more.txt", *tiny, "--ignore-stop", "--json", "--trace"
+    )
+    assert (out[1]["tokens"], out[1]["logprobs"]) == (reference.tokens, reference.logprobs)
+    assert out[1]["rounds"][0]["tokens"][0] == reference.tokens[0]
+
+
+def test_plan_needs_configs_alone(command):
+    configs = [a / "config.json" if not isinstance(a, str) else a for a in DSPARK]
+    assert "round.features" in command("plan", *configs)
+    out = command("plan", *configs, "--depth", 7, "--batch", 3, "--json")
+    assert out["buffers"]["round.features"] == {
+        "shape": [3, 8, 96],
+        "dtype": "float32",
+        "formula": "batch * nodes * features",
+        "bytes": 3 * 8 * 96 * 4,
+    }
+
+
+def test_check_passes_and_can_fail(command, tiny, monkeypatch):
+    """D2: a matmul that depends on the row count is found, with its position and gap."""
+    arguments = ("check", "w7", "w8 w9", "w10", *tiny, "--batch", 2, "--ignore-stop")
+    assert command(*arguments).startswith("Identical: 36 tokens")
+
+    exact = pallas_kernels.XLA
+
+    def matmul(x, weight, **options):
+        return exact.matmul(x, weight, **options) * (1.001 if len(x) == 8 else 1)
+
+    monkeypatch.setattr(pallas_kernels, "XLA", dataclasses.replace(exact, matmul=matmul))
+    first, *_ = command(*arguments, "--json", status=1)["mismatches"]
+    assert (first["prompt"], first["position"]) == (0, 1)
+    assert first["top_two_gap"] > 0
+    assert "the bits differ from position 1" in command(*arguments, status=1)
+
+
+def test_bench_reports_consistent_figures(command, tiny):
+    """J4."""
+    out = command("bench", *tiny, "--context", 9, "--batch", 2, "--repeats", 1, "--json")
+    plain, drafted = out["plain"], out["speculative"]
+    assert (out["batch"], out["prompt_tokens"], out["random_weights"]) == (2, 9, True)
+    assert plain["accepted_length"] == 1
+    assert plain["tokens_per_second"] == pytest.approx(2000 / plain["round_ms"])
+    assert out["break_even_accepted_length"] == pytest.approx(
+        drafted["round_ms"] / plain["round_ms"]
+    )
+    assert out["speedup"] == pytest.approx(
+        drafted["accepted_length"] / out["break_even_accepted_length"]
+    )
+    text = command("bench", *tiny, "--context", 9, "--batch", 2, "--repeats", 1)
+    for phrase in (
+        "on random weights",
+        "compile time",
+        "first token",
+        "memory limit",
+        "breaks even",
+    ):
+        assert phrase in text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["generate"], "No prompt"),
+        (["generate", "hi", "--target", "./nowhere"], "./nowhere does not exist"),
+        (["generate", "hi", "--target", GOLDEN / "deepspec-dspark"], "architectures"),
+        (["generate", "hi", *DSPARK, "--depth", 8], "Pass depth=7 or less"),
+        (["generate", "hi", *DSPARK], "no tokenizer.json"),
+        (["generate", "", *DSPARK], "Prompt 0 is empty"),
+        (["generate", "--prompts", "absent.txt"], "absent.txt cannot be read"),
+        (["plan", *DSPARK, "--memory-gb", 0.001], "does not fit in 1.00 MB"),
+        (["plan", *DSPARK, "--batch", 0], "batch=0"),
+        (["plan", *DSPARK, "--backend", "pallas"], "cannot run here"),
+        (["check", *DSPARK, "--max-new-tokens", 600], "context of 512"),
+        (["check", "--draft", "none"], "Pass one as --draft"),
+        (["bench", "a", "b", "--batch", 1], "cannot hold"),
+    ],
+)
+def test_bad_input_gives_one_line(command, arguments, message):
+    (line,) = command(*arguments, status=2).splitlines()
+    assert line.startswith("jaxspec: error: ")
+    assert message in line
