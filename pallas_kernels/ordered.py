@@ -1,21 +1,24 @@
 """Sums and roundings whose bits do not depend on the shape of the array around them."""
 
+import functools
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
 
+_FAN_IN = 8
+
+
 def ordered_sum(x: Array) -> Array:
-    """Sum over the last axis by pairwise halving.
+    """Sum over the last axis with explicit additions, a few slices at a time.
 
     XLA picks the order of a reduction from the whole shape, so `x.sum(-1)` can give a row other
     bits when more rows stand beside it. Here the order follows from the row's width alone.
     """
     while (width := x.shape[-1]) > 1:
-        if width % 2:
-            x = pad_axis(x, -1, 2)
-        half = x.shape[-1] // 2
-        x = x[..., :half] + x[..., half:]
+        slices = width if width <= 2 * _FAN_IN else _FAN_IN
+        x = functools.reduce(jnp.add, jnp.split(pad_axis(x, -1, slices), slices, axis=-1))
     return x[..., 0]
 
 
