@@ -14,12 +14,14 @@ from jaxspec.generation import generate
 from jaxspec.loading.draft import load_draft
 from jaxspec.loading.target import load_target
 from jaxspec.plan import Plan, Tree, make_plan
+from jaxspec.sampling import Sampling
 
 __all__ = [
     "CheckpointError",
     "Completion",
     "Plan",
     "PlanError",
+    "Sampling",
     "State",
     "Tree",
     "decode",

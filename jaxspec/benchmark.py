@@ -12,11 +12,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxspec import devices
+from jaxspec.decoding.inputs import make_rules
 from jaxspec.errors import PlanError, whole_number
 from jaxspec.generation import plan_for, run
 from jaxspec.plan import Plan, Tree
 from jaxspec.prompts import Prompt, encode_prompts
 from jaxspec.protocols import Draft, Target
+from jaxspec.sampling import Sampling
 
 
 @functools.cache
@@ -63,10 +65,13 @@ def measure(
     prompts: list[list[int]],
     max_new_tokens: int,
     repeats: int = 3,
+    sampling: Sampling | None = None,
+    seed: int = 0,
 ) -> Measurement:
     """Time whole decoding loops, after one to warm up. Stop tokens are off, so the work is equal."""
+    rules = make_rules(plan, target, sampling, seed, stop_ids=())
     warm, *runs = (
-        run(plan, target, draft, prompts, max_new_tokens, ()) for _ in range(repeats + 1)
+        run(plan, target, draft, prompts, max_new_tokens, rules) for _ in range(repeats + 1)
     )
     if any(completion.finish_reason == "error" for completion in warm):
         raise PlanError(
@@ -115,6 +120,8 @@ def bench(
     *,
     draft: Draft | None = None,
     tree: Tree | None = None,
+    sampling: Sampling | None = None,
+    seed: int = 0,
     max_new_tokens: int = 128,
     backend: str = "auto",
     repeats: int = 3,
@@ -123,11 +130,11 @@ def bench(
     whole_number("max_new_tokens", max_new_tokens, 2)
     whole_number("repeats", repeats, 1)
     ids = encode_prompts(target, prompts)
-    plan = plan_for(target, draft, tree, ids, max_new_tokens, backend)
+    plan = plan_for(target, draft, tree, ids, max_new_tokens, backend, sampling=sampling)
     backends = ["xla"] if devices.pallas_obstacle(target.spec) else ["pallas", "xla"]
     plans = [plan_for(target, None, None, ids, max_new_tokens, name) for name in backends]
     plain = min(
-        (measure(p, target, None, ids, max_new_tokens, repeats) for p in plans),
+        (measure(p, target, None, ids, max_new_tokens, repeats, sampling, seed) for p in plans),
         key=lambda measurement: measurement.round_ms,
     )
     result = Benchmark(
@@ -140,7 +147,7 @@ def bench(
     )
     if draft is None:
         return result
-    speculative = measure(plan, target, draft, ids, max_new_tokens, repeats)
+    speculative = measure(plan, target, draft, ids, max_new_tokens, repeats, sampling, seed)
     return dataclasses.replace(
         result,
         tree=plan.tree,

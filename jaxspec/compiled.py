@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxspec.decoding.loop import run_rounds
 from jaxspec.decoding.prefill import first_state
@@ -19,7 +20,7 @@ class Programs(NamedTuple):
     prefill: Callable[..., State]
     """From `(target, draft, *inputs)`, where the inputs are those of `first_state`."""
     decode: Callable[..., State]
-    """From `(target, draft, state, budgets)`. The state is donated."""
+    """From `(target, draft, state, budgets, most rounds)`. The state is donated."""
 
 
 @functools.lru_cache(maxsize=32)
@@ -28,7 +29,9 @@ def _compile(plan: Plan, structure: Any, shapes: tuple[Any, ...]) -> Programs:
     prefill = jax.jit(functools.partial(first_state, plan)).lower(target, draft, *inputs)
     state = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), prefill.out_info)
     loop = jax.jit(functools.partial(run_rounds, plan), donate_argnums=2)
-    return Programs(prefill.compile(), loop.lower(target, draft, state, state.budgets).compile())
+    return Programs(
+        prefill.compile(), loop.lower(target, draft, state, state.budgets, np.int32(0)).compile()
+    )
 
 
 def programs(

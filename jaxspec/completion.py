@@ -1,12 +1,14 @@
 """What `generate` returns, read off a finished state."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxspec.decoding.state import State
 from jaxspec.loading.tokenizer import Tokenizer
+from jaxspec.stop_strings import Cut
 
 
 class Timings(NamedTuple):
@@ -43,6 +45,7 @@ class Completion:
     accepted_length: float
     """The mean tokens committed in a round, the target's own included. Plain decoding has 1."""
     num_rounds: int
+    """With stop strings, this and the other counts include the few rounds that ran past one."""
     accepted_at: list[int] = dataclasses.field(repr=False)
     """In how many rounds the draft's token at depth 1, 2, ... went into the output."""
     timings: Timings = dataclasses.field(compare=False)
@@ -50,38 +53,45 @@ class Completion:
     """Each round's tree, with `trace=True`."""
 
 
-def _round(tokens: np.ndarray, parents: np.ndarray, accepted: np.ndarray) -> Round:
+def _live_nodes(tokens: np.ndarray, parents: np.ndarray) -> tuple[list[int], list[int]]:
     live = tokens >= 0
     renumbered = np.cumsum(live) - 1
-    return Round(
-        tokens[live].tolist(), [-1, *renumbered[parents[live][1:]].tolist()], int(accepted)
-    )
+    return tokens[live].tolist(), [-1, *renumbered[parents[live][1:]].tolist()]
+
+
+def _trace(state: State, row: int, tokens: int) -> list[Round]:
+    """The rounds that made a sequence's tokens. After a stop string a few more may have run."""
+    rounds, left = [], tokens - 1
+    for index in range(state.rounds[row]):
+        if left > 0:
+            accepted = min(int(state.traced_accepted[row, index]), left)
+            tree = (np.asarray(x[row, index]) for x in (state.traced_tokens, state.traced_parents))
+            rounds.append(Round(*_live_nodes(*tree), accepted))
+            left -= accepted + 1
+    return rounds
 
 
 def read_completions(
-    state: State, tokenizer: Tokenizer | None, timings: Timings
+    state: State, tokenizer: Tokenizer | None, timings: Timings, cuts: Mapping[int, Cut]
 ) -> list[Completion]:
     state = state.to_host()
     completions = []
-    for row, (count, reason) in enumerate(
-        zip(state.generated, state.finish_reasons(), strict=True)
-    ):
+    for row, reason in enumerate(state.finish_reasons()):
         assert reason is not None
-        new = slice(state.prompt_lengths[row], state.prompt_lengths[row] + count)
+        new = state.output(row)
         tokens, rounds = state.tokens[row, new].tolist(), int(state.rounds[row])
-        traces = (state.traced_tokens, state.traced_parents, state.traced_accepted)
-        trace = map(_round, *(np.asarray(x[row, :rounds]) for x in traces))
+        text = tokenizer.decode(tokens[:-1] if reason == "stop" else tokens) if tokenizer else None
         completions.append(
             Completion(
                 tokens=tokens,
-                text=tokenizer and tokenizer.decode(tokens[:-1] if reason == "stop" else tokens),
+                text=cuts[row].text if row in cuts else text,
                 logprobs=state.logprobs[row, new].tolist(),
-                finish_reason=reason,
-                accepted_length=(len(tokens) - 1) / rounds if rounds else 1.0,
+                finish_reason="stop" if row in cuts else reason,
+                accepted_length=(int(state.picked[row]) - 1) / rounds if rounds else 1.0,
                 num_rounds=rounds,
                 accepted_at=state.accepted_at[row].tolist(),
                 timings=timings,
-                rounds=list(trace) if state.plan.trace else None,
+                rounds=_trace(state, row, len(tokens)) if state.plan.trace else None,
             )
         )
     return completions

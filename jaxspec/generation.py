@@ -1,8 +1,9 @@
 """`generate`: prompts in, completions out."""
 
+import functools
 import time
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,12 +12,23 @@ import numpy as np
 from jaxspec import devices
 from jaxspec.compiled import programs
 from jaxspec.completion import Completion, Timings, read_completions
-from jaxspec.decoding.loop import budgets
-from jaxspec.decoding.prefill import stop_mask
+from jaxspec.decoding.inputs import Rules, budgets, make_rules
+from jaxspec.decoding.state import State
 from jaxspec.errors import PlanError, whole_number
-from jaxspec.plan import Plan, Tree, check_roles, context_bucket, context_limit, make_plan
+from jaxspec.plan import (
+    MAX_CONTEXT,
+    Plan,
+    Tree,
+    check_roles,
+    context_bucket,
+    context_limit,
+    default_tree,
+    make_plan,
+)
 from jaxspec.prompts import Prompt, encode_prompts
 from jaxspec.protocols import Draft, Target
+from jaxspec.sampling import Sampling
+from jaxspec.stop_strings import STRETCH, Cut, StopStrings
 from pallas_kernels import Kernels
 
 
@@ -26,8 +38,11 @@ def generate(
     *,
     draft: Draft | None = None,
     tree: Tree | None = None,
+    sampling: Sampling | None = None,
+    seed: int | Sequence[int] = 0,
     max_new_tokens: int | None = None,
     stop_ids: Iterable[int] | None = None,
+    stop_strings: str | Sequence[str] = (),
     trace: bool = False,
     chat_template: bool = True,
     template_variables: Mapping[str, Any] | None = None,
@@ -41,8 +56,12 @@ def generate(
             string.
         draft: From `load_draft`. None is plain decoding, through the same loop.
         tree: What a round proposes. Left out, a setting that suits the device.
+        sampling: How tokens are drawn. Left out, greedily.
+        seed: One for all prompts, or one for each. Equal prompts with equal seeds give equal text.
         max_new_tokens: Each prompt's budget. Left out, whatever the context allows.
         stop_ids: The tokens that end a sequence. None means the checkpoint's, and `()` none.
+        stop_strings: Text that ends a sequence. `tokens` ends with the token that completes it, and
+            `text` ends before it.
         trace: Whether each completion records its `rounds`.
         chat_template: Whether a string is sent as a user turn, where the model has a template.
         template_variables: Extra values for the template, such as `{"enable_thinking": False}`.
@@ -62,7 +81,16 @@ def generate(
     ids = encode_prompts(target, [prompts] if lone else prompts, chat_template, template_variables)
     if not ids:
         return []
-    plan = plan_for(target, draft, tree, ids, max_new_tokens, backend, trace=trace)
+    plan = plan_for(
+        target, draft, tree, ids, max_new_tokens, backend, sampling=sampling, trace=trace
+    )
+    rules = make_rules(plan, target, sampling, seed, stop_ids)
+    least = 0 if sampling is None else int(sampling.min_new_tokens)
+    if max_new_tokens is not None and least > max_new_tokens:
+        raise PlanError(
+            f"min_new_tokens={least} is above max_new_tokens={max_new_tokens}. Lower it."
+        )
+    strings = StopStrings(stop_strings, target.tokenizer, least) if stop_strings else None
     if backend == "auto" and plan.backend == "xla" and not devices.on_cpu():
         warnings.warn(
             f"The Pallas kernels cannot run here: {devices.pallas_obstacle(target.spec)}. On the "
@@ -70,7 +98,7 @@ def generate(
             "`jaxspec check` tests that. Pass backend='xla' to accept this.",
             stacklevel=2,
         )
-    completions = run(plan, target, draft, ids, max_new_tokens, stop_ids)
+    completions = run(plan, target, draft, ids, max_new_tokens, rules, strings)
     return completions[0] if lone else completions
 
 
@@ -83,6 +111,7 @@ def plan_for(
     backend: str | Kernels,
     *,
     batch: int | None = None,
+    sampling: Sampling | None = None,
     trace: bool = False,
 ) -> Plan:
     """The plan that holds any of these prompts with its budget: all at once, or `batch` of them."""
@@ -90,6 +119,8 @@ def plan_for(
         raise PlanError("prompts is empty. Pass at least one prompt.")
     context = _context_for(target, draft, prompts, max_new_tokens)
     batch = batch or len(prompts)
+    if tree is None and getattr(sampling, "rule", None) == "rejection":
+        tree = default_tree(None if draft is None else draft.spec, batch, chain=True)
     return make_plan(
         target, draft, tree, batch=batch, max_context=context, backend=backend, trace=trace
     )
@@ -118,11 +149,21 @@ def pack(plan: Plan, prompts: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
     return tokens, np.array([len(ids) for ids in prompts], np.int32)
 
 
-def prefill_inputs(
-    plan: Plan, target: Target, prompts: list[list[int]], stop_ids: Iterable[int] | None = None
-) -> tuple[Any, ...]:
-    """What the compiled prefill takes after the models."""
-    return (*pack(plan, prompts), stop_mask(target, stop_ids))
+def _decode_to_strings(
+    decode: Callable[..., State], state: State, allowed: np.ndarray, strings: StopStrings
+) -> tuple[State, dict[int, Cut]]:
+    """Decode in stretches, and end each sequence by its budget once it shows a stop string."""
+    cuts: dict[int, Cut] = {}
+    while True:
+        state = decode(state, allowed, np.int32(STRETCH))
+        host, allowed = state.to_host(), allowed.copy()
+        for row in range(len(allowed)):
+            if row not in cuts and (
+                cut := strings.find(host.tokens[row, host.output(row)].tolist())
+            ):
+                cuts[row], allowed[row] = cut, cut.tokens
+        if not host.replace(budgets=allowed).remaining.any():
+            return state.replace(budgets=allowed), cuts
 
 
 def run(
@@ -131,15 +172,23 @@ def run(
     draft: Draft | None,
     prompts: list[list[int]],
     max_new_tokens: int | None,
-    stop_ids: Iterable[int] | None,
+    rules: Rules,
+    strings: StopStrings | None = None,
 ) -> list[Completion]:
     """Decode checked prompts under a plan, with one copy of the cache in memory."""
-    inputs = prefill_inputs(plan, target, prompts, stop_ids)
+    inputs = (*pack(plan, prompts), rules)
     compiled, compile_time = programs(plan, target, draft, *inputs)
     started = time.perf_counter()
     state = jax.block_until_ready(compiled.prefill(target, draft, *inputs))
     prefilled = time.perf_counter()
-    state = compiled.decode(target, draft, state, budgets(plan, max_new_tokens))
+    decode, allowed = (
+        functools.partial(compiled.decode, target, draft),
+        budgets(plan, max_new_tokens),
+    )
+    if strings is None:
+        state, cuts = decode(state, allowed, np.int32(MAX_CONTEXT)), dict[int, Cut]()
+    else:
+        state, cuts = _decode_to_strings(decode, state, allowed, strings)
     jax.block_until_ready(state)
     timings = Timings(compile_time, prefilled - started, time.perf_counter() - prefilled)
     if draft is not None and (dropped := np.asarray(state.malformed).sum()):
@@ -149,4 +198,4 @@ def run(
             "the output is right, but the draft needs mending.",
             stacklevel=3,
         )
-    return read_completions(state, target.tokenizer, timings)
+    return read_completions(state, target.tokenizer, timings, cuts)

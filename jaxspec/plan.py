@@ -28,6 +28,7 @@ MAX_BATCH = 4096
 MAX_CONTEXT = 2**21
 
 DEFAULT_NODES = 32
+DEFAULT_TOPK = 4
 CPU_DEPTH = 3
 """Each verified row costs a CPU time, so its default chain is short."""
 
@@ -61,7 +62,7 @@ class Size(NamedTuple):
 
 
 class Buffer(NamedTuple):
-    """One planned array. Those of the groups `loop`, `target` and `draft` make up the state."""
+    """One planned array. The groups `loop`, `sampler`, `target` and `draft` make up the state."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -87,6 +88,13 @@ _LOOP = (
     BufferSpec("traced_tokens", ("batch", "traced_rounds", "nodes"), "int32"),
     BufferSpec("traced_parents", ("batch", "traced_rounds", "nodes"), "int32"),
     BufferSpec("traced_accepted", ("batch", "traced_rounds"), "int32"),
+)
+
+
+_SAMPLER = (
+    BufferSpec("seeds", ("batch",), "uint32"),
+    BufferSpec("counts", ("batch", "vocab"), "int32"),
+    BufferSpec("in_prompt", ("batch", "vocab"), "bool"),
 )
 
 
@@ -136,6 +144,13 @@ class Plan:
         scratch = Size(0, "no stepwise draft")
         if stepwise:
             scratch = Size(self.depth * draft_rows.value, "depth * draft_rows")
+        if stepwise or self.topk == 1:
+            frontier = Size(self.topk, "topk")
+        else:
+            frontier = Size(
+                min(self.nodes - 1, self.topk ** (self.depth - 1)),
+                "min(proposals, topk ** (depth - 1))",
+            )
         # A round writes a whole path of tokens after the anchor, which may stand at max_context.
         headroom = max(path + 1, block or 0)
         return {
@@ -149,6 +164,8 @@ class Plan:
             "proposals": Size(self.nodes - 1, "nodes - 1"),
             "path": Size(path, "min(depth, nodes - 1) + 1"),
             "draft_rows": draft_rows,
+            "frontier": frontier,
+            "candidates": Size(self.depth * frontier.value * self.topk, "depth * frontier * topk"),
             "tree_scratch": scratch,
             "headroom": Size(headroom, "max(path + 1, block_size)" if block else "path + 1"),
             "chunk": Size(self.chunk, "prefill rows, fixed for the device"),
@@ -167,11 +184,17 @@ class Plan:
         hidden, dtype = self.target.hidden_size, self.target.dtype
         groups = {
             "loop": _LOOP,
+            "sampler": _SAMPLER,
             "target": self.target.cache,
             "draft": self.draft.state if self.draft else (),
             "records": tuple(with_rows(spec, "nodes") for spec in self.target.records),
             "round": (
                 BufferSpec("draft_hidden", ("batch", "draft_rows", hidden), dtype),
+                BufferSpec(
+                    "draft_logits", ("batch", "frontier", "vocab" if self.draft else 0), "float32"
+                ),
+                BufferSpec("candidates", ("batch", "candidates"), "float32"),
+                BufferSpec("noise", ("batch", "path", "vocab"), "float32"),
                 BufferSpec("proposals", ("batch", "proposals"), "int32"),
                 BufferSpec("paths", ("batch", "nodes", "path"), "int32"),
                 BufferSpec("features", ("batch", "nodes", "features"), dtype),
@@ -377,7 +400,7 @@ def _check_width(depth: int, topk: int, nodes: int, draft: DraftSpec) -> None:
     if whole_number("topk", topk, 1, MAX_NODES) > draft.max_topk:
         raise PlanError(
             f"topk={topk} is out of bounds: the {draft.name} draft gives a node at most "
-            f"{draft.max_topk} candidate(s). Pass topk={draft.max_topk} or less."
+            f"{draft.max_topk} candidate(s). Pass topk={min(draft.max_topk, MAX_NODES)} or less."
         )
     if topk == 1 and nodes != depth + 1:
         raise PlanError(
@@ -391,12 +414,19 @@ def _check_width(depth: int, topk: int, nodes: int, draft: DraftSpec) -> None:
         )
 
 
-def _fill_tree(tree: Tree | None, draft: DraftSpec | None) -> tuple[int, int, int]:
-    if tree is not None and not isinstance(tree, Tree):
+def default_tree(draft: DraftSpec | None, batch: int, chain: bool = False) -> Tree:
+    """A setting that suits the device. Only for one sequence on a GPU are more rows nearly free."""
+    if draft is None:
+        return Tree()
+    if devices.on_cpu():
+        return Tree(min(draft.default_depth, CPU_DEPTH))
+    return Tree(topk=1 if chain or batch != 1 else min(draft.max_topk, DEFAULT_TOPK))
+
+
+def _fill_tree(tree: Tree, draft: DraftSpec | None) -> tuple[int, int, int]:
+    if not isinstance(tree, Tree):
         raise PlanError(f"tree={tree!r} is no Tree. Pass, for example, Tree(depth=4).")
     depth = min(draft.default_depth, MAX_DEPTH) if draft else 0
-    if tree is None:
-        tree = Tree(min(depth, CPU_DEPTH) if devices.on_cpu() else depth)
     depth = depth if tree.depth is None else tree.depth
     nodes = depth + 1
     if draft and tree.topk > 1:
@@ -434,7 +464,9 @@ def make_plan(
     """
     check_roles(target, draft)
     draft_spec = None if draft is None else draft.spec
-    depth, topk, nodes = _fill_tree(tree, draft_spec)
+    depth, topk, nodes = _fill_tree(
+        default_tree(draft_spec, batch) if tree is None else tree, draft_spec
+    )
     plan = Plan(
         target=target.spec,
         draft=draft_spec,

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxspec.decoding.prefill import check_prompt
+from jaxspec.decoding.inputs import check_prompt
 from jaxspec.errors import PlanError
 from jaxspec.protocols import Target
 

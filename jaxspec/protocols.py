@@ -16,6 +16,7 @@ from jaxtyping import Float, Int
 from pallas_kernels import Kernels
 
 if TYPE_CHECKING:
+    from jaxspec.decoding.sampler import Guide
     from jaxspec.loading.tokenizer import Tokenizer
     from jaxspec.plan import Plan
 
@@ -159,6 +160,8 @@ class Context(NamedTuple):
 
     tokens: Int[Array, "batch capacity"]
     lengths: Int[Array, " batch"]
+    guide: Guide
+    """The target's penalties and noise. A draft that chooses under them is accepted more often."""
 
     @property
     def anchors(self) -> Int[Array, " batch"]:
@@ -178,6 +181,8 @@ class Proposal(NamedTuple):
 
     tokens: Int[Array, "batch proposals"]
     parents: Int[Array, "batch proposals"] | None = None
+    logits: Float[Array, "batch proposals vocab"] | None = None
+    """For the rejection rule: what each token of a chain was drawn from, before `guide.perturb`."""
 
 
 class Committed(NamedTuple):
@@ -194,6 +199,10 @@ class Committed(NamedTuple):
     features: Float[Array, "entries rows taps_hidden"]
     nodes: Int[Array, "entries rows"] | None
     """Each row's node in the verified tree, or None for a prompt."""
+
+    @property
+    def positions(self) -> Int[Array, "entries rows"]:
+        return self.start[:, None] + jnp.arange(self.tokens.shape[1])[None]
 
 
 class Draft(Protocol):

@@ -7,12 +7,14 @@ import jax
 import numpy as np
 
 from jaxspec.completion import Completion
+from jaxspec.decoding.inputs import make_rules
 from jaxspec.decoding.prefill import run_prompts
-from jaxspec.errors import whole_number
+from jaxspec.errors import PlanError, whole_number
 from jaxspec.generation import pack, plan_for, run
 from jaxspec.plan import Plan, Tree
 from jaxspec.prompts import Prompt, encode_prompts
 from jaxspec.protocols import Draft, Target
+from jaxspec.sampling import Sampling
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Mismatch:
     token_position: int | None
     """The first whose token differs, if any does."""
     top_two_gap: float
-    """Between the best two logits at `token_position`, or else at `position`, in a fresh pass."""
+    """Between the best two raw logits at `token_position`, or else `position`, in a fresh pass."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,22 +77,27 @@ def check(
     *,
     draft: Draft,
     tree: Tree | None = None,
+    sampling: Sampling | None = None,
+    seed: int = 0,
     max_new_tokens: int = 128,
     stop_ids: Sequence[int] | None = None,
     batch: int = 4,
     backend: str = "auto",
 ) -> Check:
     """Decode each prompt plainly and alone, then with the draft in batches, and compare the bits."""
+    if sampling is not None and sampling.rule == "rejection":
+        raise PlanError("The rejection rule does not keep the tokens. Check with rule='shared'.")
     ids = encode_prompts(target, prompts)
     whole_number("max_new_tokens", max_new_tokens, 1)
     batch = min(whole_number("batch", batch, 1), len(ids))
     plan = plan_for(target, draft, tree, ids, max_new_tokens, backend, batch=batch)
     solo = plan_for(target, None, None, ids, max_new_tokens, backend, batch=1)
-    plain = [run(solo, target, None, [prompt], max_new_tokens, stop_ids)[0] for prompt in ids]
+    solo_rules, rules = (make_rules(p, target, sampling, seed, stop_ids) for p in (solo, plan))
+    plain = [run(solo, target, None, [prompt], max_new_tokens, solo_rules)[0] for prompt in ids]
     drafted: list[Completion] = []
     for start in range(0, len(ids), batch):
         group = (ids + ids)[start : start + batch]  # the last is filled up from the first prompts
-        drafted += run(plan, target, draft, group, max_new_tokens, stop_ids)[: len(ids) - start]
+        drafted += run(plan, target, draft, group, max_new_tokens, rules)[: len(ids) - start]
     rows = enumerate(zip(ids, plain, drafted, strict=True))
     mismatches = [_compare(solo, target, index, *row) for index, row in rows]
     return Check(

@@ -29,7 +29,7 @@ from pallas_kernels.attention import (
     check_attention,
 )
 from pallas_kernels.merge_gpu import LANES, merge_splits
-from pallas_kernels.mosaic import BY_ROW, ROWS, SWIZZLED, TILE, Launcher, load, store
+from pallas_kernels.mosaic import ROWS, SWIZZLED, TILE, Launcher, load, store
 from pallas_kernels.ordered import pad_axis, round_up
 
 SPLITS = 16

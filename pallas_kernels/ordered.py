@@ -6,7 +6,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-
 _FAN_IN = 8
 
 
@@ -40,6 +39,15 @@ def round_to(x: Array, dtype: DTypeLike) -> Array:
         return x
     info = jnp.finfo(dtype)
     return lax.reduce_precision(x, info.nexp, info.nmant).astype(dtype)
+
+
+def pinned(x: Array) -> Array:
+    """Round away the last bit of a float32 product, so that no later addition fuses with it.
+
+    A fused multiply-add rounds once where the two operations round twice, and which one XLA emits
+    depends on where it happens to end a fusion.
+    """
+    return lax.reduce_precision(x, 8, 22)
 
 
 def round_up(size: int, multiple: int) -> int:

@@ -23,6 +23,7 @@ needs_released_configs = pytest.mark.skipif(
 )
 
 VOCAB = 64
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 TINY = {
     "model_type": "qwen3",
     "hidden_size": 32,
@@ -55,6 +56,38 @@ def block_draft(target, layout="next-token", block_size=7, weights="random", **c
     return jaxspec.load_draft(config | changes, target, weights=weights)
 
 
+def any_draft(kind, target):
+    """A draft of each kind, with random weights."""
+    if kind == "ngram":
+        return jaxspec.load_draft("ngram", target)
+    if kind == "model":
+        return jaxspec.load_draft(similar_model(target), target)
+    dflash2 = {"conv_kernel_size": 2, "conv_group_size": 4, "selector_rank": 8, "selector_top_k": 8}
+    layout, changes = {
+        "dspark": ("next-token", {"markov_head_type": "rnn", "draft_vocab_size": 48}),
+        "dflash": ("in-place", {}),
+        "dflash2": ("in-place", {"architectures": ["DFlash2DraftModel"], **dflash2}),
+        "eagle3": ("in-place", {"architectures": ["Qwen3Eagle3Model"], "draft_vocab_size": 48}),
+    }[kind]
+    return block_draft(target, layout, **changes)
+
+
+def similar_model(target):
+    """A model that agrees with the target about half the time."""
+    model = nnx.clone(target)
+    noise = np.random.default_rng(0).normal(size=target.head.shape) / 16
+    model.lm_head[...] = jnp.asarray(np.asarray(target.head, float) + noise, target.head.dtype)
+    return model
+
+
+def paths(tokens, parents):
+    """Each node's tokens from below the anchor."""
+    found = [()]
+    for token, parent in zip(tokens[1:], parents[1:], strict=True):
+        found.append((*found[parent], int(token)))
+    return found
+
+
 def prompt(length, seed=0):
     return np.random.default_rng([seed, length]).integers(VOCAB, size=length).tolist()
 
@@ -77,23 +110,32 @@ def bits(completion):
 
 
 def state_bits(state, row):
-    new = slice(state.prompt_lengths[row], state.prompt_lengths[row] + state.generated[row])
+    state = state.to_host()
+    new = state.output(row)
     arrays = (np.asarray(x)[row, new].tolist() for x in (state.tokens, state.logprobs))
     return *arrays, state.finish_reasons()[row]
 
 
-def checked_decode(plan, target, draft, prompts, count=None, **options):
-    """Prefill and decode under one `jit`, failing on any index out of bounds."""
+def checked(plan, target, draft, count=None):
+    """From padded prompts to the final state under one `jit`, failing on any index out of bounds."""
 
     def run(target, draft, tokens, lengths):
-        state = jaxspec.prefill(plan, target, draft, tokens, lengths, stop_ids=(), **options)
+        state = jaxspec.prefill(plan, target, draft, tokens, lengths, stop_ids=())
         return jaxspec.decode(plan, target, draft, state, count)
 
-    error, state = jax.jit(checkify.checkify(run, checkify.index_checks))(
-        target, draft, *padded(prompts)
-    )
-    error.throw()
-    return state
+    compiled = jax.jit(checkify.checkify(run, checkify.index_checks))
+
+    def call(tokens, lengths):
+        tokens = np.pad(tokens, ((0, 0), (0, plan.max_context - tokens.shape[1])))
+        error, state = compiled(target, draft, tokens, lengths)
+        error.throw()
+        return state
+
+    return call
+
+
+def checked_decode(plan, target, draft, prompts, count=None):
+    return checked(plan, target, draft, count)(*padded(prompts))
 
 
 class ScriptedDraft(nnx.Module):

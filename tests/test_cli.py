@@ -39,6 +39,18 @@ def test_generate(command, tiny, tmp_path):
     assert out[1]["rounds"][0]["tokens"][0] == reference.tokens[0]
 
 
+def test_sampling_flags(command, tiny):
+    target = jaxspec.load_target(tiny[1], weights="random")
+    arguments = ("generate", "w7", *tiny, "--ignore-stop", "--draft", "none", "--json")
+    for flags, sampling in (
+        (("--top-p", 0.9), jaxspec.Sampling(top_p=0.9)),
+        (("--frequency-penalty", 3), jaxspec.Sampling(temperature=0, frequency_penalty=3)),
+    ):
+        reference = plain(target, "w7", 12, sampling=sampling, seed=5)
+        assert command(*arguments, *flags, "--seed", 5)[0]["tokens"] == reference.tokens
+    assert command(*arguments, "--stop", "w")[0]["finish_reason"] == "stop"
+
+
 def test_plan_needs_configs_alone(command):
     configs = [a / "config.json" if not isinstance(a, str) else a for a in DSPARK]
     assert "round.features" in command("plan", *configs)
@@ -106,6 +118,8 @@ def test_bench_reports_consistent_figures(command, tiny):
         (["plan", *DSPARK, "--batch", 0], "batch=0"),
         (["plan", *DSPARK, "--backend", "pallas"], "cannot run here"),
         (["check", *DSPARK, "--max-new-tokens", 600], "context of 512"),
+        (["generate", "hi", "--top-p", 2], "top_p=2.0 is out of bounds"),
+        (["check", *DSPARK, "--rule", "rejection"], "does not keep the tokens"),
         (["check", "--draft", "none"], "Pass one as --draft"),
         (["bench", "a", "b", "--batch", 1], "cannot hold"),
     ],

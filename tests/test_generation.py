@@ -8,21 +8,27 @@ import pytest
 import jaxspec
 from jaxspec import PlanError, generate, make_plan
 from jaxspec.compiled import programs
-from jaxspec.decoding.loop import budgets
-from jaxspec.generation import prefill_inputs
+from jaxspec.decoding.inputs import budgets, make_rules
+from jaxspec.generation import pack
 from tests.support import add_tokenizer, block_draft, golden_copy, padded, prompt, tiny_target
 
 
-def test_one_bucket_compiles_once(compilations):
+@pytest.mark.parametrize("sampled", [pytest.param(False, marks=pytest.mark.slow), True])
+def test_one_bucket_compiles_once(compilations, sampled):
     """J2."""
-    target = tiny_target(intermediate_size=40)  # a shape that no other test has compiled
+    target = tiny_target(intermediate_size=40 + sampled)  # a shape that no other test has compiled
     draft = block_draft(target)
-    (first,) = generate(target, [prompt(3)], draft=draft, max_new_tokens=5)
+    sampling = jaxspec.Sampling(temperature=1) if sampled else None
+    (first,) = generate(target, [prompt(3)], draft=draft, sampling=sampling, max_new_tokens=5)
     assert first.timings.compile > 0
     assert compilations
     compilations.clear()
     for call in range(20):
-        options = {"max_new_tokens": 1 + call, "stop_ids": range(call % 3)}
+        options = {"max_new_tokens": 1 + call, "stop_ids": range(call % 3), "seed": call}
+        if sampled:
+            options["sampling"] = jaxspec.Sampling(
+                temperature=call / 10, top_k=call, top_p=1 - call / 40
+            )
         (out,) = generate(target, [prompt(1 + 11 * call)], draft=draft, **options)
         assert out.timings.compile == 0
     assert not compilations
@@ -36,10 +42,10 @@ def test_the_core_keeps_its_inputs_and_generate_holds_one_cache():
     runs = [jaxspec.decode(plan, target, None, state, 6) for _ in range(2)]
     jax.tree.map(np.testing.assert_array_equal, *runs)
 
-    compiled, _ = programs(plan, target, None, *prefill_inputs(plan, target, [prompt(5)]))
+    compiled, _ = programs(plan, target, None, *pack(plan, [prompt(5)]), make_rules(plan, target))
     cache = state.target["kv"]
     address = cache.unsafe_buffer_pointer()
-    after = compiled.decode(target, None, state, budgets(plan, 6))
+    after = compiled.decode(target, None, state, budgets(plan, 6), np.int32(6))
     assert cache.is_deleted()
     assert after.target["kv"].unsafe_buffer_pointer() == address
     assert compiled.decode.memory_analysis().temp_size_in_bytes < after.target["kv"].nbytes
@@ -104,7 +110,8 @@ def test_abstract_weights_do_not_run():
 
 def test_importing_is_light():
     program = (
-        "import sys, jax; from flax import nnx; before = dict(jax.config.values); loaded = set(sys.modules)\n"
+        "import sys, jax; from flax import nnx\n"
+        "before, loaded = dict(jax.config.values), set(sys.modules)\n"
         "import jaxspec\n"
         "assert before.items() <= jax.config.values.items()\n"
         "heavy = {'torch', 'transformers', 'tokenizers', 'huggingface_hub', 'jax.experimental.pallas'}\n"

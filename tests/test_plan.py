@@ -101,7 +101,7 @@ def test_arrays_are_checked_against_the_plan():
     ]:
         with pytest.raises(PlanError, match=message):
             jax.eval_shape(lambda s: jaxspec.step(plan, target, draft, s), broken)
-    with pytest.raises(PlanError, match="draft is not the plan's.*block_size is 8, not 7"):
+    with pytest.raises(PlanError, match=r"draft is not the plan's.*block_size is 8, not 7"):
         jaxspec.step(plan, target, block_draft(target, block_size=8), state)
     with pytest.raises(PlanError, match="None given"):
         jaxspec.step(plan, target, None, state)
@@ -137,7 +137,8 @@ def test_defaults_come_from_the_checkpoint(layout, block_size, context, monkeypa
     assert make_plan(target, draft, Tree(), **options).depth == limit
     for on_cpu, depth in ((True, min(limit, 3)), (False, limit)):
         monkeypatch.setattr(devices, "on_cpu", lambda on_cpu=on_cpu: on_cpu)
-        assert make_plan(target, draft, **options).depth == depth
+        default = make_plan(target, draft, **options)
+        assert (default.depth, default.topk) == (depth, 1 if on_cpu else 4)
 
 
 @pytest.mark.parametrize(

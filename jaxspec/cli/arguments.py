@@ -31,6 +31,25 @@ def _add_run(command: argparse.ArgumentParser, max_new_tokens: int) -> None:
     add("--max-new-tokens", type=int, default=max_new_tokens, help="default: %(default)s")
     add("--confidence-threshold", type=float, default=0.0, help="cut a DSpark's chains below this")
     add("--random-weights", action="store_true", help="make the weights from the configs alone")
+    note = "Decoding is greedy unless a temperature above 0, or a filter without one, is given."
+    add = command.add_argument_group("sampling", note).add_argument
+    for name, kind, meaning in (
+        ("temperature", float, "0 is greedy"),
+        ("top-k", int, "keep this many of the likeliest tokens (the tree's width is --topk)"),
+        ("top-p", float, "keep the likeliest tokens that hold this share of the probability"),
+        ("min-p", float, "keep the tokens at least this many times as likely as the likeliest"),
+        ("repetition-penalty", float, "scale the logits of tokens in the prompt or the output"),
+        ("presence-penalty", float, "subtract this for a token that is in the output"),
+        ("frequency-penalty", float, "subtract this for each time that it is"),
+        ("min-new-tokens", int, "do not stop among this many tokens"),
+    ):
+        add(f"--{name}", type=kind, help=meaning)
+    add(
+        "--rule",
+        choices=("shared", "rejection"),
+        help="shared, the default, keeps the plain tokens",
+    )
+    add("--seed", type=int, default=0, help="default: %(default)s")
 
 
 def parser() -> argparse.ArgumentParser:
@@ -49,6 +68,9 @@ def parser() -> argparse.ArgumentParser:
 
     generate = command(commands.generate, "ngram")
     _add_run(generate, 256)
+    generate.add_argument(
+        "--stop", metavar="TEXT", action="append", default=[], help="end at this text"
+    )
     generate.add_argument("--trace", action="store_true", help="with --json, list every round")
 
     plan = command(commands.plan, "ngram")

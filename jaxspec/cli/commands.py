@@ -38,6 +38,16 @@ def _tree(args: Namespace) -> jaxspec.Tree | None:
     return jaxspec.Tree(args.depth, 1 if args.topk is None else args.topk, args.nodes)
 
 
+def _sampling(args: Namespace) -> jaxspec.Sampling | None:
+    names = [field.name for field in dataclasses.fields(jaxspec.Sampling)]
+    given = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+    if not given:
+        return None
+    # Penalties and a minimum length make sense for greedy decoding. A filter or a rule does not.
+    given.setdefault("temperature", float(bool(given.keys() & {"top_k", "top_p", "min_p", "rule"})))
+    return jaxspec.Sampling(**given)
+
+
 def _load(args: Namespace, weights: WeightsMode) -> tuple[Target, Draft | None]:
     target = jaxspec.load_target(args.target, args.dtype, weights=weights)
     threshold = getattr(args, "confidence_threshold", 0.0)
@@ -61,7 +71,7 @@ def _prepare(
     args: Namespace, prompts: list[Prompt]
 ) -> tuple[Target, list[list[int]], dict[str, Any]]:
     """The target, the prompts' ids (samples if there are none), and the shared keywords."""
-    tree = _tree(args)
+    tree, sampling = _tree(args), _sampling(args)
     # Refuse a bad tree from the configs, before the weights are downloaded.
     jaxspec.make_plan(
         *_load(args, "abstract"),
@@ -77,6 +87,8 @@ def _prepare(
     options = {
         "draft": draft,
         "tree": tree,
+        "sampling": sampling,
+        "seed": args.seed,
         "max_new_tokens": args.max_new_tokens,
         "backend": args.backend,
     }
@@ -90,7 +102,7 @@ def generate(args: Namespace) -> Report:
     if not (prompts := _given_prompts(args)):
         raise ValueError('No prompt was given. Pass one, as in: jaxspec generate "Hello"')
     target, ids, options = _prepare(args, prompts)
-    completions = jaxspec.generate(target, ids, trace=args.trace, **options)
+    completions = jaxspec.generate(target, ids, trace=args.trace, stop_strings=args.stop, **options)
     data = [
         dataclasses.asdict(c)
         | {"timings": c.timings._asdict(), "rounds": c.rounds and [r._asdict() for r in c.rounds]}

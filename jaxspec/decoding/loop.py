@@ -1,20 +1,26 @@
 """One round of draft, verify, accept and commit, and the loop over it."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxspec.decoding.sampling import choose, log_probability
+from jaxspec.decoding.inputs import budgets
+from jaxspec.decoding.rejection import rejection_choices
+from jaxspec.decoding.sampler import (
+    DRAFT_STREAM,
+    TARGET_STREAM,
+    Guide,
+    log_probability,
+    make_guide,
+    remember,
+)
 from jaxspec.decoding.state import RoundInfo, State, check_call
 from jaxspec.decoding.trees import TokenTree, accepted_path, build_tree, pick
-from jaxspec.errors import PlanError, whole_number
 from jaxspec.layers.weights import linear
-from jaxspec.plan import Plan
+from jaxspec.plan import MAX_CONTEXT, Plan
 from jaxspec.protocols import Committed, Context, Draft, Nodes, Proposal, Target
 
 
@@ -52,31 +58,20 @@ def decode(
     return _all_rounds(plan, target, draft, state, budgets(plan, max_new_tokens))
 
 
-def budgets(plan: Plan, max_new_tokens: Any) -> Any:
-    """A budget for each sequence."""
-    given = plan.max_context if max_new_tokens is None else max_new_tokens
-    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(given))
-    array = jnp.asarray(given) if traced else np.asarray(given)
-    if array.shape not in ((), (plan.batch,)) or not jnp.issubdtype(array.dtype, jnp.integer):
-        raise PlanError(
-            f"max_new_tokens is {array.dtype}{list(array.shape)}. Pass one whole number, or one "
-            f"for each of the {plan.batch} sequences."
-        )
-    if traced:
-        return jnp.broadcast_to(jnp.maximum(array, 0).astype(jnp.int32), plan.batch)
-    whole_number("max_new_tokens", array.min().item(), 0)
-    return np.full(plan.batch, np.minimum(array, plan.max_context), np.int32)
-
-
 def run_rounds(
-    plan: Plan, target: Target, draft: Draft | None, state: State, allowed: Array
+    plan: Plan,
+    target: Target,
+    draft: Draft | None,
+    state: State,
+    allowed: Array,
+    most: Array | int = MAX_CONTEXT,
 ) -> State:
-    """`decode` after its checks."""
+    """`decode` after its checks, for at most `most` rounds."""
     return lax.while_loop(
-        lambda state: state.remaining.any(),
-        lambda state: _round(plan, target, draft, state)[0],
-        state.replace(budgets=allowed),
-    )
+        lambda carry: carry[0].remaining.any() & (carry[1] > 0),
+        lambda carry: (_round(plan, target, draft, carry[0])[0], carry[1] - 1),
+        (state.replace(budgets=allowed), most),
+    )[0]
 
 
 _all_rounds = jax.jit(run_rounds, static_argnums=0)
@@ -89,11 +84,40 @@ def _one_round(
     return _round(plan, target, draft, state.replace(budgets=allowed))
 
 
+def context_of(state: State) -> Context:
+    """What the draft is shown. Under the rejection rule its noise is not the target's."""
+    stream = DRAFT_STREAM if _rejects(state) else TARGET_STREAM
+    # A sequence that failed in prefill has no anchor. Its rows run anyway, and commit nothing.
+    return Context(state.tokens, jnp.maximum(state.lengths, 1), _guide(state, stream))
+
+
+def _rejects(state: State) -> bool:
+    return state.sampling is not None and state.sampling.rule == "rejection"
+
+
+def _guide(state: State, stream: int) -> Guide:
+    upcoming = (state.picked, state.lengths + 1, state.plan.size("path"))
+    return make_guide(state.sampling, state.sampler, state.stop_mask, *upcoming, stream)
+
+
+def _choose(
+    state: State, context: Context, tree: TokenTree, logits: Array, proposal: Proposal
+) -> Array:
+    """The target's next token at each node, with the penalties of the node's own path."""
+    guide = _guide(state, TARGET_STREAM) if _rejects(state) else context.guide
+    steps = jnp.arange(1, tree.path.shape[-1])[None, None]
+    drafted = jnp.where(steps <= tree.depth[..., None], pick(tree.tokens, tree.path[..., 1:]), -1)
+    logits = guide.filter(guide.adjust(logits, tree.depth, path=drafted))
+    if _rejects(state) and proposal.logits is not None:
+        return rejection_choices(guide, logits, proposal.logits, tree, state.lengths + 1)
+    # For a draft that gives no distribution, this is the rejection rule with a one-hot q.
+    return guide.choose(logits, tree.depth)
+
+
 def _round(
     plan: Plan, target: Target, draft: Draft | None, state: State
 ) -> tuple[State, RoundInfo]:
-    # A sequence that failed in prefill has no anchor. Its rows run anyway, and commit nothing.
-    context = Context(state.tokens, jnp.maximum(state.lengths, 1))
+    context = context_of(state)
     proposal, draft_state = Proposal(state.tokens[:, :0]), state.draft
     if draft is not None:
         proposal, draft_state = draft.propose(plan, target, draft_state, context)
@@ -107,7 +131,7 @@ def _round(
     plan.check("round.features", verified.features)
     plan.check_group("records", records)
 
-    choices = choose(logits)
+    choices = _choose(state, context, tree, logits, proposal)
     path, depth = accepted_path(tree, choices)
     new = pick(choices, path)
     logprobs = log_probability(logits if plan.topk == 1 else pick(logits, path), new)
@@ -137,6 +161,7 @@ def _emit(state: State, new: Array, logprobs: Array, length: Array) -> tuple[Sta
     after = state.replace(
         tokens=state.tokens.at[at].set(jnp.where(kept, new, state.tokens[at])),
         logprobs=state.logprobs.at[at].set(jnp.where(kept, logprobs, state.logprobs[at])),
+        sampler=remember(state.sampler, new, kept),
         lengths=state.lengths + count,
         stopped=state.stopped | (kept & stops).any(-1),
         failed=state.failed | (wanted & broken).any(-1),

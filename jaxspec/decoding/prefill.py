@@ -2,21 +2,20 @@
 
 import functools
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
-from jaxspec.decoding.sampling import choose, log_probability
+from jaxspec.decoding.inputs import Rules, make_rules, prompt_arrays
+from jaxspec.decoding.sampler import log_probability, make_guide, remember
 from jaxspec.decoding.state import State
-from jaxspec.errors import PlanError, is_integer
 from jaxspec.layers.weights import linear
 from jaxspec.plan import Plan
 from jaxspec.protocols import Arrays, Chunk, Committed, Draft, Target
+from jaxspec.sampling import Sampling, in_range
 
 
 def prefill(
@@ -26,6 +25,8 @@ def prefill(
     tokens: ArrayLike,
     lengths: ArrayLike,
     *,
+    sampling: Sampling | None = None,
+    seed: ArrayLike = 0,
     stop_ids: Iterable[int] | Array | None = None,
 ) -> State:
     """Run the prompts through the target and the draft, and pick each one's first new token.
@@ -36,82 +37,16 @@ def prefill(
         draft: The plan's draft, or None.
         tokens: `[batch, time]` ids, padded on the right with anything.
         lengths: `[batch]`, each from 1 to `time`.
+        sampling: Traced. Left out, decoding is greedy.
+        seed: One for all prompts, or one for each, from 0 to 2**32 - 1.
         stop_ids: The tokens that end a sequence. None means the checkpoint's, and `()` none.
 
     An empty prompt or an id outside the vocabulary raises `PlanError`. Traced values cannot raise,
     so under `jax.jit` such a sequence ends at once with `"error"` and the others are unharmed.
     """
     plan.check_models(target, draft)
-    tokens, lengths = _integers("tokens", tokens), _integers("lengths", lengths)
-    if tokens.ndim != 2 or len(tokens) != plan.batch or lengths.shape != (plan.batch,):
-        raise PlanError(
-            f"tokens has the shape {list(tokens.shape)} and lengths {list(lengths.shape)}, but the "
-            f"plan needs [{plan.batch}, time] and [{plan.batch}]. Make the plan with their batch."
-        )
-    if tokens.shape[1] > plan.max_context:
-        raise PlanError(
-            f"tokens has {tokens.shape[1]} columns, but max_context={plan.max_context}. "
-            "Make the plan with a larger max_context."
-        )
-    if isinstance(tokens, np.ndarray) and isinstance(lengths, np.ndarray):
-        _check_prompts(plan, tokens, lengths)
-    mask = stop_mask(target, stop_ids)
-    # A traced length beyond the given columns must not pass for a valid one after padding.
-    lengths = (lengths * (lengths <= tokens.shape[1])).astype(np.int32)
-    return first_state(plan, target, draft, pad_prompts(plan, tokens), lengths, mask)
-
-
-def _integers(name: str, values: Any) -> Any:
-    """A NumPy array where the values are known, else a traced one."""
-    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
-    array = jnp.asarray(values) if traced else np.asarray(values)
-    if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
-        raise PlanError(f"{name} has the dtype {array.dtype}. Pass integers.")
-    return array
-
-
-def _check_prompts(plan: Plan, tokens: np.ndarray, lengths: np.ndarray) -> None:
-    for index, (row, length) in enumerate(zip(tokens, lengths.tolist(), strict=True)):
-        if length > len(row) or length < 0:
-            raise PlanError(
-                f"lengths[{index}]={length} is out of bounds. Pass lengths from 1 to {len(row)}, "
-                "the number of columns of tokens."
-            )
-        check_prompt(index, row[:length].tolist(), plan.target.vocab_size)
-
-
-def check_prompt(index: int, ids: list[int], vocab_size: int) -> None:
-    if not ids:
-        raise PlanError(f"Prompt {index} is empty. Give it at least one token.")
-    _check_ids(f"Prompt {index}", ids, vocab_size)
-
-
-def _check_ids(owner: str, ids: list[Any], vocab_size: int) -> None:
-    for token in ids:
-        if not is_integer(token) or not 0 <= token < vocab_size:
-            raise PlanError(
-                f"{owner} holds the id {token!r}, which is outside the target's vocabulary. "
-                f"Pass whole numbers from 0 to {vocab_size - 1}."
-            )
-
-
-def stop_mask(target: Target, stop_ids: Any) -> Any:
-    """The stop tokens as a mask, whose shape does not depend on how many there are."""
-    vocab_size = target.spec.vocab_size
-    stop_ids = target.stop_ids if stop_ids is None else stop_ids
-    ids = _integers(
-        "stop_ids", list(stop_ids) if isinstance(stop_ids, set | frozenset) else stop_ids
-    )
-    if not isinstance(ids, np.ndarray):
-        return jnp.isin(jnp.arange(vocab_size), ids)
-    _check_ids("stop_ids", ids.ravel().tolist(), vocab_size)
-    return np.isin(np.arange(vocab_size), ids)
-
-
-def pad_prompts(plan: Plan, tokens: Any) -> Any:
-    """Widen the prompts to the token buffer, so that one program serves every prompt length."""
-    pad = np.pad if isinstance(tokens, np.ndarray) else jnp.pad
-    return pad(tokens.astype(np.int32), ((0, 0), (0, plan.size("capacity") - tokens.shape[1])))
+    rules = make_rules(plan, target, sampling, seed, stop_ids)
+    return first_state(plan, target, draft, *prompt_arrays(plan, tokens, lengths), rules)
 
 
 def run_prompts(
@@ -153,7 +88,7 @@ def run_prompts(
 
 @functools.partial(jax.jit, static_argnums=0)
 def first_state(
-    plan: Plan, target: Target, draft: Draft | None, tokens: Array, lengths: Array, stops: Array
+    plan: Plan, target: Target, draft: Draft | None, tokens: Array, lengths: Array, rules: Rules
 ) -> State:
     """`prefill` after its checks, on padded prompts."""
     plan.check("loop.tokens", tokens)
@@ -164,18 +99,26 @@ def first_state(
     lengths = jnp.where(valid, lengths, 1)
 
     logits, cache, draft_state = run_prompts(plan, target, draft, tokens, lengths)
-    first = choose(logits)
+    rows, zeros, history = jnp.arange(plan.batch), jnp.zeros_like(lengths), {}
+    if rules.sampling is not None:
+        valid &= in_range(rules.sampling)
+        history = plan.allocate("sampler")
+        in_prompt = history["in_prompt"].at[rows[:, None], tokens].max(inside)
+        history |= {"seeds": rules.seeds, "in_prompt": in_prompt}
+    guide = make_guide(rules.sampling, history, rules.stop_mask, zeros, lengths, 1)
+    first = guide.choose(guide.filter(guide.adjust(logits[:, None], 0)), zeros[:, None])[:, 0]
     logprobs = log_probability(logits, first)
     failed = ~(valid & jnp.isfinite(logprobs))
-    at = (jnp.arange(plan.batch), lengths)
-    state = State(plan, cache, draft_state, **plan.allocate("loop"))
+    at = (rows, lengths)
+    history = remember(history, first[:, None], ~failed[:, None])
+    state = State(plan, cache, draft_state, rules.sampling, history, **plan.allocate("loop"))
     return state.replace(
         tokens=tokens.at[at].set(first),
         logprobs=state.logprobs.at[at].set(logprobs),
         prompt_lengths=lengths,
         lengths=lengths - failed,
         budgets=state.budgets + plan.max_context,
-        stopped=stops[first] & ~failed,
+        stopped=rules.stop_mask[first] & ~failed,
         failed=failed,
-        stop_mask=stops,
+        stop_mask=rules.stop_mask,
     )

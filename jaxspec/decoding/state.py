@@ -9,9 +9,11 @@ import jax
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
+from jaxspec.decoding.inputs import check_sampling
 from jaxspec.errors import PlanError
 from jaxspec.plan import Plan
 from jaxspec.protocols import Arrays, Draft, Target
+from jaxspec.sampling import Sampling
 
 
 @jax.tree_util.register_dataclass
@@ -19,7 +21,7 @@ from jaxspec.protocols import Arrays, Draft, Target
 class State:
     """A batch of sequences in the middle of decoding: a pytree, with its plan as static data.
 
-    Sequence `b`'s output is `tokens[b, prompt_lengths[b]:][:generated[b]]`, and its
+    Sequence `b`'s output is `tokens[b, state.output(b)]`, and its
     log-probabilities stand at the same places of `logprobs`.
     """
 
@@ -27,6 +29,9 @@ class State:
     target: Arrays
     """The target's cache."""
     draft: Arrays
+    sampling: Sampling | None
+    sampler: Arrays
+    """The seeds and the token counts that sampling needs. Empty under greedy decoding."""
     tokens: Int[Array, "batch capacity"]
     logprobs: Float[Array, "batch capacity"]
     prompt_lengths: Int[Array, " batch"]
@@ -55,10 +60,11 @@ class State:
     @property
     def generated(self) -> Int[Array, " batch"]:
         """How many new tokens each sequence has."""
-        return self._picked.clip(max=self._allowed)
+        return self.picked.clip(max=self._allowed)
 
     @property
-    def _picked(self) -> Array:
+    def picked(self) -> Int[Array, " batch"]:
+        """Like `generated`, but also counting tokens beyond the latest budget."""
         return self.lengths + 1 - self.prompt_lengths
 
     @property
@@ -67,13 +73,18 @@ class State:
 
     def to_host(self) -> State:
         """A NumPy copy without the caches, for reading results."""
-        return jax.device_get(self.replace(target={}, draft={}))
+        return jax.device_get(self.replace(target={}, draft={}, sampler={}))
+
+    def output(self, row: int) -> slice:
+        """Where a sequence's new tokens stand. Not for use under jit."""
+        start = int(self.prompt_lengths[row])
+        return slice(start, start + int(self.generated[row]))
 
     def finish_reasons(self) -> list[str | None]:
         """`"stop"`, `"length"`, `"error"`, or None while a sequence runs. Not for use under jit."""
         state = self.to_host()
         reasons: list[str | None] = []
-        for row, (picked, allowed) in enumerate(zip(state._picked, state._allowed, strict=True)):
+        for row, (picked, allowed) in enumerate(zip(state.picked, state._allowed, strict=True)):
             if state.stopped[row] and picked <= allowed:
                 reasons.append("stop")
             elif picked >= allowed:
@@ -109,6 +120,10 @@ def check_call(plan: Plan, target: Target, draft: Draft | None, state: State) ->
     plan.check_models(target, draft)
     arrays = {field.name: getattr(state, field.name) for field in dataclasses.fields(state)}
     del arrays["plan"]
+    sampler = arrays.pop("sampler")
+    if (sampling := arrays.pop("sampling")) is not None:
+        check_sampling(plan, sampling)
+        plan.check_group("sampler", sampler)
     for group in ("target", "draft"):
         plan.check_group(group, arrays.pop(group))
     plan.check_group("loop", arrays)

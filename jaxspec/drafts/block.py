@@ -1,23 +1,27 @@
-"""DFlash and DSpark: one pass over the anchor and mask tokens proposes a whole block.
+"""DFlash, DFlash2 and DSpark: one pass over the anchor and mask tokens proposes a whole block.
 
 DSpark is the DFlash backbone with a Markov head and a confidence head. The cache holds context
 only, made from the target's features; the block's own keys and values are never kept.
 """
 
 import dataclasses
+import itertools
 import math
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from typing import Literal
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
 from jaxspec.devices import array_bytes
+from jaxspec.drafts.dflash2 import Convolution, DFlash2Config, Selector
 from jaxspec.drafts.heads import ConfidenceHead, MarkovHead, MarkovKind, Vocabulary
+from jaxspec.drafts.search import Children, Expand, Frontier, grow
 from jaxspec.layers.cache import append, first_visible, flat_rows
-from jaxspec.layers.decoder import DecoderStack, Geometry, flat_and_padded
-from jaxspec.layers.weights import Weights, linear, param
+from jaxspec.layers.decoder import DecoderStack, Geometry, flat_and_padded, unflattened
+from jaxspec.layers.weights import Weights, linear, param, value
 from jaxspec.plan import Plan, largest_depth
 from jaxspec.protocols import Arrays, Committed, Context, DraftSpec, Proposal, Target
 from pallas_kernels.attention import TreeView
@@ -38,17 +42,11 @@ class BlockConfig:
     confidence: Literal["hidden", "hidden+markov"] | None = None
     confidence_threshold: float = 0.0
     """A chain is cut before its first token whose confidence is below this."""
-
-
-class Walk(NamedTuple):
-    """A chain, and what it was chosen from."""
-
-    tokens: Int[Array, "batch depth"]
-    logits: Float[Array, "batch depth size"]
+    dflash2: DFlash2Config | None = None
 
 
 class BlockDraft(nnx.Module):
-    """A `jaxspec.protocols.Draft` for every DFlash and DSpark format."""
+    """A `jaxspec.protocols.Draft` for every DFlash, DFlash2 and DSpark format."""
 
     def __init__(self, config: BlockConfig, weights: Weights, target: Target) -> None:
         self.config = c = config
@@ -62,29 +60,41 @@ class BlockDraft(nnx.Module):
         )
         width = hidden + (c.markov_rank if c.confidence == "hidden+markov" else 0)
         self.confidence = ConfidenceHead(weights, width) if c.confidence else None
+        name, max_topk = "DSpark" if c.markov else "DFlash", c.vocab_size
+        self.selector = c.dflash2 and Selector(c.dflash2, weights, target.spec.vocab_size, hidden)
+        self.convolutions = nnx.List()
+        if c.dflash2 is not None:
+            name, max_topk = "DFlash2", c.dflash2.candidates
+            for layer, kind in itertools.product(range(c.geometry.layers), ("attention", "mlp")):
+                prefix = f"layers.{layer}.{kind}_conv."
+                self.convolutions.append(Convolution(c.dflash2, weights, prefix, hidden))
+        if c.confidence_threshold:
+            name, max_topk = f"confidence-cut {name}", 1
         self.spec = DraftSpec(
-            name="DSpark" if c.markov else "DFlash",
+            name=name,
+            max_topk=max_topk,
             default_depth=largest_depth(c.block_size, c.layout),
             block_size=c.block_size,
             layout=c.layout,
             taps=c.taps,
             state=(c.geometry.cache(weights.dtype),),
             target=target.spec,
-            round_bytes=array_bytes((self.fc, self.stack, self.vocabulary.head(target))),
+            round_bytes=array_bytes(
+                (self.fc, self.stack, self.convolutions, self.vocabulary.head(target))
+            ),
             level_bytes=array_bytes(self.markov and (self.markov.out, self.markov.mix)),
             kernel_obstacle=c.geometry.kernel_obstacle(weights.dtype),
         )
 
     def commit(self, plan: Plan, target: Target, state: Arrays, rows: Committed) -> Arrays:
         kernels, geometry = plan.kernels, self.config.geometry
-        positions = rows.start[:, None] + jnp.arange(rows.tokens.shape[1])[None]
-        rotation = geometry.rope.rotation(flat_and_padded(kernels, positions, 2))
+        rotation = geometry.rope.rotation(flat_and_padded(kernels, rows.positions, 2))
         parts = kernels.matmul(flat_and_padded(kernels, rows.features, 2), self.fc[...])
         _, x = kernels.add_norm(
             jnp.zeros_like(parts[0]), parts, self.context_norm[...], geometry.eps
         )
         fresh = jnp.stack([layer.project(kernels, x, rotation)[1] for layer in self.stack.layers])
-        entries = fresh[..., : positions.size, :].reshape(*fresh.shape[:3], *positions.shape, -1)
+        entries = unflattened(fresh, rows.tokens.shape)
         return {"kv": append(state["kv"], entries, rows.sequences, rows.start)}
 
     def hidden(
@@ -98,15 +108,19 @@ class BlockDraft(nnx.Module):
         path = flat_rows(jnp.broadcast_to(row, (plan.batch, size, size)), size)
 
         def attend(layer: int, queries: Array, fresh: Array) -> Array:
-            first = first_visible(positions, config.geometry.windows[layer])
-            last = positions if config.causal[layer] else positions - row + size - 1
-            view = TreeView(context.lengths, first, last, path)
+            view = TreeView(context.lengths, *self._visible(layer, positions), path)
             return plan.kernels.tree_attention(
                 queries, fresh, state["kv"], jnp.int32(layer), view, rows=fresh.shape[2]
             )
 
-        embedded = self.vocabulary.embed(target, tokens)
-        hidden = self.stack(plan.kernels, embedded, positions, attend).hidden
+        def around(index: int, sublayer: Callable[[Array], Array], x: Array) -> Array:
+            if self.selector is None:
+                return sublayer(x)
+            return self.convolutions[index].around(plan.kernels, sublayer, x, tokens.shape)
+
+        embedded = self.vocabulary.embed(target, tokens).astype(jnp.float32)
+        embedded *= config.dflash2.embedding_scale if config.dflash2 else 1
+        hidden = self.stack(plan.kernels, embedded, positions, attend, around=around).hidden
         plan.check("round.draft_hidden", hidden)
         return hidden
 
@@ -114,19 +128,42 @@ class BlockDraft(nnx.Module):
         first = 1 if self.config.layout == "in-place" else 0
         return hidden[:, first : first + plan.depth]
 
-    def walk(self, plan: Plan, target: Target, rows: Array, context: Context) -> Walk:
-        """Choose the chain from left to right."""
-        logits = linear(plan.kernels, rows, self.vocabulary.head(target))
-        if self.markov is None:
-            return Walk(self.vocabulary.target_ids(logits.argmax(-1)), logits)
-        token, memory = context.anchors, jnp.zeros((plan.batch, self.markov.rank), jnp.float32)
-        steps = []
-        for level in range(plan.depth):
-            bias, memory = self.markov(plan.kernels, rows[:, level], token, memory)
-            biased = logits[:, level] + bias
-            token = self.vocabulary.target_ids(biased.argmax(-1))
-            steps.append((token, biased))
-        return Walk(*(jnp.stack(column, axis=1) for column in zip(*steps, strict=True)))
+    def _visible(self, layer: int, positions: Array) -> tuple[Array, Array]:
+        """The first and last position that each row of the block sees."""
+        window = self.config.geometry.windows[layer]
+        first, end = first_visible(positions, window), positions[:, -1:]
+        if self.config.causal[layer]:
+            return first, positions
+        if self.config.dflash2 and window:  # its window reaches equally far both ways
+            return first, jnp.minimum(positions + window - 1, end)
+        return jnp.minimum(first, positions[:, :1]), jnp.broadcast_to(end, positions.shape)
+
+    def expander(self, plan: Plan, target: Target, rows: Array) -> tuple[Expand, Array | None]:
+        """How a node's children follow from the proposing rows, and the anchor's memory."""
+        kernels, ids = plan.kernels, value(self.vocabulary.token_map)
+        logits = linear(kernels, rows, self.vocabulary.head(target))
+        markov, selector = self.markov, self.selector
+        if selector is not None:
+            logits, candidates = selector.shortlist(logits)
+            candidates = candidates if ids is None else ids[candidates]
+            projected = linear(kernels, rows, selector.projection[...])
+
+        def expand(frontier: Frontier, scratch: None) -> tuple[Children, None]:
+            level, base = frontier.level, logits[:, frontier.level, None]
+            if selector is not None:
+                bias = selector(projected[:, level], frontier.tokens, candidates[:, level])
+                return Children(base + bias, candidates[:, level]), scratch
+            if markov is None:
+                return Children(base, ids), scratch
+            hidden = jnp.broadcast_to(
+                rows[:, level, None], (*frontier.tokens.shape, rows.shape[-1])
+            )
+            bias, memory = markov(kernels, hidden, frontier.tokens, frontier.memory)
+            return Children(base + bias, ids, memory), scratch
+
+        if markov is not None and markov.kind == "rnn":
+            return expand, jnp.zeros((plan.batch, markov.rank), jnp.float32)
+        return expand, None
 
     def confidence_logits(
         self, rows: Array, anchors: Array, tokens: Array
@@ -142,9 +179,9 @@ class BlockDraft(nnx.Module):
         self, plan: Plan, target: Target, state: Arrays, context: Context
     ) -> tuple[Proposal, Arrays]:
         rows = self.proposing_rows(plan, self.hidden(plan, target, state, context))
-        tokens = self.walk(plan, target, rows, context).tokens
+        proposal = grow(plan, context, *self.expander(plan, target, rows)).proposal
         if threshold := self.config.confidence_threshold:
             cut = math.log(threshold / (1 - threshold))
-            confident = self.confidence_logits(rows, context.anchors, tokens) >= cut
-            tokens = jnp.where(confident, tokens, -1)
-        return Proposal(tokens), state
+            confident = self.confidence_logits(rows, context.anchors, proposal.tokens) >= cut
+            proposal = proposal._replace(tokens=jnp.where(confident, proposal.tokens, -1))
+        return proposal, state

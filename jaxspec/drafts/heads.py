@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 from jaxspec.layers.weights import Weights, linear, param, value
 from jaxspec.protocols import Target
 from pallas_kernels import Kernels
-from pallas_kernels.ordered import ordered_sum, round_to
+from pallas_kernels.ordered import ordered_sum, pinned, round_to
 
 MarkovKind = Literal["vanilla", "gated", "rnn"]
 
@@ -43,9 +43,6 @@ class Vocabulary(nnx.Module):
     def head(self, target: Target) -> Array:
         return target.head if self.own_head is None else self.own_head.get_value()
 
-    def target_ids(self, indices: Array) -> Array:
-        return indices if self.token_map is None else self.token_map[...][indices]
-
 
 class MarkovHead(nnx.Module):
     """A low-rank bias on a row's logits from the token chosen before it."""
@@ -70,22 +67,22 @@ class MarkovHead(nnx.Module):
         kernels: Kernels,
         hidden: Float[Array, "*rows hidden"],
         previous: Int[Array, "*rows"],
-        memory: Float[Array, "*rows rank"],
-    ) -> tuple[Float[Array, "*rows size"], Float[Array, "*rows rank"]]:
-        """The bias, and the recurrent head's next memory, which starts each round at zero."""
+        memory: Float[Array, "*rows rank"] | None,
+    ) -> tuple[Float[Array, "*rows size"], Float[Array, "*rows rank"] | None]:
+        """The bias, and the recurrent head's next memory, which the other heads lack."""
         code = self.table[...][previous]
         if self.mix is not None:
             inputs = [hidden, code]
-            if self.kind == "rnn":
+            if memory is not None:
                 inputs = [round_to(memory, code.dtype), code, hidden]
             x = jnp.concatenate(inputs, axis=-1)
             mixed = linear(kernels, x, self.mix[...], value(self.mix_bias))
-            if self.kind == "gated":
+            if memory is None:
                 code = jax.nn.sigmoid(mixed) * code.astype(jnp.float32)
             else:
                 gate, candidate, out = jnp.split(mixed, 3, axis=-1)
                 keep = jax.nn.sigmoid(gate)
-                memory = keep * memory + (1 - keep) * jnp.tanh(candidate)
+                memory = pinned(keep * memory) + pinned((1 - keep) * jnp.tanh(candidate))
                 code = jnp.tanh(out)
         return linear(kernels, round_to(code, hidden.dtype), self.out[...]), memory
 

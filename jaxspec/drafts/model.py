@@ -6,30 +6,45 @@ pass to catch up.
 """
 
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
-from jax import Array, lax
+from jax import Array
 
+from jaxspec.decoding.trees import pick
+from jaxspec.drafts.search import Children, Frontier, grow
 from jaxspec.layers.weights import linear
 from jaxspec.plan import Plan, with_rows
-from jaxspec.protocols import Arrays, Chunk, Committed, Context, DraftSpec, Nodes, Proposal, Target
+from jaxspec.protocols import (
+    Arrays,
+    BufferSpec,
+    Chunk,
+    Committed,
+    Context,
+    DraftSpec,
+    Nodes,
+    Proposal,
+    Target,
+)
 
 _RECORDS = "records."
+_SLOTS = BufferSpec("slots", ("batch", "nodes"), "int32")
 
 
-def _split(state: Arrays) -> tuple[Arrays, Arrays]:
-    """The model's cache, and the records of the tree that it grew last."""
-    cache = {name: x for name, x in state.items() if not name.startswith(_RECORDS)}
-    return cache, {n.removeprefix(_RECORDS): x for n, x in state.items() if n not in cache}
+def _split(state: Arrays) -> tuple[Arrays, Arrays, Array]:
+    """The model's cache, the records of the tree that it grew last, and each node's record."""
+    records = {n.removeprefix(_RECORDS): x for n, x in state.items() if n.startswith(_RECORDS)}
+    cache = {n: x for n, x in state.items() if not n.startswith(_RECORDS) and n != _SLOTS.name}
+    return cache, records, state[_SLOTS.name]
 
 
-def _join(cache: Arrays, records: Arrays) -> Arrays:
-    return cache | {_RECORDS + name: x for name, x in records.items()}
+def _join(cache: Arrays, records: Arrays, slots: Array) -> Arrays:
+    return cache | {_RECORDS + name: x for name, x in records.items()} | {_SLOTS.name: slots}
 
 
 class ModelDraft(nnx.Module):
     """A `jaxspec.protocols.Draft` around any target with the same tokens."""
 
-    def __init__(self, model: Target) -> None:
+    def __init__(self, model: Target, target: Target) -> None:
         self.model = nnx.data(model)
         spec = model.spec
         records = [
@@ -38,8 +53,9 @@ class ModelDraft(nnx.Module):
         self.spec = DraftSpec(
             name="plain model",
             default_depth=4,
+            max_topk=min(spec.vocab_size, target.spec.vocab_size),
             stepwise=True,
-            state=(*spec.cache, *records),
+            state=(*spec.cache, *records, _SLOTS),
             max_context=spec.max_context,
             level_bytes=spec.pass_bytes,
             kernel_obstacle=spec.kernel_obstacle,
@@ -52,35 +68,33 @@ class ModelDraft(nnx.Module):
     def propose(
         self, plan: Plan, target: Target, state: Arrays, context: Context
     ) -> tuple[Proposal, Arrays]:
-        cache, records = _split(state)
-        width = plan.size("draft_rows")
-        step = jnp.arange(plan.depth + 1)
-        # The first pass's rows are records 0 and 1; after that, each pass's second row goes on.
-        trunk = jnp.where(step == 0, 0, (step - 1) * width + 1)
+        cache, records, _ = _split(state)
+        rows, width = plan.size("draft_rows"), plan.size("frontier")
+        behind = rows - 1  # the row, and record, of the token before the anchor, at level 0
 
-        def extend(carry: tuple[Arrays, Array], level: Array) -> tuple[tuple[Arrays, Array], Array]:
-            records, tokens = carry
-            depth = jnp.stack([jnp.where(level == 0, 0, level + 1), level + 1])
-            path = trunk[jnp.minimum(step[None], depth[:, None])]
-            depth, path = (jnp.broadcast_to(x, (plan.batch, *x.shape)) for x in (depth, path))
+        def expand(frontier: Frontier, records: Arrays) -> tuple[Children, Arrays]:
+            row = np.minimum(np.arange(rows), width - 1)  # a chain's second row repeats its first
+            is_behind = (frontier.level == 0) & (jnp.arange(rows) == behind)[None]
+            tokens = jnp.where(is_behind, context.last(1)[:, None], frontier.tokens[:, row])
+            depth = jnp.broadcast_to(jnp.where(is_behind, 0, frontier.level + 1), tokens.shape)
+            path = jnp.pad(frontier.trail[:, row], ((0, 0), (0, 0), (1, 0)), constant_values=behind)
             nodes = Nodes(self._known(tokens), context.lengths - 1, depth, path)
-            out, records = self.model.verify(
-                plan.kernels, cache, nodes, (), (records, level * width)
-            )
-            logits = linear(plan.kernels, out.hidden[:, 1], self.model.head)
-            token = logits[:, : plan.target.vocab_size].argmax(-1)
-            return (records, jnp.stack([token, token], axis=1)), token
+            earlier = (records, frontier.level * rows)
+            out, records = self.model.verify(plan.kernels, cache, nodes, (), earlier)
+            logits = linear(plan.kernels, out.hidden[:, :width], self.model.head)
+            return Children(logits[..., : plan.target.vocab_size]), records
 
-        first = jnp.stack([context.last(1), context.anchors], axis=1)
-        (records, _), tokens = lax.scan(extend, (records, first), jnp.arange(plan.depth))
-        return Proposal(tokens.T), _join(cache, records)
+        grown = grow(plan, context, expand, scratch=records, filtered=True)
+        return grown.proposal, _join(cache, grown.scratch, grown.slots)
 
     def commit(self, plan: Plan, target: Target, state: Arrays, rows: Committed) -> Arrays:
-        cache, records = _split(state)
+        cache, records, slots = _split(state)
         if rows.nodes is None:
             chunk = Chunk(
                 rows.sequences[0], rows.start[0], rows.count[0], self._known(rows.tokens[0])
             )
-            return _join(self.model.prefill(plan.kernels, cache, chunk)[1], records)
-        path = jnp.pad(rows.nodes[:, :-1] * plan.size("draft_rows") + 1, ((0, 0), (1, 0)))
-        return _join(self.model.commit(cache, records, rows.start - 1, path, rows.count), records)
+            return _join(self.model.prefill(plan.kernels, cache, chunk)[1], records, slots)
+        behind = plan.size("draft_rows") - 1
+        path = jnp.pad(pick(slots, rows.nodes[:, :-1]), ((0, 0), (1, 0)), constant_values=behind)
+        cache = self.model.commit(cache, records, rows.start - 1, path, rows.count)
+        return _join(cache, records, slots)

@@ -7,12 +7,14 @@ from jaxtyping import Float, Int
 from pallas_kernels.attention import Cache
 
 
-def first_visible(positions: Array, window: int | None) -> Array:
-    """The oldest position that a query sees."""
-    return jnp.zeros_like(positions) if window is None else jnp.maximum(positions - window + 1, 0)
+def first_visible(positions: Array, window: int | None, oldest: int = 0) -> Array:
+    """The first position that a query sees."""
+    if window is None:
+        return jnp.full_like(positions, oldest)
+    return jnp.maximum(positions - window + 1, oldest)
 
 
-def flat_rows(path: Int[Array, "batch *rest"], rows: int) -> Int[Array, "batch *rest"]:
+def flat_rows(path: Int[Array, "batch nodes path"], rows: int) -> Int[Array, "batch nodes path"]:
     """From rows counted within each sequence to rows counted across the batch."""
     return path + rows * lax.broadcasted_iota(jnp.int32, path.shape, 0)
 

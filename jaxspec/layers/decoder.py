@@ -1,6 +1,8 @@
 """The pre-norm SwiGLU decoder layer of Llama and Qwen, and a stack of them."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -96,18 +98,19 @@ class DecoderLayer(nnx.Module):
             dtype=x.dtype,
         )
 
-    def finish(self, kernels: Kernels, residual: Array, attended: Array) -> tuple[Array, Array]:
-        """Everything after attention: the residual, and the MLP's parts still to be added to it."""
-        parts = _biased(kernels.matmul(attended, self.out[...]), self.out_bias)
-        residual, x = kernels.add_norm(residual, parts, self.mlp_norm[...], self.geometry.eps)
+    def attention_output(self, kernels: Kernels, attended: Array) -> Array:
+        """The parts that attention adds to the residual."""
+        return _biased(kernels.matmul(attended, self.out[...]), self.out_bias)
+
+    def mlp(self, kernels: Kernels, x: Array) -> Array:
+        """The parts that the MLP of normed rows adds to the residual."""
         if self.geometry.mlp_bias:
             gate = linear(kernels, x, self.gate[...], value(self.gate_bias))
-            x = round_to(
-                swiglu(gate, linear(kernels, x, self.up[...], value(self.up_bias))), x.dtype
-            )
+            up = linear(kernels, x, self.up[...], value(self.up_bias))
+            x = round_to(swiglu(gate, up), x.dtype)
         else:
             x = kernels.gated_matmul(x, self.gate[...], self.up[...])
-        return residual, _biased(kernels.matmul(x, self.down[...]), self.down_bias)
+        return _biased(kernels.matmul(x, self.down[...]), self.down_bias)
 
 
 def _biased(parts: Array, bias: nnx.Param | None) -> Array:
@@ -121,6 +124,15 @@ Attend = Callable[[int, Array, Array], Array]
 def flat_and_padded(kernels: Kernels, x: Array, axes: int) -> Array:
     """Merge the first `axes` axes into rows, as many as the kernels like."""
     return pad_axis(x.reshape(-1, *x.shape[axes:]), 0, kernels.row_multiple)
+
+
+def unflattened(x: Array, shape: tuple[int, ...]) -> Array:
+    """Undo `flat_and_padded` on the last axis but one."""
+    return x[..., : math.prod(shape), :].reshape(*x.shape[:-2], *shape, x.shape[-1])
+
+
+Around = Callable[[int, Callable[[Array], Array], Array], Array]
+"""Runs a sublayer on its normed input. Layer `i`'s attention is sublayer `2i`, and its MLP `2i + 1`."""
 
 
 class DecoderStack(nnx.Module):
@@ -143,23 +155,27 @@ class DecoderStack(nnx.Module):
         positions: Int[Array, "*rows"],
         attend: Attend,
         taps: tuple[int, ...] = (),
+        around: Around = lambda _, sublayer, x: sublayer(x),
     ) -> Activations:
         eps = self.geometry.eps
         rotation = self.geometry.rope.rotation(flat_and_padded(kernels, positions, positions.ndim))
         residual = flat_and_padded(kernels, embedded, positions.ndim).astype(jnp.float32)
+
+        def attention(index: int, x: Array) -> Array:
+            layer = self.layers[index]
+            return layer.attention_output(
+                kernels, attend(index, *layer.project(kernels, x, rotation))
+            )
+
         parts, streams = None, []
         for index, layer in enumerate(self.layers):
             residual, x = kernels.add_norm(residual, parts, layer.input_norm[...], eps)
             streams.append(residual)
-            attended = attend(index, *layer.project(kernels, x, rotation))
-            residual, parts = layer.finish(kernels, residual, attended)
+            parts = around(2 * index, functools.partial(attention, index), x)
+            residual, x = kernels.add_norm(residual, parts, layer.mlp_norm[...], eps)
+            parts = around(2 * index + 1, functools.partial(layer.mlp, kernels), x)
         residual, hidden = kernels.add_norm(residual, parts, self.norm[...], eps)
         streams.append(residual)
         tapped = [round_to(streams[tap], hidden.dtype) for tap in taps]
         features = jnp.concatenate(tapped, axis=-1) if taps else hidden[:, :0]
-        return Activations(
-            *(
-                x[: positions.size].reshape(*positions.shape, x.shape[-1])
-                for x in (hidden, features)
-            )
-        )
+        return Activations(*(unflattened(x, positions.shape) for x in (hidden, features)))

@@ -5,7 +5,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from jaxspec.layers.cache import append, first_visible, flat_rows
-from jaxspec.layers.decoder import Geometry
+from jaxspec.layers.decoder import Geometry, unflattened
 from jaxspec.protocols import Nodes
 from pallas_kernels import Kernels
 from pallas_kernels.attention import Cache, TreeView
@@ -17,6 +17,7 @@ class TreePass:
     """An `Attend` that reads the cache and keeps each layer's new keys and values aside.
 
     `earlier` holds the records of a growing tree, and the row at which this pass's belong.
+    No position before `oldest` is seen.
     """
 
     def __init__(
@@ -26,6 +27,7 @@ class TreePass:
         cache: Cache,
         nodes: Nodes,
         earlier: tuple[Records, Array] | None = None,
+        oldest: int = 0,
     ) -> None:
         self._kernels, self._cache, self._earlier = kernels, cache, earlier
         self._windows = geometry.windows
@@ -34,7 +36,7 @@ class TreePass:
         self.positions = last = nodes.committed[:, None] + nodes.depth
         path = flat_rows(nodes.path, self._shape[1] if earlier is None else earlier[0].shape[4])
         self._views = {
-            window: TreeView(nodes.committed, first_visible(last, window), last, path)
+            window: TreeView(nodes.committed, first_visible(last, window, oldest), last, path)
             for window in dict.fromkeys(geometry.windows)
         }
 
@@ -42,22 +44,18 @@ class TreePass:
         self._fresh.append(fresh)
         rows = fresh.shape[2]
         if self._earlier is not None:
-            grown = self._insert(self._earlier[0][layer], self._by_sequence(fresh))
+            grown = self._insert(self._earlier[0][layer], unflattened(fresh, self._shape))
             fresh = grown.reshape(*fresh.shape[:2], -1, fresh.shape[-1])
         view = self._views[self._windows[layer]]
         index = jnp.int32(layer)
         return self._kernels.tree_attention(queries, fresh, self._cache, index, view, rows=rows)
-
-    def _by_sequence(self, fresh: Array) -> Array:
-        live = fresh[..., : self.positions.size, :]
-        return live.reshape(*fresh.shape[:-2], *self._shape, -1)
 
     def _insert(self, records: Array, new: Array) -> Array:
         assert self._earlier is not None
         return lax.dynamic_update_slice_in_dim(records, new, self._earlier[1], records.ndim - 2)
 
     def records(self) -> Records:
-        new = self._by_sequence(jnp.stack(self._fresh))
+        new = unflattened(jnp.stack(self._fresh), self._shape)
         return new if self._earlier is None else self._insert(self._earlier[0], new)
 
 

@@ -1,9 +1,14 @@
 """`load_draft`: the draft that a source holds, checked against its target."""
 
+import functools
+from collections.abc import Callable, Sequence
+
 from jaxspec.drafts.block import BlockDraft
+from jaxspec.drafts.eagle3 import Eagle3Draft
 from jaxspec.drafts.model import ModelDraft
 from jaxspec.drafts.ngram import NgramDraft
-from jaxspec.errors import CheckpointError
+from jaxspec.errors import CheckpointError, is_integer
+from jaxspec.layers.weights import Weights
 from jaxspec.loading import draft_formats
 from jaxspec.loading.source import Source, SourceLike
 from jaxspec.loading.target import read_target
@@ -16,6 +21,7 @@ def load_draft(
     target: Target,
     *,
     revision: str | None = None,
+    taps: Sequence[int] | None = None,
     confidence_threshold: float = 0.0,
     weights: WeightsMode = "checkpoint",
     seed: int = 1,
@@ -24,10 +30,12 @@ def load_draft(
     """Load a draft for `target`, in the target's dtype. The format is detected.
 
     Args:
-        source: A hub id or folder that holds a DSpark, a DFlash or a smaller plain model; a model
-            from `load_target`; or `"ngram"`.
+        source: A hub id or folder that holds a DSpark, DFlash, DFlash2 or EAGLE-3 draft or a smaller
+            plain model; a model from `load_target`; or `"ngram"`.
         target: The model that the draft will serve.
         revision: As for `load_target`.
+        taps: The target's residual streams to read, in place of the config's: 0 is the embedding, and
+            `t` the output of the first `t` layers.
         confidence_threshold: For a DSpark, cut each chain before its first token whose confidence
             is below this. 0 keeps every token.
         weights: As for `load_target`.
@@ -47,36 +55,57 @@ def load_draft(
             f"confidence_threshold={confidence_threshold!r} is out of bounds. Pass a number that is "
             "at least 0 and below 1."
         )
-    files = None
+    files = form = None
     if source != "ngram" and not _is_target(source):
         files = Source(source, revision)  # type: ignore[arg-type]
         config = draft_formats.flatten(files.config)
-        if form := draft_formats.detect(config):
-            block = draft_formats.read_block(config, form, target.spec, confidence_threshold)
-            return build(
-                lambda supply: BlockDraft(block, supply, target),
-                files,
-                target.spec.dtype,
-                weights,
-                seed,
-                progress,
-                rename=lambda name: name.removeprefix("logit_head."),
-            )
-    if confidence_threshold:
+        form = draft_formats.detect(config)
+    if confidence_threshold and (form is None or form.kind == "eagle3"):
         raise CheckpointError(
             "Only a DSpark has a confidence head. Leave out confidence_threshold."
         )
+    if files is not None and form is not None:
+        chosen = _checked_taps(taps, target)
+        make: Callable[[Weights], Draft]
+        if form.kind == "eagle3":
+            eagle = draft_formats.read_eagle3(config, form, target.spec, chosen)
+            make = functools.partial(Eagle3Draft, eagle, target=target)
+        else:
+            block = draft_formats.read_block(
+                config, form, target.spec, chosen, confidence_threshold
+            )
+            make = functools.partial(BlockDraft, block, target=target)
+        return build(
+            make, files, target.spec.dtype, weights, seed, progress, draft_formats.tensor_name
+        )
+    if taps is not None:
+        raise CheckpointError("This draft reads none of the target's features. Leave out taps.")
     if source == "ngram":
         return NgramDraft()
     model: Target = source  # type: ignore[assignment]
     if files is not None:
         model = read_target(files, target.spec.dtype, weights, seed, progress)
     _check_tokens(files.name if files else "The draft model", model, target)
-    return ModelDraft(model)
+    return ModelDraft(model, target)
 
 
 def _is_target(value: object) -> bool:
     return isinstance(getattr(value, "spec", None), TargetSpec)
+
+
+def _checked_taps(taps: Sequence[int] | None, target: Target) -> tuple[int, ...] | None:
+    if taps is None:
+        return None
+    layers = target.spec.layers
+    if (
+        not isinstance(taps, Sequence)
+        or not taps
+        or not all(is_integer(t) and 0 <= t <= layers for t in taps)
+    ):
+        raise CheckpointError(
+            f"taps={taps!r} is out of bounds. List whole numbers from 0 to {layers}."
+        )
+    return tuple(map(int, taps))
 
 
 def _check_tokens(name: str, model: Target, target: Target) -> None:

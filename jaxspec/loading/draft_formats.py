@@ -1,23 +1,48 @@
 """The published formats of trained drafts: telling them apart, and reading their configs."""
 
 import json
+import re
 from typing import Literal, NamedTuple
 
 from jaxspec.drafts.block import BlockConfig
+from jaxspec.drafts.dflash2 import DFlash2Config
+from jaxspec.drafts.eagle3 import Eagle3Config
 from jaxspec.layers.decoder import Geometry
 from jaxspec.loading.config import REQUIRED, Config
 from jaxspec.loading.geometry import read_geometry, read_windows
 from jaxspec.plan import MAX_DEPTH
 from jaxspec.protocols import TargetSpec
 
+Taps = tuple[int, ...]
+
+_EAGLE_DEPTH = 5  # where the config names none
 _OTHER_TARGET = "Use a draft made for this target."
 _SECTIONS = ("dspark_config", "dflash_config")
 _UNSUPPORTED_FLAGS = ("use_swa", "attention_sink", "attention_sinks", "attention_sink_bias")
 
 
 class Format(NamedTuple):
-    writer: Literal["speculators", "deepspec", "z-lab"]  # SpecForge writes as one of the last two
-    kind: Literal["block"]
+    writer: Literal[
+        "speculators", "deepspec", "z-lab", "flat"
+    ]  # SpecForge writes as the last three
+    kind: Literal["block", "dflash2", "eagle3"]
+
+
+_ARCHITECTURES = {
+    "Qwen3Eagle3Model": Format("deepspec", "eagle3"),
+    "Qwen3DSparkModel": Format("deepspec", "block"),
+    "DSparkDraftModel": Format("deepspec", "block"),
+    "DFlashDraftModel": Format("z-lab", "block"),
+    "DFlash2DraftModel": Format("z-lab", "dflash2"),
+    "LlamaForCausalLMEagle3": Format("flat", "eagle3"),
+    "Eagle3LlamaForCausalLM": Format("flat", "eagle3"),
+}
+
+
+def tensor_name(stored: str) -> str:
+    """The one name for a tensor that formats spell differently."""
+    name = re.sub(r"^midlayer\.", "layers.0.", stored.removeprefix("logit_head."))
+    return re.sub(r"_codebook\.weight$", "_codebook", name)
 
 
 def flatten(config: Config) -> Config:
@@ -37,21 +62,28 @@ def detect(config: Config) -> Format | None:
     """The format of a flattened config, or None for a plain model."""
     names = config.strings("architectures")
     if "speculators_model_type" in config:
-        config.choice("speculators_model_type", ("dflash", "dspark"))
-        return Format("speculators", "block")
-    projector = config.choice("projector_type", ("dflash", "dspark"), None)
-    if names in (["Qwen3DSparkModel"], ["DSparkDraftModel"]) or projector == "dspark":
+        kind = config.choice("speculators_model_type", ("dflash", "dspark", "dflash2", "eagle3"))
+        return Format("speculators", "block" if kind in ("dflash", "dspark") else kind)
+    if config.choice("projector_type", ("dflash", "dspark"), None) == "dspark":
         return Format("deepspec", "block")
-    if names == ["DFlashDraftModel"]:
-        return Format("z-lab", "block")
+    if len(names) == 1 and names[0] in _ARCHITECTURES:
+        return _ARCHITECTURES[names[0]]
+    if names == ["LlamaForCausalLM"] and "draft_vocab_size" in config:
+        return Format("flat", "eagle3")
     if "draft_vocab_size" in config or not all(name.endswith("ForCausalLM") for name in names):
         config.refuse(
-            "architectures", "is not supported. A draft is a DFlash, a DSpark or a plain model."
+            "architectures",
+            "is not supported. A draft is a DSpark, a DFlash, a DFlash2, an EAGLE-3 or a plain model.",
         )
     return None
 
 
-def _geometry(config: Config, layers: Config, target: TargetSpec) -> Geometry:
+def _layer_config(config: Config, form: Format) -> Config:
+    nested = form.writer == "speculators"
+    return config.section("transformer_layer_config", REQUIRED) if nested else config
+
+
+def _geometry(config: Config, layers: Config, target: TargetSpec, head_norms: bool) -> Geometry:
     """The draft's layers, once the config is known to suit the target."""
     for owner, key, expected, default in (
         (layers, "hidden_size", target.hidden_size, REQUIRED),
@@ -68,12 +100,18 @@ def _geometry(config: Config, layers: Config, target: TargetSpec) -> Geometry:
     config.choice("attention_mode", ("gqa",), "gqa")
     biased = layers.flag("attention_bias")
     return read_geometry(
-        layers, windows=read_windows(layers), head_norms=True, qkv_bias=biased, out_bias=biased
+        layers,
+        windows=read_windows(layers),
+        head_norms=head_norms,
+        qkv_bias=biased,
+        out_bias=biased,
     )
 
 
-def _taps(config: Config, key: str, offset: int, target: TargetSpec) -> tuple[int, ...]:
+def _taps(config: Config, key: str, offset: int, target: TargetSpec) -> Taps:
     """Some formats count a layer's output and some its input, so `offset` is 1 or 0."""
+    if key not in config:
+        config.refuse(key, "is missing. Add it, or pass taps to load_draft.")
     taps = tuple(index + offset for index in config.integers(key))
     if not taps or not all(0 <= tap <= target.layers for tap in taps):
         config.refuse(
@@ -84,10 +122,27 @@ def _taps(config: Config, key: str, offset: int, target: TargetSpec) -> tuple[in
     return taps
 
 
-def read_block(config: Config, form: Format, target: TargetSpec, threshold: float) -> BlockConfig:
-    speculators = form.writer == "speculators"
-    layers = config.section("transformer_layer_config", REQUIRED) if speculators else config
-    geometry = _geometry(config, layers, target)
+def _dflash2(config: Config, hidden: int, vocab_size: int) -> DFlash2Config:
+    if hidden % config.integer("conv_group_size"):
+        config.refuse("conv_group_size", f"must divide hidden_size={hidden}.")
+    capped = config.values.get("final_logit_softcapping", 0) != 0
+    return DFlash2Config(
+        lags=config.integer("conv_kernel_size"),
+        group_size=config.integer("conv_group_size"),
+        rank=config.integer("selector_rank"),
+        candidates=config.integer("selector_top_k", most=vocab_size),
+        embedding_scale=config.number("input_embedding_scale", 1.0),
+        logit_scale=config.number("output_multiplier", 1.0),
+        logit_cap=config.number("final_logit_softcapping") if capped else None,
+    )
+
+
+def read_block(
+    config: Config, form: Format, target: TargetSpec, taps: Taps | None, threshold: float
+) -> BlockConfig:
+    speculators, layers = form.writer == "speculators", _layer_config(config, form)
+    vocab_size = config.integer("draft_vocab_size", target.vocab_size, most=target.vocab_size)
+    geometry = _geometry(config, layers, target, head_norms=True)
     next_token = config.flag("sample_from_anchor", form.writer == "deepspec")
     rank = config.integer("markov_rank", 0, least=0)
     markov = config.choice("markov_head_type", ("vanilla", "gated", "rnn"), "vanilla")
@@ -110,10 +165,57 @@ def read_block(config: Config, form: Format, target: TargetSpec, threshold: floa
         block_size=config.integer("block_size", least=1 if next_token else 2, most=MAX_DEPTH + 1),
         layout="next-token" if next_token else "in-place",
         mask_token=config.integer("mask_token_id", least=0, most=target.vocab_size - 1),
-        taps=_taps(config, key, offset, target),
-        vocab_size=config.integer("draft_vocab_size", target.vocab_size, most=target.vocab_size),
+        taps=taps or _taps(config, key, offset, target),
+        vocab_size=vocab_size,
         markov=markov if rank else None,
         markov_rank=rank,
         confidence=("hidden+markov" if joint else "hidden") if confident else None,
         confidence_threshold=threshold,
+        dflash2=_dflash2(config, geometry.hidden, vocab_size) if form.kind == "dflash2" else None,
+    )
+
+
+def _eagle_taps(config: Config, form: Format, target: TargetSpec) -> Taps:
+    key, nested = "eagle_aux_hidden_state_layer_ids", config.section("eagle_config")
+    if form.writer == "deepspec":
+        return _taps(config, "target_layer_ids", 1, target)
+    stated = {_taps(c, key, offset, target) for c, offset in ((config, 0), (nested, 1)) if key in c}
+    if len(stated) > 1:
+        nested.refuse(key, "gives other taps than the top level does. Pass taps to load_draft.")
+    if not stated and target.layers < 3:
+        config.refuse(key, f"is missing, and the target has only {target.layers} layers. Add it.")
+    return stated.pop() if stated else (2, target.layers // 2, target.layers - 3)
+
+
+def _eagle_depth(config: Config) -> int:
+    methods = config.section("speculators_config").values.get("proposal_methods")
+    if isinstance(methods, list) and methods and isinstance(methods[0], dict):
+        return Config(methods[0], config.origin).integer("speculative_tokens", _EAGLE_DEPTH)
+    return config.integer("ttt_length", _EAGLE_DEPTH)
+
+
+def read_eagle3(
+    config: Config, form: Format, target: TargetSpec, taps: Taps | None
+) -> Eagle3Config:
+    speculators, layers = form.writer == "speculators", _layer_config(config, form)
+    layers.choice("num_hidden_layers", (1,))
+    if config.flag("parallel_drafting"):
+        config.refuse("parallel_drafting", "(P-EAGLE) is not supported. Use a draft without it.")
+    if not speculators and "norm_output" in config:
+        config.refuse(
+            "norm_output",
+            "has another meaning outside speculators files, and is not supported. Use a draft without it.",
+        )
+    return Eagle3Config(
+        geometry=_geometry(config, layers, target, layers.values.get("model_type") == "qwen3"),
+        taps=taps or _eagle_taps(config, form, target),
+        vocab_size=config.integer("draft_vocab_size", target.vocab_size, most=target.vocab_size),
+        default_depth=_eagle_depth(config),
+        # Engines disagree on the default for a speculators file, so it must say.
+        norm_before_residual=config.flag(
+            "norm_before_residual", REQUIRED if speculators else False
+        ),
+        norm_before_fc=config.flag("norm_before_fc"),
+        norm_each_tap=config.flag("fc_norm"),
+        norm_output=config.flag("norm_output"),
     )

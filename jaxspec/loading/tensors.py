@@ -94,16 +94,8 @@ def _locate(path: Path, name: str, entry: Any, start: int, size: int) -> Tensor:
     return tensor
 
 
-def list_tensors(source: Source) -> dict[str, Tensor]:
-    """Every tensor of a checkpoint, from its one file or from the shards that its index names."""
-    if source.file(INDEX) is None or source.file("model.safetensors"):
-        path = source.fetch(["model.safetensors"]) / "model.safetensors"
-        if not path.exists():
-            raise CheckpointError(
-                f"{source.name} has neither model.safetensors nor {INDEX}. Download the weights, "
-                "or convert them to safetensors."
-            )
-        return read_header(path)
+def read_shards(source: Source) -> dict[str, Tensor]:
+    """The tensors of the shards that a checkpoint's index names."""
     index = source.json(INDEX).section("weight_map")
     for name, shard in index.values.items():
         if not isinstance(shard, str) or Path(shard).name != shard:

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar
 
 import jax
@@ -14,11 +14,13 @@ from jaxspec import devices
 from jaxspec.display import format_bytes
 from jaxspec.errors import CheckpointError, whole_number
 from jaxspec.layers.weights import Shape, Weights
-from jaxspec.loading.source import Source
-from jaxspec.loading.tensors import Tensor, list_tensors
+from jaxspec.loading.pickles import PickledTensor, read_pickle
+from jaxspec.loading.source import INDEX, Source
+from jaxspec.loading.tensors import Tensor, read_header, read_shards
 
 WeightsMode = Literal["checkpoint", "random", "abstract"]
 Model = TypeVar("Model")
+Tensors = Mapping[str, Tensor | PickledTensor]
 
 _FLOATS = ("BF16", "F16", "F32", "F64")
 _PROBLEMS_SHOWN = 4
@@ -74,7 +76,7 @@ class RandomWeights(AbstractWeights):
 class _Audit(AbstractWeights):
     """A dry run that compares a model's needs with the files, before any weight is read."""
 
-    def __init__(self, dtype: str, tensors: dict[str, Tensor]) -> None:
+    def __init__(self, dtype: str, tensors: Tensors) -> None:
         super().__init__(dtype)
         self._tensors, self._used = tensors, set[str]()
         self._problems: list[str] = []
@@ -123,7 +125,7 @@ class _Audit(AbstractWeights):
 class _FileWeights:
     """Audited tensors, each moved to the device before the next is read."""
 
-    def __init__(self, dtype: str, tensors: dict[str, Tensor], advance: Callable[[int], None]):
+    def __init__(self, dtype: str, tensors: Tensors, advance: Callable[[int], None]):
         self.dtype, self._tensors, self._advance = dtype, tensors, advance
 
     def has(self, name: str, usual: bool) -> bool:
@@ -150,6 +152,19 @@ class _FileWeights:
                 f"ids below {vocab_size}, as offsets. Use a draft made for this target."
             )
         return jnp.asarray(ids, jnp.int32)
+
+
+def list_tensors(source: Source) -> Tensors:
+    """Every tensor of a checkpoint. Safetensors files are preferred to a pickle."""
+    if source.file(INDEX) and not source.file("model.safetensors"):
+        return read_shards(source)
+    for name, read in (("model.safetensors", read_header), ("pytorch_model.bin", read_pickle)):
+        if (path := source.fetch([name]) / name).exists():
+            return read(path)
+    raise CheckpointError(
+        f"{source.name} has neither model.safetensors nor {INDEX} nor pytorch_model.bin. "
+        "Download the weights, or convert them to safetensors."
+    )
 
 
 def _check_memory(source: Source, abstract_model: Any) -> None:

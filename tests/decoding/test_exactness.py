@@ -9,12 +9,14 @@ from flax import nnx
 import jaxspec
 from jaxspec import PlanError, Tree, generate, make_plan
 from tests.support import (
+    any_draft,
     bits,
     block_draft,
     padded,
     plain,
     prompt,
     scripted_chain,
+    slow,
     state_bits,
     tiny_target,
     true_texts,
@@ -28,7 +30,7 @@ def drafted(target, ids, depth, right, count):
     )[0]
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("dtype", ["bfloat16", slow("float32")])
 def test_wide_models_sum_in_one_order(dtype):
     """D1: one position among 1, 4 and 8 rows."""
     shape = {"hidden_size": 2048, "intermediate_size": 576, "head_dim": 64, "num_hidden_layers": 1}
@@ -39,7 +41,7 @@ def test_wide_models_sum_in_one_order(dtype):
         assert bits(out) == bits(plain(target, ids, 17))
 
 
-@pytest.mark.parametrize("nudge", [0, 2**-9])
+@pytest.mark.parametrize("nudge", [0, slow(2**-9)])
 def test_ties_break_alike(nudge):
     """D2: each row of the head's upper half copies one of the lower half, or nearly."""
     target, ids = nnx.clone(tiny_target(max_position_embeddings=512)), prompt(5)
@@ -50,15 +52,11 @@ def test_ties_break_alike(nudge):
     assert bits(drafted(target, ids, 5, 4, 256)) == bits(reference)
 
 
-@pytest.mark.parametrize("kind", ["block", "model", "ngram"])
+@pytest.mark.parametrize("kind", ["dspark", slow("model"), slow("ngram")])
 def test_a_row_and_its_proposals_ignore_the_batch(kind):
     """D3 and F5, with prompts of one to three chunks."""
     target = tiny_target()
-    draft = {
-        "block": lambda: block_draft(target, markov_head_type="rnn"),
-        "model": lambda: jaxspec.load_draft(tiny_target(seed=1, num_hidden_layers=1), target),
-        "ngram": lambda: jaxspec.load_draft("ngram", target),
-    }[kind]()
+    draft = any_draft(kind, target)
     ids, options = prompt(70), {"draft": draft, "max_new_tokens": 40, "stop_ids": (), "trace": True}
     (alone,) = generate(target, [ids], **options)
     batch = generate(target, [ids, prompt(1), prompt(64), prompt(150), ids], **options)
@@ -106,7 +104,7 @@ def test_traced_bad_prompts_fail_alone():
     ("tokens", "lengths", "message"),
     [
         ([[1, 2]], [0], "Prompt 0 is empty"),
-        ([[1, 2]], [3], r"lengths\[0\]=3"),
+        ([[1, 2]], [3], r"lengths\[0\]=3.*0 to 2"),
         ([[1.0]], [1], "Pass integers"),
         ([[1], [2]], [1, 1], r"needs \[1, time\]"),
         ([[1] * 9], [1], "max_context=8"),

@@ -15,6 +15,7 @@ from tests.support import (
     plain,
     prompt,
     scripted_chain,
+    slow,
     state_bits,
     tiny_target,
     true_texts,
@@ -76,7 +77,7 @@ def test_accepted_lengths_are_counted():
     assert bits(some) == bits(plain(tiny_target(), PROMPT, 8))
 
 
-@pytest.mark.parametrize("limit", [32, 56, 57])
+@pytest.mark.parametrize("limit", [slow(32), 56, slow(57)])
 def test_the_context_limit_is_exact(limit):
     """F3 and J1. At 56 the headroom fills the buffers to their last slot; 57 needs a new chunk."""
     target, prompts = (

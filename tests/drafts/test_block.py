@@ -1,18 +1,19 @@
-"""DFlash and DSpark against their reference implementations."""
+"""DFlash, DFlash2 and DSpark against their reference implementations."""
 
-import functools
+import heapq
 import json
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxspec
 from jaxspec import Tree, make_plan
-from jaxspec.decoding.trees import build_tree
+from jaxspec.decoding.loop import context_of
 from jaxspec.layers.weights import linear
-from jaxspec.protocols import Context, Nodes, Proposal
-from tests.support import GOLDEN, expected, golden_copy, golden_target, padded
+from tests.drafts.golden_rounds import assert_rounds_match, proposed_tree, start, walk
+from tests.support import GOLDEN, expected, golden_copy, golden_target, paths, slow
 
 CASES = [
     "deepspec-dspark",
@@ -20,6 +21,7 @@ CASES = [
     "deepspec-dspark-rnn",
     "deepspec-dflash",
     "zlab-dflash",
+    "zlab-dflash2",
     "specforge-dspark",
     "specforge-dflash-sliding",
     "speculators-dspark",
@@ -27,76 +29,104 @@ CASES = [
 ]
 
 
-def start(draft, case, tree=None):
-    plan = make_plan(golden_target(), draft, tree or Tree(), batch=1, max_context=48)
-    inputs = padded([expected(case)["prompt_ids"]])
-    return plan, jaxspec.prefill(plan, golden_target(), draft, *inputs, stop_ids=())
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def inspect_and_step(plan, target, draft, state):
-    context = Context(state.tokens, state.lengths)
+def observe(plan, target, draft, state, tokens):
+    """What a block draft computes on its way to `tokens`."""
+    context = context_of(state)
     hidden = draft.hidden(plan, target, state.draft, context)
     rows = draft.proposing_rows(plan, hidden)
-    walk = draft.walk(plan, target, rows, context)
-    tree = build_tree(plan, context.anchors, Proposal(walk.tokens))
-    nodes = Nodes(tree.tokens, state.lengths, tree.depth, tree.path)
-    verified, _ = target.verify(plan.kernels, state.target, nodes, plan.taps)
-    state, info = jaxspec.step(plan, target, draft, state)
+    expand, memory = draft.expander(plan, target, rows)
+    levels = walk(context, expand, memory, None, tokens)
     seen = {
-        "anchor_pos": context.lengths[None],
-        "anchor_id": context.anchors[None],
-        "hidden": hidden,
-        "base_logits": linear(plan.kernels, rows, draft.vocabulary.head(target)),
-        "logits": walk.logits,
-        "proposed": info.tokens[:, 1:],
-        "verify_logits": linear(plan.kernels, verified.hidden, target.head),
-        "num_accepted": info.accepted[None],
+        "hidden": hidden[0],
+        "base_logits": linear(plan.kernels, rows, draft.vocabulary.head(target))[0],
+        "logits": jnp.stack([children.logits[0, 0] for children in levels]),
     }
     if draft.confidence is not None:
-        seen["confidence_logits"] = draft.confidence_logits(rows, context.anchors, walk.tokens)
-    return state, seen, verified.features[0]
+        seen["confidence_logits"] = draft.confidence_logits(rows, context.anchors, tokens)[0]
+    if draft.selector is not None:
+        ids, scores = jnp.stack([children.ids[0] for children in levels]), seen["logits"]
+        full = jnp.full((7, 96), -jnp.inf).at[jnp.arange(7)[:, None], ids].set(scores)
+        seen |= {"candidates": ids, "scores": scores, "logits": full}
+    return seen
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_three_rounds_match_the_reference(case):
     """H2, H3 and H4."""
-    target, golden = golden_target(), expected(case)
+    assert_rounds_match(case, observe)
+
+
+def test_dflash2_samples_from_the_selector():
+    golden, target = expected("zlab-dflash2"), golden_target()
+    draft = jaxspec.load_draft(GOLDEN / "zlab-dflash2", target)
+    plan, state = start(draft, "zlab-dflash2")
+    seen = jax.jit(observe, static_argnums=0)(
+        plan, target, draft, state, golden["sampled.proposed"][None]
+    )
+    q = jax.nn.softmax(seen["logits"] / golden["sampled.temperature"])
+    np.testing.assert_allclose(q, golden["sampled.q"], atol=1e-4)
+
+
+def test_the_best_first_tree_matches_the_reference():
+    target, golden = golden_target(), expected("zlab-dflash")
+    draft = jaxspec.load_draft(GOLDEN / "zlab-dflash", target)
+    _, state = start(draft, "zlab-dflash")
+    draft.stack.norm[...] *= 4  # the reference tree was built from four times the logits
+    plan = make_plan(target, draft, Tree(7, 24, 25), batch=1, max_context=48)
+    tokens, parents = proposed_tree(plan, target, draft, state)
+    assert sorted(paths(tokens, parents)) == sorted(
+        paths(golden["tree.tokens"], golden["tree.parents"])
+    )
+
+
+@pytest.mark.parametrize(
+    "case", ["deepspec-dspark-rnn", "zlab-dflash2", slow("speculators-dspark")]
+)
+def test_conditioned_trees_hold_the_best_paths(case):
+    """Against a heap search that scores each path with a chain's own walk."""
+    target = golden_target()
     draft = jaxspec.load_draft(GOLDEN / case, target)
-    plan, state = start(draft, case)
-    for round in range(3):
-        state, seen, features = inspect_and_step(plan, target, draft, state)
-        wanted = {k[7:]: v for k, v in golden.items() if k.startswith(f"round{round}.")}
-        assert seen.keys() == wanted.keys() - {"features", "kept_lengths"}
-        for name, value in seen.items():
-            np.testing.assert_allclose(value[0], wanted[name], atol=1e-4, rtol=0, err_msg=name)
-        if round < 2:
-            kept = golden[f"round{round + 1}.features"]
-            np.testing.assert_allclose(features[: len(kept)], kept, atol=1e-4, rtol=0)
-    assert state.tokens[0, : state.lengths[0] + 1].tolist() == golden["output_ids"].tolist()
+    chain, state = start(draft, case)
+    score = jax.jit(lambda tokens: observe(chain, target, draft, state, tokens)["logits"])
+    ids = (
+        np.arange(96)
+        if draft.vocabulary.token_map is None
+        else np.asarray(draft.vocabulary.token_map[...])
+    )
+    heap, best = [(0.0, ())], []
+    while len(best) < 20:
+        cost, path = heapq.heappop(heap)
+        best.append(path)
+        if len(path) < 4:
+            logits = np.asarray(score(np.array([path + (0,) * (chain.depth - len(path))])))[
+                len(path)
+            ]
+            logprobs = logits - np.logaddexp.reduce(logits)
+            for column in np.argsort(-logprobs)[:3]:
+                heapq.heappush(heap, (cost - logprobs[column], (*path, ids[column])))
+    assert max(map(len, best)) > 2
+    plan = make_plan(target, draft, Tree(4, 3, 20), batch=1, max_context=48)
+    assert sorted(paths(*proposed_tree(plan, target, draft, state))) == sorted(best)
 
 
-@pytest.mark.parametrize("case", ["deepspec-dspark", "deepspec-dspark-gated"])
+@pytest.mark.parametrize("case", ["deepspec-dspark", slow("deepspec-dspark-gated")])
 def test_the_confidence_cut_keeps_a_prefix(case):
     target, golden = golden_target(), expected(case)
     plan, state = start(jaxspec.load_draft(GOLDEN / case, target), case)
-    context = Context(state.tokens, state.lengths)
     for threshold, kept in zip(
         golden["confidence_thresholds"], golden["round0.kept_lengths"], strict=True
     ):
         draft = jaxspec.load_draft(GOLDEN / case, target, confidence_threshold=float(threshold))
-        proposal, _ = jax.jit(type(draft).propose, static_argnums=1)(
-            draft, plan, target, state.draft, context
-        )
-        assert build_tree(plan, context.anchors, proposal).live.sum() == 1 + kept
+        tokens, _ = proposed_tree(plan, target, draft, state)
+        assert tokens[1:] == golden["round0.proposed"][:kept].tolist()
 
 
 def test_a_shallow_chain_is_a_prefix_of_the_whole_block():
-    draft = jaxspec.load_draft(GOLDEN / "zlab-dflash", golden_target())
-    plan, state = start(draft, "zlab-dflash", Tree(depth=2))
-    context = Context(state.tokens, state.lengths)
-    proposal, _ = draft.propose(plan, golden_target(), state.draft, context)
-    assert proposal.tokens[0].tolist() == expected("zlab-dflash")["round0.proposed"][:2].tolist()
+    target = golden_target()
+    draft = jaxspec.load_draft(GOLDEN / "zlab-dflash", target)
+    plan = make_plan(target, draft, Tree(depth=2), batch=1, max_context=48)
+    tokens, _ = proposed_tree(plan, target, draft, start(draft, "zlab-dflash")[1])
+    assert tokens[1:] == expected("zlab-dflash")["round0.proposed"][:2].tolist()
 
 
 def test_copies_of_the_target_are_shared_only_if_equal():

@@ -1,5 +1,4 @@
 import pytest
-from flax import nnx
 
 import jaxspec
 from jaxspec import CheckpointError, Tree, generate, make_plan
@@ -10,21 +9,16 @@ from tests.support import (
     golden_copy,
     plain,
     prompt,
+    similar_model,
+    slow,
     state_bits,
     tiny_target,
 )
 
 
-def similar(target):
-    """A model that agrees with the target about half the time."""
-    model = nnx.clone(target)
-    model.lm_head[...] = target.head + tiny_target(seed=1).head / 3
-    return model
-
-
 def test_each_proposal_is_the_draft_models_own_continuation():
     target, ids = tiny_target(), prompt(62)
-    model = similar(target)
+    model = similar_model(target)
     draft = jaxspec.load_draft(model, target)
     (out,) = generate(target, [ids], draft=draft, tree=Tree(3), max_new_tokens=40, trace=True)
     assert bits(out) == bits(plain(target, ids, 40))
@@ -50,7 +44,7 @@ def with_words(tmp_path, name, vocab_size, stem="w"):
     return jaxspec.load_target(add_tokenizer(folder, 56, stem), weights="random")
 
 
-@pytest.mark.parametrize(("ours", "theirs"), [(60, 96), (96, 60)])
+@pytest.mark.parametrize(("ours", "theirs"), [(60, 96), slow(96, 60)])
 def test_vocabularies_may_be_padded_differently(tmp_path, ours, theirs):
     """H1."""
     target, ids = with_words(tmp_path, "target", theirs), [5, theirs - 1, 9]

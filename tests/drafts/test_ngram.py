@@ -15,7 +15,7 @@ PLAN = jaxspec.make_plan(
 
 @jax.jit
 def _propose(tokens, lengths):
-    return DRAFT.propose(PLAN, None, {}, Context(tokens, lengths))[0].tokens[0]
+    return DRAFT.propose(PLAN, None, {}, Context(tokens, lengths, None))[0].tokens[0]
 
 
 def propose(text):

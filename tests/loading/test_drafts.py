@@ -43,6 +43,13 @@ from tests.support import (
         ("zlab-dflash", {"use_swa": True}, "use_swa"),
         ("speculators-dflash", {"speculators_model_type": "peagle"}, "peagle"),
         ("speculators-dflash", {"target_hidden_size": 64}, "target_hidden_size"),
+        ("speculators-eagle3", {"norm_before_residual": None}, "norm_before_residual is missing"),
+        ("speculators-eagle3", {"parallel_drafting": True}, "P-EAGLE"),
+        ("speculators-eagle3", {"fc_norm": True}, "fc_norm.0.weight is missing"),
+        ("safeailab-eagle3", {"norm_output": True}, "another meaning"),
+        ("safeailab-eagle3", {"num_hidden_layers": 2}, "num_hidden_layers=2"),
+        ("deepspec-eagle3", {"target_layer_ids": None}, "pass taps to load_draft"),
+        ("zlab-dflash2", {"dflash_config": {"block_size": 8}}, "is missing"),
     ],
 )
 def test_bad_configs(tmp_path, case, changes, message):
@@ -98,6 +105,11 @@ def test_a_threshold_is_never_ignored(source, threshold, message):
         ("RadixArk--Qwen3.8-27B-DSpark.v1", 64, 7, 1_359_284_737),
         ("RedHatAI--Qwen3-30B-A3B-speculator.dflash", 48, 7, None),
         ("z-lab--Qwen3.5-9B-DFlash", 32, 15, None),
+        ("z-lab--Qwen3.8-27B-DFlash2", 64, 7, 1_924_404_480),
+        ("deepseek-ai--eagle3_qwen3_8b_ttt7", 36, 7, None),
+        ("RedHatAI--Qwen3-8B-speculator.eagle3", 36, 3, None),
+        ("AngelSlim--Qwen3-8B_eagle3", 36, 5, None),
+        ("yuhuili--EAGLE3-LLaMA3.1-Instruct-8B", 32, 5, None),
     ],
 )
 def test_released_configs_on_a_stand_in_target(name, layers, depth, parameters):

@@ -1,0 +1,140 @@
+"""The arguments of the functional core, checked and brought to the plan's shapes.
+
+Known values that are wrong raise. Traced ones cannot, so `prefill` ends their rows with an error.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Bool, UInt
+
+from jaxspec.errors import PlanError, is_integer, whole_number
+from jaxspec.plan import Plan
+from jaxspec.protocols import Target
+from jaxspec.sampling import Sampling, with_fixed_dtypes
+
+MAX_SEED = 2**32 - 1
+
+
+class Rules(NamedTuple):
+    """What decides the tokens, besides the prompts."""
+
+    sampling: Sampling | None
+    seeds: UInt[Array, " batch"]
+    stop_mask: Bool[Array, " vocab"]
+
+
+def _integers(name: str, values: Any) -> Any:
+    """A NumPy array where the values are known, else a traced one."""
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+    try:
+        array = jnp.asarray(values) if traced else np.asarray(values)
+    except (TypeError, ValueError):
+        raise PlanError(f"{name} is no rectangular array of integers. Pass one.") from None
+    if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
+        raise PlanError(f"{name} has the dtype {array.dtype}. Pass integers.")
+    return array
+
+
+def _for_each_sequence(plan: Plan, name: str, values: Any, most: int | None = None) -> Any:
+    array = _integers(name, values)
+    if array.shape not in ((), (plan.batch,)):
+        raise PlanError(
+            f"{name} has the shape {list(array.shape)}. Pass one whole number, or one for each of "
+            f"the {plan.batch} prompts."
+        )
+    if not isinstance(array, np.ndarray):
+        return jnp.broadcast_to(array, plan.batch)
+    for extreme in (array.min(), array.max()):
+        whole_number(name, extreme.item(), 0, most)
+    return np.broadcast_to(array, plan.batch)
+
+
+def budgets(plan: Plan, max_new_tokens: Any) -> Any:
+    """A budget for each sequence. One beyond `max_context` allows no more than `max_context`."""
+    given = plan.max_context if max_new_tokens is None else max_new_tokens
+    return (
+        _for_each_sequence(plan, "max_new_tokens", given).clip(0, plan.max_context).astype(np.int32)
+    )
+
+
+def check_prompt(index: int, ids: list[int], vocab_size: int) -> None:
+    if not ids:
+        raise PlanError(f"Prompt {index} is empty. Give it at least one token.")
+    _check_ids(f"Prompt {index}", ids, vocab_size)
+
+
+def _check_ids(owner: str, ids: list[Any], vocab_size: int) -> None:
+    for token in ids:
+        if not is_integer(token) or not 0 <= token < vocab_size:
+            raise PlanError(
+                f"{owner} holds the id {token!r}, which is outside the target's vocabulary. "
+                f"Pass whole numbers from 0 to {vocab_size - 1}."
+            )
+
+
+def prompt_arrays(plan: Plan, tokens: Any, lengths: Any) -> tuple[Any, Any]:
+    """The prompts as wide as the token buffer, so that one program serves every prompt length."""
+    tokens, lengths = _integers("tokens", tokens), _integers("lengths", lengths)
+    if tokens.ndim != 2 or len(tokens) != plan.batch or lengths.shape != (plan.batch,):
+        raise PlanError(
+            f"tokens has the shape {list(tokens.shape)} and lengths {list(lengths.shape)}, but the "
+            f"plan needs [{plan.batch}, time] and [{plan.batch}]. Make the plan with their batch."
+        )
+    if (time := tokens.shape[1]) > plan.max_context:
+        raise PlanError(
+            f"tokens has {time} columns, but max_context={plan.max_context}. "
+            "Make the plan with a larger max_context."
+        )
+    if isinstance(tokens, np.ndarray) and isinstance(lengths, np.ndarray):
+        for index, (row, length) in enumerate(zip(tokens, lengths.tolist(), strict=True)):
+            whole_number(f"lengths[{index}]", length, 0, time)
+            check_prompt(index, row[:length].tolist(), plan.target.vocab_size)
+    pad = np.pad if isinstance(tokens, np.ndarray) else jnp.pad
+    tokens = pad(tokens.astype(np.int32), ((0, 0), (0, plan.size("capacity") - time)))
+    # A traced length beyond the given columns must not pass for a valid one after padding.
+    return tokens, (lengths * (lengths <= time)).astype(np.int32)
+
+
+def _stop_mask(target: Target, stop_ids: Any) -> Any:
+    """The stop tokens as a mask, whose shape does not depend on how many there are."""
+    vocab_size = target.spec.vocab_size
+    stop_ids = target.stop_ids if stop_ids is None else stop_ids
+    ids = _integers(
+        "stop_ids", list(stop_ids) if isinstance(stop_ids, set | frozenset) else stop_ids
+    )
+    if not isinstance(ids, np.ndarray):
+        return jnp.isin(jnp.arange(vocab_size), ids)
+    _check_ids("stop_ids", ids.ravel().tolist(), vocab_size)
+    return np.isin(np.arange(vocab_size), ids)
+
+
+def check_sampling(plan: Plan, sampling: Sampling | None) -> None:
+    if sampling is None:
+        return
+    if not isinstance(sampling, Sampling):
+        raise PlanError(f"sampling={sampling!r} is no Sampling. Pass Sampling(temperature=...).")
+    if sampling.rule == "rejection" and plan.topk > 1:
+        raise PlanError(
+            f"rule='rejection' needs a chain, but the tree has topk={plan.topk}: a tree's candidates "
+            "are not samples. Pass a tree with topk=1, or rule='shared'."
+        )
+
+
+def make_rules(
+    plan: Plan,
+    target: Target,
+    sampling: Sampling | None = None,
+    seed: Any = 0,
+    stop_ids: Any = None,
+) -> Rules:
+    check_sampling(plan, sampling)
+    if sampling is not None:
+        sampling = with_fixed_dtypes(sampling)
+        if not isinstance(sampling.top_k, jax.core.Tracer):
+            whole_number("top_k", int(sampling.top_k), 0, plan.target.vocab_size)
+    seeds = _for_each_sequence(plan, "seed", seed, MAX_SEED).astype(np.uint32)
+    return Rules(sampling, seeds, _stop_mask(target, stop_ids))

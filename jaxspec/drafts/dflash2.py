@@ -1,0 +1,85 @@
+"""What DFlash2 adds to a block draft: a convolution around each sublayer, and a selector."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jaxtyping import Float, Int
+
+from jaxspec.drafts.search import best_columns
+from jaxspec.layers.decoder import flat_and_padded, unflattened
+from jaxspec.layers.weights import Weights, linear, param
+from pallas_kernels import Kernels
+from pallas_kernels.ordered import ordered_sum, pinned, round_to, sum_parts
+
+
+@dataclasses.dataclass(frozen=True)
+class DFlash2Config:
+    lags: int
+    group_size: int
+    rank: int
+    candidates: int
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
+
+
+class Convolution(nnx.Module):
+    """A causal filter along the block, whose taps each row corrects from its own input."""
+
+    def __init__(self, config: DFlash2Config, weights: Weights, prefix: str, hidden: int) -> None:
+        self.group_size = config.group_size
+        self.base = param(weights, prefix + "base_kernel", 2, config.lags, hidden)
+        corrections = 2 * config.lags * hidden // config.group_size
+        self.projection = param(weights, prefix + "kernel_projection.weight", corrections, hidden)
+
+    def around(
+        self, kernels: Kernels, sublayer: Callable[[Array], Array], x: Array, block: tuple[int, ...]
+    ) -> Array:
+        """Filter the sublayer's input and its output. `x` holds `[batch, block_size]` flat rows."""
+        base = self.base[...].astype(jnp.float32)
+        corrections = unflattened(linear(kernels, x, self.projection[...]), block)
+        corrections = corrections.reshape(*block, *base.shape[:2], -1)
+        taps = base[None, None] + jnp.repeat(corrections, self.group_size, axis=-1)
+
+        def convolve(side: int, rows: Array) -> Array:
+            rows = unflattened(rows.astype(jnp.float32), block)
+            total = jnp.zeros_like(rows)
+            for lag in range(base.shape[1]):
+                earlier = jnp.pad(rows, ((0, 0), (lag, 0), (0, 0)))[:, : block[1]]
+                total += pinned(taps[:, :, side, lag] * earlier)
+            return flat_and_padded(kernels, total, 2)
+
+        return convolve(1, sum_parts(sublayer(round_to(convolve(0, x), x.dtype))))[None]
+
+
+class Selector(nnx.Module):
+    """Rescores each row's best few tokens by the token chosen before them."""
+
+    def __init__(
+        self, config: DFlash2Config, weights: Weights, vocab_size: int, hidden: int
+    ) -> None:
+        self.config = config
+        prefix = "candidate_selector."
+        self.predecessors = param(weights, prefix + "predecessor_codebook", vocab_size, config.rank)
+        self.successors = param(weights, prefix + "successor_codebook", vocab_size, config.rank)
+        self.projection = param(weights, prefix + "hidden_projection.weight", config.rank, hidden)
+
+    def shortlist(self, logits: Array) -> tuple[Array, Array]:
+        """Each row's candidates, best first: their scaled logits, and their columns."""
+        values, columns = best_columns(logits, self.config.candidates)
+        values = pinned(values * self.config.logit_scale)
+        cap = self.config.logit_cap
+        return pinned(cap * jnp.tanh(values / cap)) if cap else values, columns
+
+    def __call__(
+        self,
+        projected: Float[Array, "batch rank"],
+        previous: Int[Array, "batch frontier"],
+        candidates: Int[Array, "batch candidates"],
+    ) -> Float[Array, "batch frontier candidates"]:
+        before = self.predecessors[...][previous].astype(jnp.float32) * projected[:, None]
+        after = self.successors[...][candidates].astype(jnp.float32)
+        return ordered_sum(pinned(before[:, :, None] * after[:, None]))

@@ -1,0 +1,160 @@
+"""One search, level by level and in static shapes, builds every draft's chain or tree.
+
+A node's score is the log-probability of its path. Each level gives every node of the frontier its
+`topk` best children, and the best of those form the next frontier; the tree is the best nodes of all.
+With a frontier of `topk` this is EAGLE-2's dynamic tree (Li et al., 2024). With a frontier as large as
+the tree, no path that could enter it is dropped, so it is the best-first tree of DDTree.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+from jaxspec import devices
+from jaxspec.decoding.trees import pick
+from jaxspec.plan import Plan
+from jaxspec.protocols import Context, Proposal
+from pallas_kernels.ordered import ordered_sum, pad_axis
+
+_RUN = 128
+
+
+class Frontier(NamedTuple):
+    """The nodes at depth `level` that are to get children. At level 0, each is the anchor."""
+
+    level: Int[Array, ""]
+    tokens: Int[Array, "batch frontier"]
+    trail: Int[Array, "batch frontier depth"]
+    """The tree scratch of each ancestor, root first, then the node's own, repeated to the end."""
+    memory: Any
+    """What each node inherits from its parent: arrays of shape `[batch, frontier, ...]`."""
+
+
+class Children(NamedTuple):
+    logits: Float[Array, "batch rows columns"]
+    """A row for each node of the frontier, or one that serves them all."""
+    ids: Int[Array, "*batch columns"] | None = None
+    """The target's id for each column, unless it is the column's index."""
+    memory: Any = None
+
+
+class Grown(NamedTuple):
+    proposal: Proposal
+    scratch: Any
+    slots: Int[Array, "batch nodes"]
+    """The tree scratch of each node that has children."""
+
+
+Expand = Callable[[Frontier, Any], tuple[Children, Any]]
+"""Takes a frontier and the draft's scratch, and returns the children's logits and the scratch."""
+
+
+def best_columns(scores: Array, k: int) -> tuple[Array, Array]:
+    """`lax.top_k`, which on a wide row looks only into the `k` runs with the highest peaks."""
+    if scores.shape[-1] <= 4 * k * _RUN:
+        return lax.top_k(scores, k)
+    runs = pad_axis(scores, -1, _RUN, -jnp.inf).reshape(*scores.shape[:-1], -1, _RUN)
+    _, chosen = lax.top_k(runs.max(-1), k)
+    shortlist = jnp.take_along_axis(runs, chosen[..., None], axis=-2)
+    values, places = lax.top_k(shortlist.reshape(*scores.shape[:-1], -1), k)
+    columns = jnp.take_along_axis(chosen, places // _RUN, axis=-1) * _RUN + places % _RUN
+    return values, jnp.minimum(columns, scores.shape[-1] - 1)  # padding is only met at -inf
+
+
+def _best_first(scores: Array, count: int) -> Array:
+    """Ties go to the earlier candidate, so a parent always comes before its children."""
+    return jnp.argsort(-scores, axis=-1, stable=True)[:, :count]
+
+
+def _target_ids(ids: Array | None, columns: Array) -> Array:
+    if ids is None:
+        return columns
+    return ids[columns] if ids.ndim == 1 else pick(ids, columns)
+
+
+def _over_vocabulary(plan: Plan, logits: Array, ids: Array | None) -> Array:
+    if ids is None:
+        return pad_axis(logits, -1, plan.target.vocab_size, -jnp.inf)
+    nothing = jnp.full((plan.batch, plan.target.vocab_size), -jnp.inf, jnp.float32)
+    return nothing.at[jnp.arange(plan.batch)[:, None], jnp.atleast_2d(ids)].set(logits)
+
+
+def grow(
+    plan: Plan,
+    context: Context,
+    expand: Expand,
+    memory: Any = None,
+    scratch: Any = None,
+    filtered: bool = False,
+) -> Grown:
+    """Build the plan's tree under the target's noise.
+
+    `memory` is the anchor's, as arrays of shape `[batch, ...]`. With `filtered`, top-k and the like
+    apply to the draft too, which pays where a level costs far more than the filters.
+    """
+    assert plan.draft is not None
+    batch, width, topk, guide = plan.batch, plan.size("frontier"), plan.topk, context.guide
+    stride, place = plan.size("draft_rows"), jnp.arange(width)[None]
+
+    def spread(x: Array) -> Array:
+        return jnp.broadcast_to(x[:, None], (batch, width, *x.shape[1:]))
+
+    def one_level(carry: tuple[Any, ...], level: Array) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        tokens, trail, memory, scores, names, scratch = carry
+        own = jnp.broadcast_to(level * stride + place, tokens.shape)
+        trail = jnp.where(jnp.arange(plan.depth)[None, None] < level, trail, own[..., None])
+        children, scratch = expand(Frontier(level, tokens, trail, memory), scratch)
+        logits = guide.adjust(children.logits, level, children.ids)
+        logits = guide.filter(logits) if filtered else logits
+        noisy = guide.perturb(logits, level, children.ids)
+        if topk == 1:
+            tokens = _target_ids(children.ids, noisy.argmax(-1))
+            drawn_from = _over_vocabulary(plan, logits[:, 0], children.ids)
+            return (tokens, trail, children.memory, scores, names, scratch), (
+                tokens[:, 0],
+                drawn_from,
+            )
+
+        values, columns = best_columns(noisy, topk)
+        peak = values[..., :1]
+        logprobs = values - peak - jnp.log(ordered_sum(jnp.exp(noisy - peak)))[..., None]
+        scores = (scores[..., None] + jnp.minimum(logprobs, 0)).reshape(batch, -1)
+        tokens = _target_ids(children.ids, columns)
+        tokens = jnp.broadcast_to(tokens, (batch, width, topk)).reshape(batch, -1)
+        best = _best_first(scores, width)
+        inherited = jax.tree.map(lambda x: pick(x, best // topk), (trail, children.memory))
+        named = 1 + level * width * topk + best
+        carry = (pick(tokens, best), *inherited, pick(scores, best), named, scratch)
+        return carry, (tokens, scores, names)
+
+    # A node's name is 0 for the anchor, and else its place among all candidates plus one.
+    zeros = jnp.zeros((batch, width), jnp.int32)
+    scores = jnp.where(zeros + place == 0, jnp.float32(0), -jnp.inf)
+    trail = jnp.zeros((batch, width, plan.depth), jnp.int32)
+    start = (spread(context.anchors), trail, jax.tree.map(spread, memory), scores, zeros, scratch)
+    # A block draft's levels are a few short kernels each, which a GPU runs best without a loop.
+    unroll = not plan.draft.stepwise and not devices.on_cpu()
+    (*_, scratch), levels = lax.scan(one_level, start, jnp.arange(plan.depth), unroll=unroll)
+    levels = [x.swapaxes(0, 1) for x in levels]
+    if topk == 1:
+        slots = jnp.minimum(jnp.arange(plan.nodes), plan.depth - 1) * stride
+        proposal = Proposal(levels[0], logits=levels[1])
+        return Grown(proposal, scratch, jnp.broadcast_to(slots, (batch, plan.nodes)))
+    proposal, slots = _select(plan, *(x.reshape(batch, -1) for x in levels))
+    return Grown(proposal, scratch, slots)
+
+
+def _select(plan: Plan, tokens: Array, scores: Array, expanded: Array) -> tuple[Proposal, Array]:
+    """Keep the best candidates, in the order of their making. `expanded` names each frontier."""
+    plan.check("round.candidates", scores)
+    kept = jnp.sort(_best_first(scores, plan.proposals), axis=-1)
+    names = jnp.pad(kept + 1, ((0, 0), (1, 0)))
+    parents = (pick(expanded, kept // plan.topk)[..., None] == names[:, None]).argmax(-1)
+    tokens = jnp.where(pick(scores, kept) > -jnp.inf, pick(tokens, kept), -1)
+    place = (names[..., None] == expanded[:, None]).argmax(-1)
+    level, row = jnp.divmod(place, plan.size("frontier"))
+    return Proposal(tokens, parents), level * plan.size("draft_rows") + row

@@ -1,0 +1,108 @@
+"""`Sampling`: how the target's tokens are drawn."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxspec.errors import PlanError
+
+
+class _Range(NamedTuple):
+    dtype: type[np.generic]
+    wanted: str
+    holds: Callable[[Any], Any]
+
+
+_PENALTY = _Range(np.float32, "a number from -1e6 to 1e6", lambda x: abs(x) <= 1e6)
+_COUNT = _Range(np.int32, "a whole number of at least 0", lambda x: (x >= 0) & (x <= 2**31 - 1))
+_RANGES = {
+    "temperature": _Range(np.float32, "a number from 0 to 1e6", lambda x: (x >= 0) & (x <= 1e6)),
+    "top_k": _COUNT,
+    "top_p": _Range(np.float32, "a number above 0 and at most 1", lambda x: (x > 0) & (x <= 1)),
+    "min_p": _Range(np.float32, "a number from 0 to 1", lambda x: (x >= 0) & (x <= 1)),
+    "repetition_penalty": _Range(
+        np.float32, "a number from 1e-6 to 1e6", lambda x: (x >= 1e-6) & (x <= 1e6)
+    ),
+    "presence_penalty": _PENALTY,
+    "frequency_penalty": _PENALTY,
+    "min_new_tokens": _COUNT,
+}
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """A pytree of traced settings: changing a number compiles nothing.
+
+    They apply in this order: penalties, the minimum length, temperature, top-k, top-p, min-p. A token
+    that ties with the last one that a filter keeps is kept too.
+
+    Attributes:
+        temperature: 0 is greedy.
+        top_k: Keep this many of the likeliest tokens. 0 keeps all.
+        top_p: Keep the fewest likeliest tokens that hold this share of the probability.
+        min_p: Keep the tokens that are at least this many times as likely as the likeliest.
+        repetition_penalty: Divides a positive logit and multiplies a negative one, for each token
+            that occurs in the prompt or the output.
+        presence_penalty: Subtracted from the logit of each token that occurs in the output.
+        frequency_penalty: Subtracted once for each such occurrence.
+        min_new_tokens: No stop token is drawn, and no stop string counts, among this many tokens.
+        rule: Static. With `"shared"`, noise is keyed by seed and position, and every draft gives the
+            tokens of `draft=None`. `"rejection"` is the rule of Leviathan et al. (2023), for chains:
+            it keeps the distribution, but not the tokens.
+    """
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    min_new_tokens: int = 0
+    rule: Literal["shared", "rejection"] = "shared"
+
+    def __post_init__(self) -> None:
+        if self.rule not in ("shared", "rejection"):
+            raise PlanError(f"rule={self.rule!r} is unknown. Pass 'shared' or 'rejection'.")
+        for name, span in _RANGES.items():
+            given = getattr(self, name)
+            traced = isinstance(given, jax.core.Tracer)
+            value = given if traced else np.asarray(given)
+            kinds = (jnp.integer,) if span.dtype is np.int32 else (jnp.integer, jnp.floating)
+            numeric = value.ndim == 0 and any(jnp.issubdtype(value.dtype, kind) for kind in kinds)
+            if not numeric or not (traced or span.holds(value)):
+                raise PlanError(f"{name}={given!r} is out of bounds. Pass {span.wanted}.")
+
+    def tree_flatten(self) -> tuple[list[Any], str]:
+        return [getattr(self, name) for name in _RANGES], self.rule
+
+    @classmethod
+    def tree_unflatten(cls, rule: str, values: list[Any]) -> Sampling:
+        sampling = object.__new__(cls)  # JAX also puts placeholders here, which no check would pass
+        vars(sampling).update(zip(_RANGES, values, strict=True), rule=rule)
+        return sampling
+
+
+def with_fixed_dtypes(sampling: Sampling) -> Sampling:
+    """The same settings as arrays, so that `temperature=1` and `temperature=0.5` share a program."""
+    values, rule = sampling.tree_flatten()
+    arrays = [
+        (jnp if isinstance(value, jax.core.Tracer) else np).asarray(value, span.dtype)
+        for value, span in zip(values, _RANGES.values(), strict=True)
+    ]
+    return Sampling.tree_unflatten(rule, arrays)
+
+
+def in_range(sampling: Sampling) -> jax.Array:
+    """The constructor's check, for values that were traced when it ran."""
+    checks = (span.holds(getattr(sampling, name)) for name, span in _RANGES.items())
+    return functools.reduce(operator.and_, checks)

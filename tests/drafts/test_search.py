@@ -1,0 +1,130 @@
+"""Trees from every draft: their limits, their scratch, and their independence of the batch."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxspec
+from jaxspec import PlanError, Tree, generate, make_plan
+from jaxspec.drafts.search import best_columns
+from jaxspec.verification import next_logits
+from tests.support import (
+    GOLDEN,
+    any_draft,
+    bits,
+    checked,
+    golden_target,
+    padded,
+    paths,
+    plain,
+    prompt,
+    similar_model,
+    slow,
+    state_bits,
+    tiny_target,
+)
+
+
+def test_best_columns_on_wide_rows():
+    scores = np.random.default_rng(0).normal(size=(2, 3, 5000)).astype(np.float32)
+    scores[0, 0, -3:] = 9, 8, 7  # all in the last, partly filled run
+    values, columns = jax.jit(best_columns, static_argnums=1)(scores, 4)
+    np.testing.assert_array_equal(columns, np.argsort(-scores)[..., :4])
+    np.testing.assert_array_equal(values, -np.sort(-scores)[..., :4])
+
+
+@pytest.mark.parametrize(
+    ("case", "options", "tree", "message"),
+    [
+        ("safeailab-eagle3", {}, Tree(2, 65), "at most 64 candidate"),
+        ("safeailab-eagle3", {}, Tree(3, 2, 12), "at most 11 nodes"),
+        ("zlab-dflash", {}, Tree(3, 2, 16), "at most 15 nodes"),
+        ("zlab-dflash", {}, Tree(2, 97), "at most 96 candidate"),
+        ("zlab-dflash2", {}, Tree(7, 7), "at most 6 candidate"),
+        ("zlab-dflash2", {}, Tree(8, 2), "Pass depth=7"),
+        ("deepspec-dspark", {"confidence_threshold": 0.5}, Tree(3, 2), "confidence-cut DSpark"),
+    ],
+)
+def test_impossible_trees_are_refused(case, options, tree, message):
+    """C1 and C2."""
+    draft = jaxspec.load_draft(GOLDEN / case, golden_target(), weights="abstract", **options)
+    with pytest.raises(PlanError, match=message):
+        make_plan(golden_target(), draft, tree, batch=1, max_context=32)
+
+
+def test_the_scratch_follows_topk():
+    """B1."""
+    draft = jaxspec.load_draft(GOLDEN / "deepspec-eagle3", golden_target(), weights="abstract")
+    for topk in (2, 8):
+        plan = make_plan(golden_target(), draft, Tree(5, topk, 12), batch=7, max_context=500)
+        assert plan.buffers["draft.records"].shape[3:5] == (7, 5 * topk)
+
+
+def test_a_plain_model_grows_the_dynamic_tree():
+    """Over rounds whose paths leave the first child, against the model's own logits."""
+    target, ids = tiny_target(dtype="float32"), prompt(9)
+    model = similar_model(target)
+    (out,) = generate(
+        target,
+        [ids],
+        draft=jaxspec.load_draft(model, target),
+        tree=Tree(3, 2, 8),
+        max_new_tokens=20,
+        trace=True,
+    )
+    assert bits(out) == bits(plain(target, ids, 20))
+    solo, known, left_first_child = make_plan(model, batch=1, max_context=64), 1, False
+    for round in out.rounds:
+        frontier, candidates = [(0.0, ())], []
+        for _ in range(3):
+            children = []
+            for cost, path in frontier:
+                logits = next_logits(solo, model, ids + out.tokens[:known] + list(path))
+                costs = cost + np.logaddexp.reduce(logits) - logits
+                children += [(costs[token], (*path, int(token))) for token in np.argsort(costs)[:2]]
+            frontier, candidates = sorted(children)[:2], candidates + children
+        assert set(paths(round.tokens, round.parents)[1:]) == {
+            path for _, path in sorted(candidates)[:7]
+        }
+        left_first_child |= round.accepted > 0 and out.tokens[known] != round.tokens[1]
+        known += round.accepted + 1
+    assert left_first_child
+
+
+@pytest.mark.parametrize(
+    ("kind", "topk"),
+    [
+        ("eagle3", 8),
+        *(slow(kind, 8) for kind in ("model", "dspark", "dflash", "dflash2")),
+        slow("eagle3", 1),
+        slow("model", 2),
+    ],
+)
+def test_the_burst(kind, topk):
+    """B1 and B2: seven prompts of 1,500 tokens, and then every row at the context limit.
+
+    At this limit the headroom ends on the buffers' last slot. Index checks are on.
+    """
+    target = tiny_target(max_position_embeddings=2048, num_hidden_layers=1)
+    draft, limit = any_draft(kind, target), 1536 - 7
+
+    def runner(batch):
+        plan = make_plan(target, draft, Tree(5, topk), batch=batch, max_context=limit, trace=True)
+        assert plan.size("capacity") == limit + plan.size("headroom")
+        return checked(plan, target, draft)
+
+    full, solo = runner(7), runner(1)
+    for lengths in ([1500] * 7, [limit - room for room in (1, 2, 2, 3, 5, 7, 0)]):
+        prompts = [prompt(length, seed) for seed, length in enumerate(lengths)]
+        tokens, lengths = padded(prompts)
+        together = full(tokens, lengths)
+        assert not together.malformed.any()
+        for row, ids in enumerate(prompts):
+            alone = solo(tokens[row : row + 1], lengths[row : row + 1])
+            assert state_bits(together, row) == bits(plain(target, ids, limit - len(ids)))
+            for name in ("traced_tokens", "traced_parents"):
+                traces = (
+                    np.asarray(getattr(together, name))[row],
+                    np.asarray(getattr(alone, name))[0],
+                )
+                np.testing.assert_array_equal(*(x[: alone.rounds[0]] for x in traces))
