@@ -1,9 +1,10 @@
 """Decode up to the context limit through the kernels, for compute-sanitizer to watch.
 
-    XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --error-exitcode 1 python examples/memcheck.py
+    export XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async
+    compute-sanitizer --error-exitcode 1 python examples/memcheck.py {smollm2,burst,overrun}
 
-The platform allocator gives each array an allocation of its own, which is all that the sanitizer
-sees. With --plant the script overruns one on purpose, to show that the check can fail.
+That allocator gives each array an allocation of its own, which is all that the sanitizer sees. Each
+limit is chosen so that the headroom ends on the cache's last slot.
 """
 
 import argparse
@@ -13,24 +14,72 @@ import numpy as np
 
 import jaxspec
 import pallas_kernels
+from jaxspec import Tree
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-parser.add_argument("--plant", action="store_true")
-args = parser.parse_args()
 
-if args.plant:  # nine rows are read from an array of eight
+def run_to_limit(target, draft, tree, prompts, limit):
+    """Each prompt's tokens and log-probabilities, and its proposals."""
+    options = {"batch": len(prompts), "max_context": limit, "backend": "pallas", "trace": True}
+    plan = jaxspec.make_plan(target, draft, tree, **options)
+    assert draft is None or plan.size("capacity") == limit + plan.size("headroom")
+    tokens = np.array([np.resize(ids, limit) for ids in prompts])
+    state = jaxspec.prefill(plan, target, draft, tokens, list(map(len, prompts)), stop_ids=())
+    state = jaxspec.decode(plan, target, draft, state).to_host()
+    assert set(state.finish_reasons()) == {"length"}
+    return [
+        (
+            [x[row, state.output(row)].tolist() for x in (state.tokens, state.logprobs)],
+            [
+                x[row, : state.rounds[row]].tolist()
+                for x in (state.traced_tokens, state.traced_parents)
+            ],
+        )
+        for row in range(len(prompts))
+    ]
+
+
+def smollm2(source):
+    """The real model with the n-gram draft, against plain decoding."""
+    target, limit = jaxspec.load_target(source, "bfloat16"), 512 - 9
+    story = target.tokenizer.encode(
+        "The ferry left at nine, and the gulls followed it out to sea. "
+    )
+    prompts = [np.resize(story, limit - room) for room in (1, 5, 12)]
+    drafted = run_to_limit(target, jaxspec.load_draft("ngram", target), Tree(7), prompts, limit)
+    print("drafted", flush=True)
+    plain = run_to_limit(target, None, None, prompts, limit)
+    assert [text for text, _ in drafted] == [text for text, _ in plain]
+    print(f"{len(prompts)} prompts equal plain decoding at the limit of {limit}")
+
+
+def burst(_):
+    """EAGLE-3 trees of topk 8 on random weights: seven long prompts, then seven at the limit."""
+    shape = {"hidden_size": 512, "intermediate_size": 1024, "head_dim": 128, "vocab_size": 4096}
+    shape |= {"num_attention_heads": 8, "num_key_value_heads": 2, "max_position_embeddings": 2048}
+    config = shape | {"model_type": "qwen3", "num_hidden_layers": 2}
+    target = jaxspec.load_target(config, "bfloat16", weights="random")
+    eagle = config | {"architectures": ["Qwen3Eagle3Model"], "num_hidden_layers": 1}
+    draft = jaxspec.load_draft(eagle, target, taps=[0, 1, 2], weights="random")
+    tree, limit, rng = Tree(depth=5, topk=8), 1536 - 7, np.random.default_rng(0)
+    for lengths in ([1500] * 7, [limit - room for room in (0, 1, 2, 2, 3, 5, 7)]):
+        prompts = [rng.integers(4096, size=length) for length in lengths]
+        for ids, together in zip(
+            prompts, run_to_limit(target, draft, tree, prompts, limit), strict=True
+        ):
+            assert run_to_limit(target, draft, tree, [ids], limit) == [together]
+        print(f"Outputs and proposals equal the solo runs for lengths {lengths}", flush=True)
+
+
+def overrun(_):
+    """Read nine rows from an array of eight, to show that the sanitizer can fail."""
     arrays = (jnp.ones((9, 4096)), jnp.ones((1, 8, 4096)), jnp.ones(4096, jnp.bfloat16))
     pallas_kernels.pallas().add_norm(*arrays, 1e-6)[1].block_until_ready()
-    raise SystemExit
 
-target = jaxspec.load_target(args.target, "bfloat16")
-limit = target.spec.max_context
-story = target.tokenizer.encode("The ferry left at nine, and the gulls followed it out to sea. ")
-prompts = [np.resize(story, limit - room) for room in (1, 12, 24)]
-draft = jaxspec.load_draft("ngram", target)
-plain, drafted = (
-    jaxspec.generate(target, prompts, draft=d, stop_ids=(), backend="pallas") for d in (None, draft)
-)
-assert [(c.tokens, c.logprobs) for c in drafted] == [(c.tokens, c.logprobs) for c in plain]
-print(f"Equal at the limit of {limit}:", [(len(c.tokens), c.num_rounds) for c in drafted])
+
+if __name__ == "__main__":
+    cases = {case.__name__: case for case in (smollm2, burst, overrun)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("case", choices=cases)
+    parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    args = parser.parse_args()
+    cases[args.case](args.target)

@@ -180,6 +180,19 @@ class ScriptedDraft(nnx.Module):
         }
 
 
+def random_tree(rng, depth, topk, nodes):
+    """Parents of a tree within the limits, and a random path from its root."""
+    parents, depths = [], [0]
+    while len(depths) < nodes:
+        free = [n for n, d in enumerate(depths) if d < depth and parents.count(n) < topk]
+        parents.append(int(rng.choice(free)))
+        depths.append(depths[parents[-1]] + 1)
+    path = [int(rng.integers(1, nodes))]
+    while parents[path[-1] - 1]:
+        path.append(parents[path[-1] - 1])
+    return parents, path
+
+
 def true_texts(target, prompts, count=48, **options):
     return [ids + plain(target, ids, count, **options).tokens for ids in prompts]
 

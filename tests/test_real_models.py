@@ -1,14 +1,20 @@
-"""SmolLM2 itself. Run with `pytest -m hub`."""
+"""SmolLM2 itself. Run with `pytest -m hub`. SMOLLM2_135M may name a local copy."""
 
+import os
+
+import numpy as np
 import pytest
 
 import jaxspec
 from jaxspec.verification import check
+from tests.kernels.conftest import ON_HOPPER
+from tests.support import ScriptedDraft, bits, random_tree
 from tests.targets.test_transformer import assert_matches_transformers
 
 pytestmark = pytest.mark.hub
 
-SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
+SMALL = os.environ.get("SMOLLM2_135M", "HuggingFaceTB/SmolLM2-135M-Instruct")
+LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct"
 PROMPTS = [
     "Write a Python function that returns the n-th Fibonacci number.",
     "Repeat this three times, word for word: the café opens at nine and closes at five. " * 3,
@@ -36,3 +42,27 @@ def test_bfloat16_keeps_every_bit(target, draft, least):
     assert result.passed
     assert result.tokens == 192
     assert result.accepted_length > least
+
+
+@pytest.mark.skipif(not ON_HOPPER, reason="runs through the Pallas kernels")
+@pytest.mark.parametrize(
+    "sampling", [None, jaxspec.Sampling(temperature=0.8, top_p=0.95, top_k=40)]
+)
+@pytest.mark.parametrize("nodes", [16, 32, 64])
+def test_trees_keep_every_bit_on_the_gpu(nodes, sampling):
+    target = jaxspec.load_target(SMALL, dtype="bfloat16")
+    prompts = [target.tokenizer.encode_chat([{"role": "user", "content": p}]) for p in PROMPTS]
+    options = {"sampling": sampling, "max_new_tokens": 160, "stop_ids": (), "backend": "pallas"}
+    plain = [jaxspec.generate(target, [ids], **options)[0] for ids in prompts]
+
+    def leaves_the_first_child(parents, path):
+        return sum(parents.index(parents[node - 1]) != node - 1 for node in path) >= 2
+
+    rng = np.random.default_rng(nodes)
+    trees = iter(lambda: random_tree(rng, 7, 4, nodes), None)
+    parents, path = next(t for t in trees if len(t[1]) >= 4 and leaves_the_first_child(*t))
+    texts = [ids + out.tokens for ids, out in zip(prompts, plain, strict=True)]
+    draft, tree = ScriptedDraft(texts, parents, path), jaxspec.Tree(7, 4, nodes)
+    drafted = jaxspec.generate(target, prompts, draft=draft, tree=tree, **options)
+    assert list(map(bits, drafted)) == list(map(bits, plain))
+    assert all(out.num_rounds == -(-159 // (len(path) + 1)) for out in drafted)

@@ -20,6 +20,7 @@ from tests.support import (
     padded,
     plain,
     prompt,
+    random_tree,
     scripted_chain,
     slow,
     state_bits,
@@ -119,19 +120,6 @@ def test_a_malformed_proposal_is_dropped_and_reported():
         )
     assert bits(out) == bits(plain(target, ids, 10))
     assert out.rounds[0].parents == [-1, 0, 1, 0]  # the trace numbers live nodes only
-
-
-def random_tree(rng, depth, topk, nodes):
-    """Parents of a tree within the limits, and a random path from its root."""
-    parents, depths = [], [0]
-    while len(depths) < nodes:
-        free = [n for n, d in enumerate(depths) if d < depth and parents.count(n) < topk]
-        parents.append(int(rng.choice(free)))
-        depths.append(depths[parents[-1]] + 1)
-    path = [int(rng.integers(1, nodes))]
-    while parents[path[-1] - 1]:
-        path.append(parents[path[-1] - 1])
-    return parents, path
 
 
 SETTINGS = st.fixed_dictionaries(

@@ -1,0 +1,61 @@
+"""Accepted lengths of chains and trees, greedy and sampled, with a column for each prompt file.
+
+python examples/accepted_lengths.py gsm8k.jsonl humaneval.jsonl mt-bench.jsonl
+
+Each run under the shared rule is also compared with plain decoding, bit for bit.
+"""
+
+import argparse
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import jaxspec
+from jaxspec import Sampling, Tree
+from jaxspec.display import format_table
+from jaxspec.prompt_files import read_prompts
+from jaxspec.verification import mean_accepted_length
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("files", nargs="+", type=Path)
+parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+parser.add_argument("--prompts", type=int, help="use only this many of each file")
+parser.add_argument("--max-new-tokens", type=int, default=256)
+args = parser.parse_args()
+
+target = jaxspec.load_target(args.target, "bfloat16")
+draft = jaxspec.load_draft(args.draft, target)
+labelled = [(file, prompt) for file in args.files for prompt in read_prompts(file)[: args.prompts]]
+files, prompts = zip(*labelled, strict=True)
+
+CHAIN, TREE, SHARED = Tree(depth=5), Tree(depth=5, topk=4, nodes=32), Sampling(temperature=1)
+RUNS = {
+    "greedy, chain": (CHAIN, None),
+    "greedy, tree": (TREE, None),
+    "temperature 1, chain, rejection": (CHAIN, Sampling(temperature=1, rule="rejection")),
+    "temperature 1, chain, shared": (CHAIN, SHARED),
+    "temperature 1, tree, shared": (TREE, SHARED),
+}
+
+
+def run(setting):
+    tree, sampling = setting
+    options = {
+        "sampling": sampling,
+        "seed": range(len(prompts)),
+        "max_new_tokens": args.max_new_tokens,
+    }
+    return jaxspec.generate(target, prompts, draft=tree and draft, tree=tree, **options)
+
+
+with ThreadPoolExecutor() as pool:  # mostly so that the programs compile side by side
+    greedy, sampled, *results = pool.map(run, [(None, None), (None, SHARED), *RUNS.values()])
+
+rows = [("", *(file.stem for file in args.files), "all", "equal to plain")]
+for (name, (_, sampling)), out in zip(RUNS.items(), results, strict=True):
+    groups = [[c for c, f in zip(out, files, strict=True) if f == file] for file in args.files]
+    pairs = zip(out, sampled if sampling else greedy, strict=True)
+    equal = sum((a.tokens, a.logprobs) == (b.tokens, b.logprobs) for a, b in pairs)
+    lengths = (f"{mean_accepted_length(group):.2f}" for group in [*groups, out])
+    rows.append((name, *lengths, "" if "rejection" in name else f"{equal} of {len(out)}"))
+print(format_table(rows, "<" + ">" * (len(rows[0]) - 1)))
