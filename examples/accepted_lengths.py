@@ -6,7 +6,7 @@ Each run under the shared rule is also compared with plain decoding, bit for bit
 """
 
 import argparse
-from concurrent.futures import ThreadPoolExecutor
+import functools
 from pathlib import Path
 
 import jaxspec
@@ -21,6 +21,7 @@ parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-360M-Instruct")
 parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--prompts", type=int, help="use only this many of each file")
 parser.add_argument("--max-new-tokens", type=int, default=256)
+parser.add_argument("--only", default="", help="run only the rows whose name holds this")
 args = parser.parse_args()
 
 target = jaxspec.load_target(args.target, "bfloat16")
@@ -38,8 +39,8 @@ RUNS = {
 }
 
 
-def run(setting):
-    tree, sampling = setting
+@functools.cache
+def run(tree, sampling):
     options = {
         "sampling": sampling,
         "seed": range(len(prompts)),
@@ -48,14 +49,14 @@ def run(setting):
     return jaxspec.generate(target, prompts, draft=tree and draft, tree=tree, **options)
 
 
-with ThreadPoolExecutor() as pool:  # mostly so that the programs compile side by side
-    greedy, sampled, *results = pool.map(run, [(None, None), (None, SHARED), *RUNS.values()])
-
 rows = [("", *(file.stem for file in args.files), "all", "equal to plain")]
-for (name, (_, sampling)), out in zip(RUNS.items(), results, strict=True):
+for name, (tree, sampling) in RUNS.items():
+    if args.only not in name:
+        continue
+    out, equal = run(tree, sampling), ""
+    if "rejection" not in name:
+        pairs = zip(out, run(None, sampling), strict=True)
+        equal = f"{sum((a.tokens, a.logprobs) == (b.tokens, b.logprobs) for a, b in pairs)} of {len(out)}"
     groups = [[c for c, f in zip(out, files, strict=True) if f == file] for file in args.files]
-    pairs = zip(out, sampled if sampling else greedy, strict=True)
-    equal = sum((a.tokens, a.logprobs) == (b.tokens, b.logprobs) for a, b in pairs)
-    lengths = (f"{mean_accepted_length(group):.2f}" for group in [*groups, out])
-    rows.append((name, *lengths, "" if "rejection" in name else f"{equal} of {len(out)}"))
+    rows.append((name, *(f"{mean_accepted_length(group):.2f}" for group in [*groups, out]), equal))
 print(format_table(rows, "<" + ">" * (len(rows[0]) - 1)))

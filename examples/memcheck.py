@@ -1,10 +1,12 @@
 """Decode up to the context limit through the kernels, for compute-sanitizer to watch.
 
-    export XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async
-    compute-sanitizer --error-exitcode 1 python examples/memcheck.py {smollm2,burst,overrun}
+    export XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async XLA_PYTHON_CLIENT_PREALLOCATE=false
+    export XLA_FLAGS=--xla_gpu_enable_command_buffer=
+    compute-sanitizer --target-processes application-only --padding 4096 --error-exitcode 1 \\
+        python examples/memcheck.py {smollm2,burst,overrun}
 
-That allocator gives each array an allocation of its own, which is all that the sanitizer sees. Each
-limit is chosen so that the headroom ends on the cache's last slot.
+The sanitizer sees only allocations, and this allocator gives each array its own; under `platform`,
+the planted overrun goes unseen. Each limit is chosen so that the headroom ends on the cache's last slot.
 """
 
 import argparse
@@ -25,6 +27,7 @@ def run_to_limit(target, draft, tree, prompts, limit):
     tokens = np.array([np.resize(ids, limit) for ids in prompts])
     state = jaxspec.prefill(plan, target, draft, tokens, list(map(len, prompts)), stop_ids=())
     state = jaxspec.decode(plan, target, draft, state).to_host()
+    print(f"Decoded a batch of {len(prompts)} with {plan.tree}", flush=True)
     assert set(state.finish_reasons()) == {"length"}
     return [
         (
@@ -46,7 +49,6 @@ def smollm2(source):
     )
     prompts = [np.resize(story, limit - room) for room in (1, 5, 12)]
     drafted = run_to_limit(target, jaxspec.load_draft("ngram", target), Tree(7), prompts, limit)
-    print("drafted", flush=True)
     plain = run_to_limit(target, None, None, prompts, limit)
     assert [text for text, _ in drafted] == [text for text, _ in plain]
     print(f"{len(prompts)} prompts equal plain decoding at the limit of {limit}")
