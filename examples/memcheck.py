@@ -27,7 +27,6 @@ def run_to_limit(target, draft, tree, prompts, limit):
     tokens = np.array([np.resize(ids, limit) for ids in prompts])
     state = jaxspec.prefill(plan, target, draft, tokens, list(map(len, prompts)), stop_ids=())
     state = jaxspec.decode(plan, target, draft, state).to_host()
-    print(f"Decoded a batch of {len(prompts)} with {plan.tree}", flush=True)
     assert set(state.finish_reasons()) == {"length"}
     return [
         (
@@ -43,7 +42,7 @@ def run_to_limit(target, draft, tree, prompts, limit):
 
 def smollm2(source):
     """The real model with the n-gram draft, against plain decoding."""
-    target, limit = jaxspec.load_target(source, "bfloat16"), 512 - 9
+    target, limit = jaxspec.load_target(source, "bfloat16"), 512 - 8
     story = target.tokenizer.encode(
         "The ferry left at nine, and the gulls followed it out to sea. "
     )
@@ -62,7 +61,7 @@ def burst(_):
     target = jaxspec.load_target(config, "bfloat16", weights="random")
     eagle = config | {"architectures": ["Qwen3Eagle3Model"], "num_hidden_layers": 1}
     draft = jaxspec.load_draft(eagle, target, taps=[0, 1, 2], weights="random")
-    tree, limit, rng = Tree(depth=5, topk=8), 1536 - 7, np.random.default_rng(0)
+    tree, limit, rng = Tree(depth=5, topk=8), 1536 - 6, np.random.default_rng(0)
     for lengths in ([1500] * 7, [limit - room for room in (0, 1, 2, 2, 3, 5, 7)]):
         prompts = [rng.integers(4096, size=length) for length in lengths]
         for ids, together in zip(

@@ -151,8 +151,7 @@ class Plan:
                 min(self.nodes - 1, self.topk ** (self.depth - 1)),
                 "min(proposals, topk ** (depth - 1))",
             )
-        # A round writes a whole path of tokens after the anchor, which may stand at max_context.
-        headroom = max(path + 1, block or 0)
+        headroom = max(path, block or 0)
         return {
             "batch": Size(self.batch, "given"),
             "max_context": Size(self.max_context, "given"),
@@ -167,7 +166,7 @@ class Plan:
             "frontier": frontier,
             "candidates": Size(self.depth * frontier.value * self.topk, "depth * frontier * topk"),
             "tree_scratch": scratch,
-            "headroom": Size(headroom, "max(path + 1, block_size)" if block else "path + 1"),
+            "headroom": Size(headroom, "max(path, block_size)" if block else "path"),
             "chunk": Size(self.chunk, "prefill rows, fixed for the device"),
             "capacity": Size(
                 round_up(self.max_context + headroom, self.chunk),

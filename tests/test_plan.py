@@ -215,10 +215,10 @@ def test_a_plan_is_hashable_and_prints_its_buffers():
         for _ in "ab"
     )
     assert len({a, b}) == 1
-    assert a.size("capacity") == 128  # 60 positions, and 9 of headroom
+    assert a.size("capacity") == 128  # 60 positions, and 8 of headroom
     lines = {line.split()[0]: " ".join(line.split()[1:]) for line in str(a).splitlines() if line}
     assert lines["round.logits"] == "float32[2, 8, 64] 4.10 kB batch * nodes * vocab"
-    assert lines["headroom"] == "9 max(path + 1, block_size)"
+    assert lines["headroom"] == "8 max(path, block_size)"
     assert {name for name, buffer in a.buffers.items() if buffer.bytes} <= lines.keys()
 
 

@@ -157,10 +157,17 @@ def _emit(state: State, new: Array, logprobs: Array, length: Array) -> tuple[Sta
     wanted &= jnp.cumsum(stops, axis=1) == stops  # no stop token before this one
     kept = wanted & (jnp.cumsum(broken, axis=1) == 0)
     count = kept.sum(-1)
-    at = (jnp.arange(len(new))[:, None], state.lengths[:, None] + 1 + steps)
+    step = jnp.arange(state.tokens.shape[1])[None] - state.lengths[:, None] - 1
+
+    def appended(buffer: Array, values: Array) -> Array:
+        # A select, because XLA's kernel for so small a scatter lets its idle threads read past the
+        # end of `lengths`.
+        inside = (step >= 0) & (step < count[:, None])
+        return jnp.where(inside, pick(values, jnp.where(inside, step, 0)), buffer)
+
     after = state.replace(
-        tokens=state.tokens.at[at].set(jnp.where(kept, new, state.tokens[at])),
-        logprobs=state.logprobs.at[at].set(jnp.where(kept, logprobs, state.logprobs[at])),
+        tokens=appended(state.tokens, new),
+        logprobs=appended(state.logprobs, logprobs),
         sampler=remember(state.sampler, new, kept),
         lengths=state.lengths + count,
         stopped=state.stopped | (kept & stops).any(-1),

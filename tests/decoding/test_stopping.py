@@ -77,9 +77,9 @@ def test_accepted_lengths_are_counted():
     assert bits(some) == bits(plain(tiny_target(), PROMPT, 8))
 
 
-@pytest.mark.parametrize("limit", [slow(32), 56, slow(57)])
+@pytest.mark.parametrize("limit", [slow(32), 57, slow(58)])
 def test_the_context_limit_is_exact(limit):
-    """F3 and J1. At 56 the headroom fills the buffers to their last slot; 57 needs a new chunk."""
+    """F3 and J1. At 57 the headroom fills the buffers to their last slot; 58 needs a new chunk."""
     target, prompts = (
         tiny_target(),
         [prompt(limit - 5), prompt(limit - 1), prompt(limit), prompt(3)],
