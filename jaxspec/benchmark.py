@@ -132,7 +132,10 @@ def bench(
     ids = encode_prompts(target, prompts)
     plan = plan_for(target, draft, tree, ids, max_new_tokens, backend, sampling=sampling)
     backends = ["xla"] if devices.pallas_obstacle(target.spec) else ["pallas", "xla"]
-    plans = [plan_for(target, None, None, ids, max_new_tokens, name) for name in backends]
+    plans = [
+        plan_for(target, None, None, ids, max_new_tokens, name, sampling=sampling)
+        for name in backends
+    ]
     plain = min(
         (measure(p, target, None, ids, max_new_tokens, repeats, sampling, seed) for p in plans),
         key=lambda measurement: measurement.round_ms,

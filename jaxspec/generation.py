@@ -77,8 +77,12 @@ def generate(
         >>> generate(target, "Why is the sky blue?", draft=draft, max_new_tokens=64).text
     """
     check_roles(target, draft)
-    lone = isinstance(prompts, str)
-    ids = encode_prompts(target, [prompts] if lone else prompts, chat_template, template_variables)
+    ids = encode_prompts(
+        target,
+        [prompts] if isinstance(prompts, str) else prompts,
+        chat_template,
+        template_variables,
+    )
     if not ids:
         return []
     plan = plan_for(
@@ -86,11 +90,11 @@ def generate(
     )
     rules = make_rules(plan, target, sampling, seed, stop_ids)
     least = 0 if sampling is None else int(sampling.min_new_tokens)
-    if max_new_tokens is not None and least > max_new_tokens:
-        raise PlanError(
-            f"min_new_tokens={least} is above max_new_tokens={max_new_tokens}. Lower it."
-        )
-    strings = StopStrings(stop_strings, target.tokenizer, least) if stop_strings else None
+    strings = (
+        StopStrings(stop_strings, target.tokenizer, least)
+        if stop_strings not in ((), [], None)
+        else None
+    )
     if backend == "auto" and plan.backend == "xla" and not devices.on_cpu():
         warnings.warn(
             f"The Pallas kernels cannot run here: {devices.pallas_obstacle(target.spec)}. On the "
@@ -99,7 +103,7 @@ def generate(
             stacklevel=2,
         )
     completions = run(plan, target, draft, ids, max_new_tokens, rules, strings)
-    return completions[0] if lone else completions
+    return completions[0] if isinstance(prompts, str) else completions
 
 
 def plan_for(
@@ -118,6 +122,12 @@ def plan_for(
     if not prompts:
         raise PlanError("prompts is empty. Pass at least one prompt.")
     context = _context_for(target, draft, prompts, max_new_tokens)
+    most = context - max(map(len, prompts)) if max_new_tokens is None else max_new_tokens
+    if isinstance(sampling, Sampling) and sampling.min_new_tokens > most:
+        raise PlanError(
+            f"min_new_tokens={sampling.min_new_tokens} is above the {most} tokens that "
+            f"max_new_tokens={max_new_tokens} allows. Pass min_new_tokens={most} or less."
+        )
     batch = batch or len(prompts)
     if tree is None and getattr(sampling, "rule", None) == "rejection":
         tree = default_tree(None if draft is None else draft.spec, batch, chain=True)
@@ -132,7 +142,10 @@ def _context_for(
     limit, owner = context_limit(target, draft)
     budget = 1 if max_new_tokens is None else whole_number("max_new_tokens", max_new_tokens, 0)
     index, length = max(enumerate(map(len, prompts)), key=lambda item: item[1])
-    if length + budget > limit:
+    # With no budget, a draft's shorter context would end the output earlier than plain decoding does.
+    if length + budget > limit or (
+        max_new_tokens is None and limit < context_limit(target, None)[0]
+    ):
         fix = f", or pass max_new_tokens={limit - length} or less" if length < limit else ""
         raise PlanError(
             f"Prompt {index} has {length} tokens, which with max_new_tokens={max_new_tokens} is "

@@ -12,6 +12,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from jaxspec import devices
@@ -151,7 +152,8 @@ class Plan:
                 min(self.nodes - 1, self.topk ** (self.depth - 1)),
                 "min(proposals, topk ** (depth - 1))",
             )
-        headroom = max(path, block or 0)
+        # A commit writes a whole path, and the draft may look further ahead than a path is long.
+        headroom = max(path, block or self.depth)
         return {
             "batch": Size(self.batch, "given"),
             "max_context": Size(self.max_context, "given"),
@@ -166,7 +168,7 @@ class Plan:
             "frontier": frontier,
             "candidates": Size(self.depth * frontier.value * self.topk, "depth * frontier * topk"),
             "tree_scratch": scratch,
-            "headroom": Size(headroom, "max(path, block_size)" if block else "path"),
+            "headroom": Size(headroom, "max(path, block_size)" if block else "max(path, depth)"),
             "chunk": Size(self.chunk, "prefill rows, fixed for the device"),
             "capacity": Size(
                 round_up(self.max_context + headroom, self.chunk),
@@ -238,8 +240,8 @@ class Plan:
         return sum(buffer.bytes for buffer in self.buffers.values())
 
     def _group(self, group: str) -> dict[str, Buffer]:
-        parts = ((*name.split(".", 1), buffer) for name, buffer in self.buffers.items())
-        return {name: buffer for owner, name, buffer in parts if owner == group}
+        prefix = f"{group}."
+        return {n.removeprefix(prefix): b for n, b in self.buffers.items() if n.startswith(prefix)}
 
     def allocate(self, group: str) -> Arrays:
         """Zeros for each buffer of a group."""
@@ -312,7 +314,12 @@ def _differences(given: Any, planned: Any) -> str:
 
 
 def check_roles(target: object, draft: object) -> None:
-    """Refuse a name or a path where a loaded model belongs."""
+    """Refuse a name or a path where a loaded model belongs, and a mode that would widen every array."""
+    if jax.dtypes.canonicalize_dtype(int) == jnp.int64:
+        raise PlanError(
+            "jax_enable_x64 is on, but the plan's arrays are 32-bit. Call jaxspec inside "
+            "`with jax.enable_x64(False):`."
+        )
     if not isinstance(getattr(target, "spec", None), TargetSpec):
         raise PlanError(f"target={target!r:.60} is no target. Pass what load_target returned.")
     if draft is not None and not isinstance(getattr(draft, "spec", None), DraftSpec):

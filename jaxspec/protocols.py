@@ -77,7 +77,8 @@ class DraftSpec:
     kernel_obstacle: str | None = None
 
 
-class Chunk(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Chunk:
     """`count` tokens of one prompt from position `start`, padded to the plan's chunk."""
 
     sequence: Int[Array, ""]
@@ -185,7 +186,8 @@ class Proposal(NamedTuple):
     """For the rejection rule: what each token of a chain was drawn from, before `guide.perturb`."""
 
 
-class Committed(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Committed:
     """Rows that the target has run and kept: a chunk of one prompt, or each sequence's path.
 
     Row `j` of entry `i` is position `start[i] + j` of sequence `sequences[i]`. Rows from `count[i]`

@@ -26,7 +26,7 @@ _COUNT = _Range(np.int32, "a whole number of at least 0", lambda x: (x >= 0) & (
 _RANGES = {
     "temperature": _Range(np.float32, "a number from 0 to 1e6", lambda x: (x >= 0) & (x <= 1e6)),
     "top_k": _COUNT,
-    "top_p": _Range(np.float32, "a number above 0 and at most 1", lambda x: (x > 0) & (x <= 1)),
+    "top_p": _Range(np.float32, "a number from 1e-30 to 1", lambda x: (x >= 1e-30) & (x <= 1)),
     "min_p": _Range(np.float32, "a number from 0 to 1", lambda x: (x >= 0) & (x <= 1)),
     "repetition_penalty": _Range(
         np.float32, "a number from 1e-6 to 1e6", lambda x: (x >= 1e-6) & (x <= 1e6)

@@ -2,7 +2,7 @@
 
 import bisect
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxspec.errors import PlanError
 from jaxspec.loading.tokenizer import Tokenizer
@@ -26,7 +26,9 @@ class StopStrings:
     ) -> None:
         if tokenizer is None:
             raise PlanError("stop_strings needs a target with a tokenizer.json. Pass stop_ids.")
-        self._strings = list(strings) if isinstance(strings, list | tuple | set) else [strings]
+        self._strings: list[Any] = (
+            list(strings) if isinstance(strings, list | tuple | set) else [strings]
+        )
         self._tokenizer, self._least = tokenizer, min_new_tokens
         for string in self._strings:
             if not isinstance(string, str) or not string:

@@ -90,7 +90,9 @@ def check(
     ids = encode_prompts(target, prompts)
     whole_number("max_new_tokens", max_new_tokens, 1)
     batch = min(whole_number("batch", batch, 1), len(ids))
-    plan = plan_for(target, draft, tree, ids, max_new_tokens, backend, batch=batch)
+    plan = plan_for(
+        target, draft, tree, ids, max_new_tokens, backend, batch=batch, sampling=sampling
+    )
     solo = plan_for(target, None, None, ids, max_new_tokens, backend, batch=1)
     solo_rules, rules = (make_rules(p, target, sampling, seed, stop_ids) for p in (solo, plan))
     plain = [run(solo, target, None, [prompt], max_new_tokens, solo_rules)[0] for prompt in ids]

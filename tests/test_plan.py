@@ -191,7 +191,15 @@ def test_the_device_memory_is_the_default_limit():
         make_plan(target, batch=4096, max_context=2**21)
 
 
+def test_64_bit_mode_is_refused():
+    with jax.enable_x64(True), pytest.raises(PlanError, match="jax_enable_x64"):
+        make_plan(tiny_target(weights="abstract"), batch=1, max_context=8)
+
+
 def test_a_draft_for_another_target_is_refused():
+    draft = jaxspec.load_draft(tiny_target(), tiny_target())
+    with pytest.raises(PlanError, match="another target: vocab_size is 32, not 64"):
+        make_plan(tiny_target(weights="abstract", vocab_size=32), draft, batch=1, max_context=8)
     with pytest.raises(PlanError, match="loaded for another target: layers is 1, not 2"):
         make_plan(
             tiny_target(num_hidden_layers=1), block_draft(tiny_target()), batch=1, max_context=8
@@ -205,7 +213,9 @@ def test_a_draft_with_a_shorter_context_is_refused():
     with pytest.raises(PlanError, match="draft's limit of 16"):
         make_plan(target, draft, batch=1, max_context=64)
     with pytest.raises(PlanError, match="the draft's context of 16"):
-        jaxspec.generate(target, [PROMPT], draft=draft)
+        jaxspec.generate(target, [PROMPT], draft=draft, max_new_tokens=1)
+    with pytest.raises(PlanError, match="pass max_new_tokens=11 or less"):
+        jaxspec.generate(target, [PROMPT[:5]], draft=draft)
 
 
 def test_a_plan_is_hashable_and_prints_its_buffers():

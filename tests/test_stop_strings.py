@@ -42,7 +42,12 @@ def test_rows_end_apart_and_the_minimum_length_holds_a_string_back(target):
 
 
 def test_strings_that_can_never_match_are_refused(target):
-    for strings, message in (([""], "not empty"), ([5], "holds 5"), ("</s>", "stop_ids")):
+    for strings, message in (
+        ("", "not empty"),
+        ([""], "not empty"),
+        ([5], "holds 5"),
+        ("</s>", "stop_ids"),
+    ):
         with pytest.raises(PlanError, match=message):
             generate(target, [IDS], stop_strings=strings)
     with pytest.raises(PlanError, match=r"tokenizer\.json"):

@@ -1,6 +1,7 @@
 """The `jaxspec` command: a thin layer over the library."""
 
 import json
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -17,6 +18,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say("warning", message)
             report = arguments.command(arguments)
+        print(json.dumps(report.data) if arguments.json else report.text, flush=True)
+    except BrokenPipeError:  # as under `| head`; without this, Python's last flush would fail too
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (ValueError, OSError) as error:
         _say("error", error)
         return 2
@@ -27,7 +32,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
-    print(json.dumps(report.data) if arguments.json else report.text)
     return int(report.failed)
 
 

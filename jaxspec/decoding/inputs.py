@@ -3,6 +3,7 @@
 Known values that are wrong raise. Traced ones cannot, so `prefill` ends their rows with an error.
 """
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ from jaxtyping import Bool, UInt
 from jaxspec.errors import PlanError, is_integer, whole_number
 from jaxspec.plan import Plan
 from jaxspec.protocols import Target
-from jaxspec.sampling import Sampling, with_fixed_dtypes
+from jaxspec.sampling import Sampling, in_range, with_fixed_dtypes
 
 MAX_SEED = 2**32 - 1
 
@@ -25,6 +26,8 @@ class Rules(NamedTuple):
     sampling: Sampling | None
     seeds: UInt[Array, " batch"]
     stop_mask: Bool[Array, " vocab"]
+    valid: Bool[Array, " batch"]
+    """False where a traced value was out of range."""
 
 
 def _integers(name: str, values: Any) -> Any:
@@ -56,9 +59,8 @@ def _for_each_sequence(plan: Plan, name: str, values: Any, most: int | None = No
 def budgets(plan: Plan, max_new_tokens: Any) -> Any:
     """A budget for each sequence. One beyond `max_context` allows no more than `max_context`."""
     given = plan.max_context if max_new_tokens is None else max_new_tokens
-    return (
-        _for_each_sequence(plan, "max_new_tokens", given).clip(0, plan.max_context).astype(np.int32)
-    )
+    array = _for_each_sequence(plan, "max_new_tokens", given)
+    return array.clip(max=plan.max_context).astype(np.int32)
 
 
 def check_prompt(index: int, ids: list[int], vocab_size: int) -> None:
@@ -99,17 +101,25 @@ def prompt_arrays(plan: Plan, tokens: Any, lengths: Any) -> tuple[Any, Any]:
     return tokens, (lengths * (lengths <= time)).astype(np.int32)
 
 
-def _stop_mask(target: Target, stop_ids: Any) -> Any:
-    """The stop tokens as a mask, whose shape does not depend on how many there are."""
+def _stop_mask(target: Target, stop_ids: Any) -> tuple[Any, Any]:
+    """The stop tokens as a mask, whose shape does not depend on their number; and their validity."""
     vocab_size = target.spec.vocab_size
     stop_ids = target.stop_ids if stop_ids is None else stop_ids
-    ids = _integers(
-        "stop_ids", list(stop_ids) if isinstance(stop_ids, set | frozenset) else stop_ids
-    )
+    listed = isinstance(stop_ids, Iterable) and not hasattr(stop_ids, "shape")
+    ids = _integers("stop_ids", list(stop_ids) if listed else stop_ids)
     if not isinstance(ids, np.ndarray):
-        return jnp.isin(jnp.arange(vocab_size), ids)
+        return jnp.isin(jnp.arange(vocab_size), ids), ((ids >= 0) & (ids < vocab_size)).all()
     _check_ids("stop_ids", ids.ravel().tolist(), vocab_size)
-    return np.isin(np.arange(vocab_size), ids)
+    return np.isin(np.arange(vocab_size), ids), True
+
+
+def _seeds(plan: Plan, seed: Any) -> Any:
+    if isinstance(seed, Array) and (
+        jnp.issubdtype(seed.dtype, jax.dtypes.prng_key)
+        or (seed.dtype, seed.shape) == (np.uint32, (2,))
+    ):
+        raise PlanError("seed looks like a PRNG key. Pass a whole number, or a list of them.")
+    return _for_each_sequence(plan, "seed", seed, MAX_SEED)
 
 
 def check_sampling(plan: Plan, sampling: Sampling | None) -> None:
@@ -132,9 +142,10 @@ def make_rules(
     stop_ids: Any = None,
 ) -> Rules:
     check_sampling(plan, sampling)
+    seeds, (stop_mask, valid) = _seeds(plan, seed), _stop_mask(target, stop_ids)
     if sampling is not None:
         sampling = with_fixed_dtypes(sampling)
         if not isinstance(sampling.top_k, jax.core.Tracer):
             whole_number("top_k", int(sampling.top_k), 0, plan.target.vocab_size)
-    seeds = _for_each_sequence(plan, "seed", seed, MAX_SEED).astype(np.uint32)
-    return Rules(sampling, seeds, _stop_mask(target, stop_ids))
+        valid = valid & in_range(sampling) & (sampling.top_k <= plan.target.vocab_size)
+    return Rules(sampling, seeds.astype(np.uint32), stop_mask, (seeds >= 0) & valid)

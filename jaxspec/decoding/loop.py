@@ -58,6 +58,11 @@ def decode(
     return _all_rounds(plan, target, draft, state, budgets(plan, max_new_tokens))
 
 
+def _with_budgets(state: State, allowed: Array) -> State:
+    bad = allowed < 0  # only a traced budget gets here
+    return state.replace(budgets=jnp.where(bad, state.budgets, allowed), failed=state.failed | bad)
+
+
 def run_rounds(
     plan: Plan,
     target: Target,
@@ -70,7 +75,7 @@ def run_rounds(
     return lax.while_loop(
         lambda carry: carry[0].remaining.any() & (carry[1] > 0),
         lambda carry: (_round(plan, target, draft, carry[0])[0], carry[1] - 1),
-        (state.replace(budgets=allowed), most),
+        (_with_budgets(state, allowed), most),
     )[0]
 
 
@@ -81,7 +86,7 @@ _all_rounds = jax.jit(run_rounds, static_argnums=0)
 def _one_round(
     plan: Plan, target: Target, draft: Draft | None, state: State, allowed: Array
 ) -> tuple[State, RoundInfo]:
-    return _round(plan, target, draft, state.replace(budgets=allowed))
+    return _round(plan, target, draft, _with_budgets(state, allowed))
 
 
 def context_of(state: State) -> Context:

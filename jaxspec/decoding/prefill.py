@@ -15,7 +15,7 @@ from jaxspec.decoding.state import State
 from jaxspec.layers.weights import linear
 from jaxspec.plan import Plan
 from jaxspec.protocols import Arrays, Chunk, Committed, Draft, Target
-from jaxspec.sampling import Sampling, in_range
+from jaxspec.sampling import Sampling
 
 
 def prefill(
@@ -94,14 +94,13 @@ def first_state(
     plan.check("loop.tokens", tokens)
     inside = jnp.arange(tokens.shape[1])[None] < lengths[:, None]
     known = (tokens >= 0) & (tokens < plan.target.vocab_size)
-    valid = (lengths >= 1) & (known | ~inside).all(-1)
+    valid = rules.valid & (lengths >= 1) & (known | ~inside).all(-1)
     tokens = jnp.where(inside & valid[:, None], tokens, 0)
     lengths = jnp.where(valid, lengths, 1)
 
     logits, cache, draft_state = run_prompts(plan, target, draft, tokens, lengths)
     rows, zeros, history = jnp.arange(plan.batch), jnp.zeros_like(lengths), {}
     if rules.sampling is not None:
-        valid &= in_range(rules.sampling)
         history = plan.allocate("sampler")
         in_prompt = history["in_prompt"].at[rows[:, None], tokens].max(inside)
         history |= {"seeds": rules.seeds, "in_prompt": in_prompt}

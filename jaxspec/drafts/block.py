@@ -61,8 +61,9 @@ class BlockDraft(nnx.Module):
         width = hidden + (c.markov_rank if c.confidence == "hidden+markov" else 0)
         self.confidence = ConfidenceHead(weights, width) if c.confidence else None
         name, max_topk = "DSpark" if c.markov else "DFlash", c.vocab_size
-        self.selector = c.dflash2 and Selector(c.dflash2, weights, target.spec.vocab_size, hidden)
-        self.convolutions = nnx.List()
+        vocab_size = target.spec.vocab_size
+        self.selector = Selector(c.dflash2, weights, vocab_size, hidden) if c.dflash2 else None
+        self.convolutions: nnx.List[Convolution] = nnx.List()
         if c.dflash2 is not None:
             name, max_topk = "DFlash2", c.dflash2.candidates
             for layer, kind in itertools.product(range(c.geometry.layers), ("attention", "mlp")):

@@ -57,6 +57,7 @@ class ModelDraft(nnx.Module):
             stepwise=True,
             state=(*spec.cache, *records, _SLOTS),
             max_context=spec.max_context,
+            target=target.spec,
             level_bytes=spec.pass_bytes,
             kernel_obstacle=spec.kernel_obstacle,
         )

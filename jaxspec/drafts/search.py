@@ -138,8 +138,8 @@ def grow(
     start = (spread(context.anchors), trail, jax.tree.map(spread, memory), scores, zeros, scratch)
     # A block draft's levels are a few short kernels each, which a GPU runs best without a loop.
     unroll = not plan.draft.stepwise and not devices.on_cpu()
-    (*_, scratch), levels = lax.scan(one_level, start, jnp.arange(plan.depth), unroll=unroll)
-    levels = [x.swapaxes(0, 1) for x in levels]
+    (*_, scratch), stacked = lax.scan(one_level, start, jnp.arange(plan.depth), unroll=unroll)
+    levels = [x.swapaxes(0, 1) for x in stacked]
     if topk == 1:
         slots = jnp.minimum(jnp.arange(plan.nodes), plan.depth - 1) * stride
         proposal = Proposal(levels[0], logits=levels[1])

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from jaxspec.drafts.block import BlockDraft
 from jaxspec.drafts.eagle3 import Eagle3Draft
@@ -55,6 +56,11 @@ def load_draft(
             f"confidence_threshold={confidence_threshold!r} is out of bounds. Pass a number that is "
             "at least 0 and below 1."
         )
+    if source in ("mtp", "bundled"):
+        raise CheckpointError(
+            f"The {source!r} draft is not supported yet. Pass 'ngram', a hub id or a folder "
+            f"(a folder of that name as './{source}')."
+        )
     files = form = None
     if source != "ngram" and not _is_target(source):
         files = Source(source, revision)  # type: ignore[arg-type]
@@ -66,7 +72,7 @@ def load_draft(
         )
     if files is not None and form is not None:
         chosen = _checked_taps(taps, target)
-        make: Callable[[Weights], Draft]
+        make: Callable[[Weights], Any]
         if form.kind == "eagle3":
             eagle = draft_formats.read_eagle3(config, form, target.spec, chosen)
             make = functools.partial(Eagle3Draft, eagle, target=target)

@@ -66,15 +66,19 @@ class _Unpickler(pickle.Unpickler):
         if (module, name) == ("collections", "OrderedDict"):
             return collections.OrderedDict
         if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
-            return lambda storage, offset, shape, strides, *_: PickledTensor(
-                self._path, *storage, offset, tuple(shape), tuple(strides)
-            )
+            return self._tensor
         if module == "torch" and name in _STORAGES:
             return _STORAGES[name]
         raise CheckpointError(
             f"{self._path} names {module}.{name}, but weights need only tensors, and jaxspec runs no "
             "code from a checkpoint. Use a plain state dict, or a safetensors file."
         )
+
+    def _tensor(
+        self, storage: Any, offset: int, shape: Any, strides: Any, *_: Any
+    ) -> PickledTensor:
+        member, dtype = storage
+        return PickledTensor(self._path, member, dtype, offset, tuple(shape), tuple(strides))
 
     def persistent_load(self, identity: Any) -> tuple[str, str]:
         _, dtype, key, *_ = identity

@@ -34,7 +34,7 @@ class Source:
             return
         if not isinstance(source, str | os.PathLike) or source == "":
             raise CheckpointError(f"source={source!r} is not usable. Pass a hub id or a folder.")
-        self.name, path = os.fspath(source), Path(source).expanduser()
+        self.name, path = os.fspath(source), Path(os.path.expanduser(source))
         if not path.exists():
             if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
                 raise CheckpointError(

@@ -22,7 +22,7 @@ class Tokenizer:
         import tokenizers
 
         self.template, self._special = template, dict(special)
-        backend = tokenizers.Tokenizer.from_str(definition)
+        backend: Any = tokenizers.Tokenizer.from_str(definition)
         if hasattr(backend, "compile"):  # tokenizers 1.0
             backend.truncation = backend.padding = None
             backend = backend.compile()

@@ -16,6 +16,7 @@ from jaxspec import Sampling, Tree
 from jaxspec.decoding import loop, sampler
 from jaxspec.drafts.search import Children, grow
 from jaxspec.protocols import Activations, DraftSpec, TargetSpec
+from tests.support import slow
 
 P, Q = np.array([0.1, 0.6, 0.3]), np.array([0.5, 0.4, 0.1])
 BATCH, CALLS, TOLERANCE = 4000, 50, 0.005
@@ -110,19 +111,22 @@ def test_the_rejection_rule():
     assert error(rejection(FixedDraft(), temperature=0.0)[0], np.array([0, 1, 0])) == 0
 
 
-def test_the_test_uses_the_distribution_that_was_drawn_from():
-    """E1, and H2 for a reduced vocabulary."""
-    for honest in (
-        FixedDraft(TOP_TWO),
-        FixedDraft(ARGMAX),
-        FixedDraft([0.2, 0.8], ids=[2, 0]),
-        FixedDraft(silent=True),
-    ):
-        assert error(rejection(honest)[0]) < TOLERANCE
-    for drawn, fault in ((TOP_TWO, [0.11, 0.67, 0.22]), (ARGMAX, [0.2, 0.4, 0.4])):
-        tokens, _ = rejection(FixedDraft(drawn, claimed=Q))
-        assert error(tokens) > 10 * TOLERANCE
-        np.testing.assert_allclose(np.bincount(tokens[:, 0]) / len(tokens), fault, atol=0.01)
+@pytest.mark.parametrize(
+    ("drawn", "fault"), [(TOP_TWO, [0.11, 0.67, 0.22]), slow(ARGMAX, [0.2, 0.4, 0.4])]
+)
+def test_the_test_uses_the_distribution_that_was_drawn_from(drawn, fault):
+    """E1."""
+    assert error(rejection(FixedDraft(drawn))[0]) < TOLERANCE
+    tokens, _ = rejection(FixedDraft(drawn, claimed=Q))
+    assert error(tokens) > 10 * TOLERANCE
+    np.testing.assert_allclose(np.bincount(tokens[:, 0]) / len(tokens), fault, atol=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"drawn": [0.2, 0.8], "ids": [2, 0]}, {"silent": True}])
+def test_rejection_with_a_reduced_vocabulary_or_no_distribution(options):
+    """H2."""
+    assert error(rejection(FixedDraft(**options))[0]) < TOLERANCE
 
 
 def test_shared_noise_under_the_ratio_test_is_caught(monkeypatch):
@@ -132,7 +136,8 @@ def test_shared_noise_under_the_ratio_test_is_caught(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("rule", "tree"), [("shared", Tree(3)), ("shared", Tree(3, 2, 8)), ("rejection", Tree(3))]
+    ("rule", "tree"),
+    [slow("shared", Tree(3)), ("shared", Tree(3, 2, 8)), slow("rejection", Tree(3))],
 )
 def test_filters_reach_every_node(rule, tree, monkeypatch):
     """E3."""

@@ -164,6 +164,7 @@ def test_a_perfect_draft_is_accepted_at_any_temperature(rule):
         {"top_k": 2.5},
         {"top_k": True},
         {"top_p": 0},
+        {"top_p": 1e-50},
         {"top_p": 1.1},
         {"min_p": 2},
         {"repetition_penalty": 0},
@@ -183,8 +184,10 @@ def test_nonsense_is_refused(setting):
     [
         ({"sampling": Sampling(top_k=65)}, "top_k=65.*0 to 64"),
         ({"sampling": {"temperature": 1}}, "is no Sampling"),
-        ({"sampling": Sampling(min_new_tokens=9)}, "above max_new_tokens=8"),
+        ({"sampling": Sampling(min_new_tokens=9)}, "Pass min_new_tokens=8 or less"),
         ({"sampling": Sampling(rule="rejection"), "tree": Tree(2, 2)}, "needs a chain"),
+        ({"seed": jax.random.key(7)}, "PRNG key"),
+        ({"seed": jax.random.PRNGKey(7)}, "PRNG key"),
         ({"seed": -1}, "seed=-1"),
         ({"seed": 2**32}, "4,294,967,295"),
         ({"seed": [1, 2]}, "one for each of the 1 prompts"),
@@ -200,13 +203,18 @@ def test_traced_values_work_and_traced_nonsense_fails():
     plan = make_plan(target, batch=1, max_context=32)
 
     @jax.jit
-    def first(temperature, seed):
-        sampling = Sampling(temperature=temperature)
-        return jaxspec.prefill(plan, target, None, *padded([PROMPT]), sampling=sampling, seed=seed)
+    def first(temperature, top_k, seed, stop):
+        options = {"sampling": Sampling(temperature=temperature, top_k=top_k), "seed": seed}
+        return jaxspec.prefill(plan, target, None, *padded([PROMPT]), stop_ids=[stop], **options)
 
+    good = {"temperature": 2.0, "top_k": 0, "seed": 0, "stop": 0}
     for seed in range(4):
-        token = first(2.0, seed).tokens[0, len(PROMPT)]
+        token = first(**good | {"seed": seed}).tokens[0, len(PROMPT)]
         assert [token] == plain(
             target, PROMPT, 1, sampling=Sampling(temperature=2), seed=seed
         ).tokens
-    assert first(-1.0, 0).finish_reasons() == ["error"]
+    assert first(**good).finish_reasons() == [None]
+    for bad in ({"temperature": -1.0}, {"top_k": 65}, {"seed": -1}, {"stop": 64}):
+        assert first(**good | bad).finish_reasons() == ["error"]
+    decode = jax.jit(jaxspec.decode, static_argnums=0)
+    assert decode(plan, target, None, first(**good), -3).finish_reasons() == ["error"]

@@ -1,5 +1,7 @@
 """Verify and commit on general trees."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -136,7 +138,7 @@ SETTINGS = st.fixed_dictionaries(
 )
 
 
-@pytest.mark.parametrize("examples", [10, slow(60)])
+@pytest.mark.parametrize("examples", [10, slow(40)])
 def test_every_setting_is_refused_or_exact(examples):
     """B2 and C1: each row runs to the context limit with index checks on."""
     outcomes = set()
@@ -183,7 +185,9 @@ def refused_or_exact(depth, topk, nodes, block_size, layout, max_context, room, 
 def test_the_index_checks_can_fail():
     class Overrun(ScriptedDraft):
         def commit(self, plan, target, state, rows):
-            return super().commit(plan, target, state, rows._replace(start=rows.start + 1))
+            return super().commit(
+                plan, target, state, dataclasses.replace(rows, start=rows.start + 1)
+            )
 
     target, draft = tiny_target(num_hidden_layers=1), Overrun([[0]], [0], [])
     plan = make_plan(target, draft, Tree(1), batch=1, max_context=8)

@@ -29,6 +29,7 @@ def test_each_proposal_is_the_draft_models_own_continuation():
         known += round.accepted + 1
 
 
+@pytest.mark.slow
 def test_a_target_drafting_for_itself_is_always_right():
     target, prompts = tiny_target(), [prompt(1), prompt(47)]
     draft = jaxspec.load_draft(target, target)
@@ -37,6 +38,14 @@ def test_a_target_drafting_for_itself_is_always_right():
     )
     assert state.rounds.tolist() == [10, 2]
     assert state_bits(state, 1) == bits(plain(target, prompts[1], 13))
+
+
+def test_a_search_deeper_than_its_nodes_stays_inside_the_cache():
+    """B2: the draft runs 12 levels ahead, although a path holds only 4 rows."""
+    target = tiny_target(num_hidden_layers=1)
+    draft = jaxspec.load_draft(target, target)
+    plan = make_plan(target, draft, Tree(12, 2, 4), batch=1, max_context=59)
+    assert checked_decode(plan, target, draft, [prompt(55)]).generated.item() == 4
 
 
 def with_words(tmp_path, name, vocab_size, stem="w"):

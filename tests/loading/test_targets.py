@@ -197,6 +197,7 @@ def test_random_weights_follow_the_seed():
 @pytest.mark.parametrize(
     ("source", "options", "message"),
     [
+        ("~nobody-at-all/x", {}, "does not exist"),
         ("./no/such/folder", {}, "does not exist"),
         (GOLDEN / "target" / "model.safetensors", {}, "is a file"),
         (TINY, {}, "config alone"),
