@@ -1,8 +1,6 @@
 """`load_draft`: the draft that a source holds, checked against its target."""
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from jaxspec.drafts.block import BlockDraft
 from jaxspec.drafts.eagle3 import Eagle3Draft
@@ -11,6 +9,8 @@ from jaxspec.drafts.ngram import NgramDraft
 from jaxspec.errors import CheckpointError, is_integer
 from jaxspec.layers.weights import Weights
 from jaxspec.loading import draft_formats
+from jaxspec.loading.config import Config
+from jaxspec.loading.draft_formats import Format, Taps
 from jaxspec.loading.source import Source, SourceLike
 from jaxspec.loading.target import read_target
 from jaxspec.loading.weights import WeightsMode, build
@@ -71,19 +71,9 @@ def load_draft(
             "Only a DSpark has a confidence head. Leave out confidence_threshold."
         )
     if files is not None and form is not None:
-        chosen = _checked_taps(taps, target)
-        make: Callable[[Weights], Any]
-        if form.kind == "eagle3":
-            eagle = draft_formats.read_eagle3(config, form, target.spec, chosen)
-            make = functools.partial(Eagle3Draft, eagle, target=target)
-        else:
-            block = draft_formats.read_block(
-                config, form, target.spec, chosen, confidence_threshold
-            )
-            make = functools.partial(BlockDraft, block, target=target)
-        return build(
-            make, files, target.spec.dtype, weights, seed, progress, draft_formats.tensor_name
-        )
+        make = _maker(config, form, target, _checked_taps(taps, target), confidence_threshold)
+        rename = draft_formats.tensor_name
+        return build(make, files, target.spec.dtype, weights, seed, progress, rename)
     if taps is not None:
         raise CheckpointError("This draft reads none of the target's features. Leave out taps.")
     if source == "ngram":
@@ -95,11 +85,21 @@ def load_draft(
     return ModelDraft(model, target)
 
 
+def _maker(
+    config: Config, form: Format, target: Target, taps: Taps | None, threshold: float
+) -> Callable[[Weights], Draft]:
+    if form.kind == "eagle3":
+        eagle = draft_formats.read_eagle3(config, form, target.spec, taps)
+        return lambda weights: Eagle3Draft(eagle, weights, target)
+    block = draft_formats.read_block(config, form, target.spec, taps, threshold)
+    return lambda weights: BlockDraft(block, weights, target)
+
+
 def _is_target(value: object) -> bool:
     return isinstance(getattr(value, "spec", None), TargetSpec)
 
 
-def _checked_taps(taps: Sequence[int] | None, target: Target) -> tuple[int, ...] | None:
+def _checked_taps(taps: Sequence[int] | None, target: Target) -> Taps | None:
     if taps is None:
         return None
     layers = target.spec.layers
