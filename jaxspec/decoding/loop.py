@@ -165,8 +165,6 @@ def _emit(state: State, new: Array, logprobs: Array, length: Array) -> tuple[Sta
     step = jnp.arange(state.tokens.shape[1])[None] - state.lengths[:, None] - 1
 
     def appended(buffer: Array, values: Array) -> Array:
-        # A select, because XLA's kernel for so small a scatter lets its idle threads read past the
-        # end of `lengths`.
         inside = (step >= 0) & (step < count[:, None])
         return jnp.where(inside, pick(values, jnp.where(inside, step, 0)), buffer)
 
@@ -187,12 +185,14 @@ def _record(
     shown = tree.live & active[:, None]
     parents = jnp.where(shown, tree.parents, -1).at[:, 0].set(-1)
     info = RoundInfo(jnp.where(shown, tree.tokens, -1), parents, accepted, count)
-    if state.plan.trace:  # a finished sequence writes to the entry after its last
-        at = (jnp.arange(len(count)), state.rounds)
+    if state.plan.trace:
+        # Selects, because XLA's GPU scatter of such short rows reads one index past the last.
+        now = jnp.arange(state.plan.size("traced_rounds"))[None] == state.rounds[:, None]
+        now &= active[:, None]
         state = state.replace(
-            traced_tokens=state.traced_tokens.at[at].set(info.tokens),
-            traced_parents=state.traced_parents.at[at].set(info.parents),
-            traced_accepted=state.traced_accepted.at[at].set(accepted),
+            traced_tokens=jnp.where(now[..., None], info.tokens[:, None], state.traced_tokens),
+            traced_parents=jnp.where(now[..., None], info.parents[:, None], state.traced_parents),
+            traced_accepted=jnp.where(now, accepted[:, None], state.traced_accepted),
         )
     state = state.replace(
         rounds=state.rounds + active,
