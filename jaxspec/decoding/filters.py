@@ -26,7 +26,7 @@ def _cutoff(
 ) -> UInt[Array, "*rows 1"]:
     """The largest key from which upward the weights sum to `needed`, found a digit at a time."""
     on_cpu = devices.on_cpu()
-    bits = 1 if on_cpu else 4  # a CPU pays for each comparison, and a GPU for each pass
+    bits = 1 if on_cpu else 2  # a CPU pays for each comparison, and a GPU for each pass
     digits = range(1, 2**bits)
 
     def refine(index: Array, found: Array) -> Array:
@@ -44,6 +44,10 @@ def _cutoff(
         start = jnp.zeros(keys.shape[:-1], jnp.uint32)
         return lax.fori_loop(jnp.int32(0), jnp.int32(32 // bits), refine, start, unroll=not on_cpu)
 
+    if (
+        not on_cpu
+    ):  # a branch would make the GPU wait for the host, which costs more than the search
+        return jnp.where(enabled, search(), 0)[..., None]
     return lax.cond(enabled, search, lambda: jnp.zeros(keys.shape[:-1], jnp.uint32))[..., None]
 
 
