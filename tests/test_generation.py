@@ -56,7 +56,9 @@ def test_the_loop_is_one_while_with_no_callback():
     plan = make_plan(target, draft, batch=1, max_context=64)
     state = jax.eval_shape(lambda: jaxspec.prefill(plan, target, draft, *padded([prompt(5)])))
     (call,) = jax.make_jaxpr(lambda s: jaxspec.decode(plan, target, draft, s))(state).eqns
-    assert [eqn.primitive.name for eqn in call.params["jaxpr"].eqns] == ["while"]
+    *setup, loop = call.params["jaxpr"].eqns
+    assert loop.primitive.name == "while"
+    assert all(out.aval.size <= plan.batch for eqn in setup for out in eqn.outvars)  # only the budgets
     assert "callback" not in str(call)
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jaxspec.devices import array_bytes
+from jaxspec.devices import array_bytes, on_cpu
 from jaxspec.layers.cache import append, first_visible
 from jaxspec.layers.decoder import DecoderStack, Geometry
 from jaxspec.layers.tree import TreePass, commit_path
@@ -101,5 +101,9 @@ class Transformer(nnx.Module):
     def commit(
         self, cache: Arrays, records: Arrays, committed: Array, path: Array, count: Array
     ) -> Arrays:
-        del count  # the slots past it stay dead
+        # The whole path is written, and the slots past `count` stay dead.
+        if on_cpu():
+            # Adds zero. In plain decoding nothing else orders this write after the last layer's
+            # read, and XLA's CPU compiler would then copy the whole cache twice in each step.
+            committed = committed + jnp.minimum(count, 0)
         return {"kv": commit_path(cache["kv"], records["kv"], committed, path)}
