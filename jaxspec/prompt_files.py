@@ -61,7 +61,8 @@ def _parse(path: Path, text: str, place: str | None) -> Any:
 
 def _prompt(place: str, record: Any) -> Prompt:
     if isinstance(record, dict):
-        keys = [key for key in ("prompt", "turns", "messages") if record.get(key) is not None]
+        keys = [key for key in ("prompt", "turns", "messages") if key in record]
+        keys = [key for key in keys if record[key] is not None] or keys[:1]
         if len(keys) != 1:
             raise ValueError(f"{place}: the record has the keys {list(record)}. {_FORMS} Just one.")
         record = record[keys[0]]

@@ -58,7 +58,9 @@ def test_the_loop_is_one_while_with_no_callback():
     (call,) = jax.make_jaxpr(lambda s: jaxspec.decode(plan, target, draft, s))(state).eqns
     *setup, loop = call.params["jaxpr"].eqns
     assert loop.primitive.name == "while"
-    assert all(out.aval.size <= plan.batch for eqn in setup for out in eqn.outvars)  # only the budgets
+    assert all(
+        out.aval.size <= plan.batch for eqn in setup for out in eqn.outvars
+    )  # only the budgets
     assert "callback" not in str(call)
 
 

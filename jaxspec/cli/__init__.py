@@ -1,5 +1,6 @@
 """The `jaxspec` command: a thin layer over the library."""
 
+import io
 import json
 import os
 import sys
@@ -14,6 +15,8 @@ from jaxspec.cli.arguments import parser
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0, 1 if a check or a completion failed, or 2 for bad input."""
     arguments = parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a narrow locale must not lose the model's text
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say("warning", message)

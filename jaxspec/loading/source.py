@@ -75,9 +75,17 @@ class Source:
 
 def _download(hub_id: str, revision: str | None, names: list[str]) -> Path:
     from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils import tqdm
 
+    class Silent(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"disable": True})
+
+    bar = Silent if names is _SMALL_FILES else None  # they are checked on every load
     try:
-        return Path(snapshot_download(hub_id, revision=revision, allow_patterns=names))
+        return Path(
+            snapshot_download(hub_id, revision=revision, allow_patterns=names, tqdm_class=bar)
+        )
     except errors.GatedRepoError:
         problem = "is gated. Accept its terms on huggingface.co, then run `hf auth login`."
     except errors.RevisionNotFoundError:
