@@ -113,9 +113,9 @@ def _choose(
     steps = jnp.arange(1, tree.path.shape[-1])[None, None]
     drafted = jnp.where(steps <= tree.depth[..., None], pick(tree.tokens, tree.path[..., 1:]), -1)
     logits = guide.filter(guide.adjust(logits, tree.depth, path=drafted))
-    if _rejects(state) and proposal.logits is not None:
+    if _rejects(state) and proposal.logits is not None and proposal.parents is None:
         return rejection_choices(guide, logits, proposal.logits, tree, state.lengths + 1)
-    # For a draft that gives no distribution, this is the rejection rule with a one-hot q.
+    # For a draft that gives no chain's distribution, this is the rejection rule with a one-hot q.
     return guide.choose(logits, tree.depth)
 
 
@@ -139,7 +139,8 @@ def _round(
     choices = _choose(state, context, tree, logits, proposal)
     path, depth = accepted_path(tree, choices)
     new = pick(choices, path)
-    logprobs = log_probability(logits if plan.topk == 1 else pick(logits, path), new)
+    in_order = plan.topk == 1 and proposal.parents is None  # then node j is step j of the path
+    logprobs = log_probability(logits if in_order else pick(logits, path), new)
     after, count = _emit(state, new, logprobs, depth + 1)
 
     cache = target.commit(state.target, records, context.lengths, path, count)

@@ -60,6 +60,14 @@ def test_the_path_need_not_be_the_first_nodes(dtype):
     np.testing.assert_array_equal(*(s.target["kv"][..., :70, :] for s in (tree, run(None, None))))
 
 
+def test_branches_under_a_chains_plan_keep_the_log_probabilities():
+    """E6."""
+    target, ids = tiny_target(), prompt(9)
+    draft = ScriptedDraft(true_texts(target, [ids]), [0, 0], [2])
+    out = plain(target, ids, 9, draft=draft, tree=Tree(2))
+    assert (bits(out), out.accepted_length) == (bits(plain(target, ids, 9)), 2)
+
+
 def test_a_node_sees_its_ancestors_only():
     """C5."""
     target, plan = tiny_target(), tree_plan(Tree(3, 2, 15))
