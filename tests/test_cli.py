@@ -39,6 +39,7 @@ def test_generate(command, tiny, tmp_path):
     assert out[1]["rounds"][0]["tokens"][0] == reference.tokens[0]
 
 
+@pytest.mark.slow
 def test_sampling_flags(command, tiny):
     target = jaxspec.load_target(tiny[1], weights="random")
     arguments = ("generate", "w7", *tiny, "--ignore-stop", "--draft", "none", "--json")

@@ -19,7 +19,6 @@ from tests.support import (
     plain,
     prompt,
     similar_model,
-    slow,
     state_bits,
     tiny_target,
 )
@@ -91,14 +90,11 @@ def test_a_plain_model_grows_the_dynamic_tree():
     assert left_first_child
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "topk"),
-    [
-        ("eagle3", 8),
-        *(slow(kind, 8) for kind in ("model", "dspark", "dflash", "dflash2")),
-        slow("eagle3", 1),
-        slow("model", 2),
-    ],
+    [(kind, 8) for kind in ("eagle3", "model", "dspark", "dflash", "dflash2")]
+    + [("eagle3", 1), ("model", 2)],
 )
 def test_the_burst(kind, topk):
     """B1 and B2: seven prompts of 1,500 tokens, and then every row at the context limit.
