@@ -102,7 +102,8 @@ def test_the_burst(kind, topk):
     At this limit the headroom ends on the buffers' last slot. Index checks are on.
     """
     target = tiny_target(max_position_embeddings=2048, num_hidden_layers=1)
-    draft, limit = any_draft(kind, target), 1536 - 6
+    draft = any_draft(kind, target)
+    limit = 1536 - (draft.spec.block_size or 6)
 
     def runner(batch):
         plan = make_plan(target, draft, Tree(5, topk), batch=batch, max_context=limit, trace=True)
