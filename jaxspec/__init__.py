@@ -15,6 +15,7 @@ from jaxspec.loading.draft import load_draft
 from jaxspec.loading.target import load_target
 from jaxspec.plan import Plan, Tree, make_plan
 from jaxspec.sampling import Sampling
+from jaxspec.saving import save
 
 __all__ = [
     "CheckpointError",
@@ -30,5 +31,6 @@ __all__ = [
     "load_target",
     "make_plan",
     "prefill",
+    "save",
     "step",
 ]

@@ -3,34 +3,51 @@
 import codecs
 import json
 import os
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from jaxspec.errors import is_integer
-from jaxspec.prompts import Prompt
+from jaxspec.prompts import Placed, Prompt
 
+_BEFORE_ITEM = re.compile(r"\s*[\[,]\s*(?=[^\s\]])")
 _FORMS = 'Give a string, or an object with "prompt", "turns" or "messages".'
 
 
-def read_prompts(path: str | os.PathLike[str]) -> list[Prompt]:
+def read_prompts(path: str | os.PathLike[str]) -> list[Placed]:
     """The prompts of a file, whose ending (`.json`, `.jsonl`, or any other) gives its format.
 
     Of `turns`, the first is the prompt. A bad record raises a `ValueError` that names its line.
     """
-    path = Path(path)
+    path = Path(path).expanduser()
     text = _text(path)
-    lines = [(f"line {n}", line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
-    if path.suffix.lower() in (".jsonl", ".ndjson"):
-        records = [(place, _parse(path, line, place)) for place, line in lines]
+    lines = [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
+    if not lines:
+        records = []
+    elif path.suffix.lower() in (".jsonl", ".ndjson"):
+        records = [(f"line {n}", _parse(path, line, n)) for n, line in lines]
     elif path.suffix.lower() == ".json":
         parsed = _parse(path, text, None)
-        items = parsed if isinstance(parsed, list) else [parsed]
-        records = [(f"record {n}", item) for n, item in enumerate(items, 1)]
+        if isinstance(parsed, list):
+            places = (f"line {line}, record {n}" for n, line in enumerate(_item_lines(text), 1))
+            records = list(zip(places, parsed, strict=False))
+        else:
+            records = [(f"line {lines[0][0]}", parsed)]
     else:
-        records = [(place, line.strip()) for place, line in lines]
+        records = [(f"line {n}", line.strip()) for n, line in lines]
     if not records:
         raise ValueError(f"{path} holds no prompt. Write one on each line.")
-    return [_prompt(f"{path}, {place}", record) for place, record in records]
+    return [Placed(f"{path}, {place}", _prompt(f"{path}, {place}", r)) for place, r in records]
+
+
+def _item_lines(text: str) -> Iterator[int]:
+    """The line on which each item of a valid JSON list begins."""
+    decoder, line, counted, end = json.JSONDecoder(), 1, 0, 0
+    while separator := _BEFORE_ITEM.match(text, end):
+        line, counted = line + text.count("\n", counted, separator.end()), separator.end()
+        yield line
+        _, end = decoder.raw_decode(text, counted)
 
 
 def _text(path: Path) -> str:
@@ -49,12 +66,12 @@ def _text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _parse(path: Path, text: str, place: str | None) -> Any:
+def _parse(path: Path, text: str, line: int | None) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
         raise ValueError(
-            f"{path}, {place or f'line {error.lineno}'}: not valid JSON ({error.msg}). A .json file "
+            f"{path}, line {line or error.lineno}: not valid JSON ({error.msg}). A .json file "
             "holds one list of records, and a .jsonl file one record on each line."
         ) from None
 

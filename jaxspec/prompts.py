@@ -1,7 +1,7 @@
 """Prompts in the forms that users give them, as token ids."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,23 +12,35 @@ from jaxspec.protocols import Target
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
 
-def encode_prompts(
-    target: Target,
-    prompts: Sequence[Prompt],
-    chat_template: bool = True,
-    template_variables: Mapping[str, Any] | None = None,
-) -> list[list[int]]:
+class Placed(NamedTuple):
+    """A prompt, and what an error calls it."""
+
+    place: str
+    prompt: Prompt
+
+
+def placed(prompts: Sequence[Prompt | Placed]) -> list[Placed]:
+    """Those that come from no file are named by their index."""
     if isinstance(prompts, str | bytes | Mapping) or not hasattr(prompts, "__iter__"):
         raise PlanError(
             f"prompts={prompts!r:.80} is not usable. Pass a string or a list of prompts."
         )
+    return [p if isinstance(p, Placed) else Placed(f"Prompt {i}", p) for i, p in enumerate(prompts)]
+
+
+def encode_prompts(
+    target: Target,
+    prompts: Sequence[Prompt | Placed],
+    chat_template: bool = True,
+    template_variables: Mapping[str, Any] | None = None,
+) -> list[list[int]]:
     encoded = []
-    for index, prompt in enumerate(prompts):
+    for place, prompt in placed(prompts):
         try:
             ids = _encode(target, prompt, chat_template, template_variables or {})
         except ValueError as error:
-            raise PlanError(f"Prompt {index}: {error}") from None
-        check_prompt(index, ids, target.spec.vocab_size)
+            raise PlanError(f"{place}: {error}") from None
+        check_prompt(place, ids, target.spec.vocab_size)
         encoded.append([int(token) for token in ids])
     return encoded
 

@@ -1,6 +1,8 @@
 import pytest
 
 from jaxspec.prompt_files import read_prompts
+from jaxspec.prompts import encode_prompts
+from tests.support import tiny_target
 
 CHAT = [{"role": "user", "content": "Zoë"}]
 RECORDS = [
@@ -20,7 +22,7 @@ def test_files_as_people_save_them(tmp_path, encoding, newline):
         ("a.JSON", f"[{f',{newline}'.join(RECORDS)}]", ["café", "a\u2028b", CHAT, [1, 2]]),
     ):
         (tmp_path / name).write_bytes(text.encode(encoding))
-        assert read_prompts(tmp_path / name) == prompts
+        assert [record.prompt for record in read_prompts(tmp_path / name)] == prompts
 
 
 @pytest.mark.parametrize(
@@ -29,7 +31,9 @@ def test_files_as_people_save_them(tmp_path, encoding, newline):
         ("a.jsonl", b'"a"\n\n{"prompt": \n', "line 3: not valid JSON"),
         ("a.jsonl", b'"a"\n{"question": "b"}', r"line 2: the record has the keys \['question'\]"),
         ("a.jsonl", b'{"prompt": ""}', "line 1: .* is no prompt"),
-        ("a.json", b'["a", 5]', "record 2: 5 is no prompt"),
+        ("a.json", b'["a", 5]', "line 1, record 2: 5 is no prompt"),
+        ("a.json", b'\n[\n [1,\n 2],\n "],[\\n",\n\n {}\n]', "line 7, record 3: the record has"),
+        ("a.json", b" [ ] ", "holds no prompt"),
         ("a.txt", b"ok\ncaf\xe9", "line 2: this is not UTF-8"),
         ("a.txt", b"\n\n", "holds no prompt"),
         ("a.txt", None, "cannot be read"),
@@ -40,3 +44,9 @@ def test_a_bad_record_is_named(tmp_path, name, content, message):
         (tmp_path / name).write_bytes(content)
     with pytest.raises(ValueError, match=f"{name}.*{message}"):
         read_prompts(tmp_path / name)
+
+
+def test_a_record_that_the_target_cannot_read_is_named(tmp_path):
+    (tmp_path / "a.jsonl").write_text("[1]\n\n[1, 64]\n")
+    with pytest.raises(ValueError, match=r"a\.jsonl, line 3 holds the id 64"):
+        encode_prompts(tiny_target(), read_prompts(tmp_path / "a.jsonl"))

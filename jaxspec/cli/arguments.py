@@ -29,7 +29,7 @@ def _add_run(command: argparse.ArgumentParser, max_new_tokens: int) -> None:
     add("--prompts", metavar="FILE", action="append", default=[], help=".txt, .json or .jsonl")
     add("--no-chat-template", action="store_true", help="continue the text as it stands")
     add("--max-new-tokens", type=int, default=max_new_tokens, help="default: %(default)s")
-    add("--confidence-threshold", type=float, default=0.0, help="cut a DSpark's chains below this")
+    add("--confidence-threshold", type=float, help="cut a DSpark's chains below this")
     add("--random-weights", action="store_true", help="make the weights from the configs alone")
     note = "Decoding is greedy unless a temperature above 0, or a filter without one, is given."
     add = command.add_argument_group("sampling", note).add_argument

@@ -15,7 +15,7 @@ from jaxspec.errors import whole_number
 from jaxspec.loading.weights import WeightsMode
 from jaxspec.plan import MAX_BATCH, MAX_CONTEXT, context_limit
 from jaxspec.prompt_files import read_prompts
-from jaxspec.prompts import Prompt, encode_prompts
+from jaxspec.prompts import Placed, Prompt, encode_prompts
 from jaxspec.protocols import Draft, Target
 
 _SAMPLE_PROMPTS = (
@@ -50,7 +50,7 @@ def _sampling(args: Namespace) -> jaxspec.Sampling | None:
 
 def _load(args: Namespace, weights: WeightsMode) -> tuple[Target, Draft | None]:
     target = jaxspec.load_target(args.target, args.dtype, weights=weights)
-    threshold = getattr(args, "confidence_threshold", 0.0)
+    threshold = getattr(args, "confidence_threshold", None)
     if args.draft == "none":
         if threshold:
             raise ValueError("--confidence-threshold needs a DSpark draft. Pass one as --draft.")
@@ -63,12 +63,12 @@ def _random_prompts(target: Target, count: int, length: int) -> list[list[int]]:
     return np.random.default_rng(0).integers(target.spec.vocab_size, size=(count, length)).tolist()
 
 
-def _given_prompts(args: Namespace) -> list[Prompt]:
+def _given_prompts(args: Namespace) -> list[Prompt | Placed]:
     return [*args.prompt, *(prompt for path in args.prompts for prompt in read_prompts(path))]
 
 
 def _prepare(
-    args: Namespace, prompts: list[Prompt]
+    args: Namespace, prompts: list[Prompt | Placed]
 ) -> tuple[Target, list[list[int]], dict[str, Any]]:
     """The target, the prompts' ids (samples if there are none), and the shared keywords."""
     tree, sampling = _tree(args), _sampling(args)

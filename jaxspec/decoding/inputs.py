@@ -63,10 +63,10 @@ def budgets(plan: Plan, max_new_tokens: Any) -> Any:
     return array.clip(max=plan.max_context).astype(np.int32)
 
 
-def check_prompt(index: int, ids: list[int], vocab_size: int) -> None:
+def check_prompt(place: str, ids: list[int], vocab_size: int) -> None:
     if not ids:
-        raise PlanError(f"Prompt {index} is empty. Give it at least one token.")
-    _check_ids(f"Prompt {index}", ids, vocab_size)
+        raise PlanError(f"{place} is empty. Give it at least one token.")
+    _check_ids(place, ids, vocab_size)
 
 
 def _check_ids(owner: str, ids: list[Any], vocab_size: int) -> None:
@@ -94,7 +94,7 @@ def prompt_arrays(plan: Plan, tokens: Any, lengths: Any) -> tuple[Any, Any]:
     if isinstance(tokens, np.ndarray) and isinstance(lengths, np.ndarray):
         for index, (row, length) in enumerate(zip(tokens, lengths.tolist(), strict=True)):
             whole_number(f"lengths[{index}]", length, 0, time)
-            check_prompt(index, row[:length].tolist(), plan.target.vocab_size)
+            check_prompt(f"Prompt {index}", row[:length].tolist(), plan.target.vocab_size)
     pad = np.pad if isinstance(tokens, np.ndarray) else jnp.pad
     tokens = pad(tokens.astype(np.int32), ((0, 0), (0, plan.size("capacity") - time)))
     # A traced length beyond the given columns must not pass for a valid one after padding.

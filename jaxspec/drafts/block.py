@@ -22,6 +22,7 @@ from jaxspec.drafts.search import Children, Expand, Frontier, grow
 from jaxspec.layers.cache import append, first_visible, flat_rows
 from jaxspec.layers.decoder import DecoderStack, Geometry, flat_and_padded, unflattened
 from jaxspec.layers.weights import Weights, linear, param, value
+from jaxspec.origin import Origin
 from jaxspec.plan import Plan, largest_depth
 from jaxspec.protocols import Arrays, Committed, Context, DraftSpec, Proposal, Target
 from pallas_kernels.attention import TreeView
@@ -37,6 +38,7 @@ class BlockConfig:
     mask_token: int
     taps: tuple[int, ...]
     vocab_size: int
+    origin: Origin
     markov: MarkovKind | None = None
     markov_rank: int = 0
     confidence: Literal["hidden", "hidden+markov"] | None = None

@@ -18,7 +18,8 @@ from jaxspec.drafts.search import Children, Frontier, grow
 from jaxspec.layers.cache import append
 from jaxspec.layers.decoder import DecoderLayer, Geometry, flat_and_padded, unflattened
 from jaxspec.layers.tree import TreePass
-from jaxspec.layers.weights import Weights, linear, param, value
+from jaxspec.layers.weights import Weights, joined, linear, param, value
+from jaxspec.origin import Origin
 from jaxspec.plan import Plan, with_rows
 from jaxspec.protocols import (
     Arrays,
@@ -40,6 +41,7 @@ class Eagle3Config:
     taps: tuple[int, ...]
     vocab_size: int
     default_depth: int
+    origin: Origin
     norm_before_residual: bool = False
     norm_before_fc: bool = False
     norm_each_tap: bool = False
@@ -58,7 +60,7 @@ class Eagle3Draft(nnx.Module):
         self.fc = param(weights, "fc.weight", hidden, width)
         self.fc_norm = param(weights, "input_norm.weight", width) if c.norm_before_fc else None
         tap_norms = [(f"fc_norm.{tap}.weight", (hidden,)) for tap in range(len(c.taps))]
-        self.tap_norms = nnx.Param(weights.take(*tap_norms)) if c.norm_each_tap else None
+        self.tap_norms = joined(weights, *tap_norms) if c.norm_each_tap else None
         self.state_norm = param(weights, "layers.0.hidden_norm.weight", hidden)
         self.layer = DecoderLayer(geometry, weights, "layers.0.", inputs=2)
         self.norm = param(weights, "norm.weight", hidden)

@@ -8,7 +8,7 @@ from flax import nnx
 from jax import Array
 from jaxtyping import Float, Int
 
-from jaxspec.layers.weights import Weights, linear, param, value
+from jaxspec.layers.weights import Weights, linear, param, param_unless, value
 from jaxspec.protocols import Target
 from pallas_kernels import Kernels
 from pallas_kernels.ordered import ordered_sum, pinned, round_to
@@ -22,18 +22,12 @@ class Vocabulary(nnx.Module):
     def __init__(self, weights: Weights, target: Target, size: int) -> None:
         full, hidden = target.spec.vocab_size, target.spec.hidden_size
         self.size = size
-
-        def own(name: str, twin: Array) -> nnx.Param | None:
-            present = weights.has(name, usual=False)
-            table = weights.take_unless(name, (full, hidden), twin) if present else None
-            return None if table is None else nnx.Param(table)
-
-        self.own_embedding = own("embed_tokens.weight", target.embedding)
+        self.own_embedding = param_unless(weights, "embed_tokens.weight", target.embedding)
         reduced = size < full
         self.own_head = (
             param(weights, "lm_head.weight", size, hidden)
             if reduced
-            else own("lm_head.weight", target.head)
+            else param_unless(weights, "lm_head.weight", target.head)
         )
         self.token_map = nnx.Variable(weights.take_token_map(size, full)) if reduced else None
 

@@ -13,7 +13,7 @@ from jaxtyping import Float, Int
 import pallas_kernels
 from jaxspec.devices import cache_dtype
 from jaxspec.layers.rope import Rope
-from jaxspec.layers.weights import Weights, linear, param, value
+from jaxspec.layers.weights import Weights, joined, linear, param, value
 from jaxspec.protocols import Activations, BufferSpec
 from pallas_kernels import Kernels
 from pallas_kernels.heads import Rotation
@@ -68,13 +68,13 @@ class DecoderLayer(nnx.Module):
 
         def fused(suffix: str, *rest: int) -> nnx.Param:
             names = {f"{prefix}self_attn.{x}_proj.{suffix}": width for x, width in widths.items()}
-            return nnx.Param(weights.take(*((name, (n, *rest)) for name, n in names.items())))
+            return joined(weights, *((name, (n, *rest)) for name, n in names.items()))
 
         self.input_norm = param(weights, prefix + "input_layernorm.weight", g.hidden)
         self.qkv = fused("weight", inputs * g.hidden)
         self.qkv_bias = fused("bias") if g.qkv_bias else None
         norms = [(f"{prefix}self_attn.{x}_norm.weight", (g.head,)) for x in "qk"]
-        self.head_norms = nnx.Param(weights.take(*norms)) if g.head_norms else None
+        self.head_norms = joined(weights, *norms) if g.head_norms else None
         self.out = param(weights, prefix + "self_attn.o_proj.weight", g.hidden, widths["q"])
         self.out_bias = own("self_attn.o_proj.bias", g.hidden, present=g.out_bias)
         self.mlp_norm = param(weights, prefix + "post_attention_layernorm.weight", g.hidden)

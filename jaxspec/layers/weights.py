@@ -1,7 +1,9 @@
 """How a module asks for its weights, and products with them."""
 
-from typing import Protocol
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol, TypeVar
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
@@ -10,6 +12,7 @@ from pallas_kernels import Kernels
 from pallas_kernels.ordered import sum_parts
 
 Shape = tuple[int, ...]
+Model = TypeVar("Model")
 
 
 class Weights(Protocol):
@@ -35,8 +38,47 @@ class Weights(Protocol):
         ...
 
 
+def joined(weights: Weights, *parts: tuple[str, Shape]) -> nnx.Param:
+    """One parameter from several tensors. It keeps their names, so that it can be written again."""
+    return nnx.Param(weights.take(*parts), parts=parts)
+
+
 def param(weights: Weights, name: str, *shape: int) -> nnx.Param:
-    return nnx.Param(weights.take((name, shape)))
+    return joined(weights, (name, shape))
+
+
+def param_unless(weights: Weights, name: str, twin: Array) -> nnx.Param | None:
+    """An optional tensor, or None if it is absent or equals `twin`."""
+    if not weights.has(name, usual=False):
+        return None
+    array = weights.take_unless(name, twin.shape, twin)
+    return None if array is None else nnx.Param(array, parts=((name, twin.shape),))
+
+
+def _is_variable(node: object) -> bool:
+    return isinstance(node, nnx.Variable)
+
+
+def named_tensors(model: object) -> Iterator[tuple[str, Array]]:
+    """A model's parameters under their checkpoint names, with the joined ones taken apart."""
+    for node in jax.tree.leaves(model, is_leaf=_is_variable):
+        if isinstance(node, nnx.Param):
+            whole, start = node.get_value(), 0
+            for name, (rows, *_) in node.parts:
+                yield name, whole if len(node.parts) == 1 else whole[start : start + rows]
+                start += rows
+
+
+def with_tensors(model: Model, tensors: Mapping[str, Array]) -> Model:
+    """A copy of the model that holds these tensors. Parameters that are not named stay."""
+
+    def replaced(node: Any) -> Any:
+        if not isinstance(node, nnx.Param) or node.parts[0][0] not in tensors:
+            return node
+        whole = jnp.concatenate([tensors[name] for name, _ in node.parts])
+        return jax.tree.map(lambda _: whole, node)
+
+    return jax.tree.map(replaced, model, is_leaf=_is_variable)
 
 
 def value(weight: nnx.Variable | None) -> Array | None:

@@ -27,6 +27,7 @@ class Config:
     """One JSON object. A null value counts as absent."""
 
     def __init__(self, values: Mapping[str, Any], origin: str, prefix: str = "") -> None:
+        self.as_given = values
         self.values = {key: value for key, value in values.items() if value is not None}
         self.origin, self._prefix = origin, prefix
 

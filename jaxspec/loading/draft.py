@@ -11,6 +11,7 @@ from jaxspec.layers.weights import Weights
 from jaxspec.loading import draft_formats
 from jaxspec.loading.config import Config
 from jaxspec.loading.draft_formats import Format, Taps
+from jaxspec.loading.saved import read_manifest
 from jaxspec.loading.source import Source, SourceLike
 from jaxspec.loading.target import read_target
 from jaxspec.loading.weights import WeightsMode, build
@@ -23,7 +24,7 @@ def load_draft(
     *,
     revision: str | None = None,
     taps: Sequence[int] | None = None,
-    confidence_threshold: float = 0.0,
+    confidence_threshold: float | None = None,
     weights: WeightsMode = "checkpoint",
     seed: int = 1,
     progress: bool = True,
@@ -38,7 +39,7 @@ def load_draft(
         taps: The target's residual streams to read, in place of the config's: 0 is the embedding, and
             `t` the output of the first `t` layers.
         confidence_threshold: For a DSpark, cut each chain before its first token whose confidence
-            is below this. 0 keeps every token.
+            is below this. 0 keeps every token. Left out, 0, or what the draft was saved with.
         weights: As for `load_target`.
         seed: As for `load_target`.
         progress: As for `load_target`.
@@ -51,7 +52,8 @@ def load_draft(
     """
     if not _is_target(target):
         raise CheckpointError(f"target={target!r:.80} is no model. Pass what load_target returned.")
-    if not isinstance(confidence_threshold, int | float) or not 0 <= confidence_threshold < 1:
+    threshold = 0.0 if confidence_threshold is None else confidence_threshold
+    if not isinstance(threshold, int | float) or not 0 <= threshold < 1:
         raise CheckpointError(
             f"confidence_threshold={confidence_threshold!r} is out of bounds. Pass a number that is "
             "at least 0 and below 1."
@@ -64,14 +66,22 @@ def load_draft(
     files = form = None
     if source != "ngram" and not _is_target(source):
         files = Source(source, revision)  # type: ignore[arg-type]
-        config = draft_formats.flatten(files.config)
-        form = draft_formats.detect(config)
-    if confidence_threshold and (form is None or form.kind == "eagle3"):
+        manifest = read_manifest(files)
+        if manifest and manifest.kind == "ngram":
+            source, files = "ngram", None
+        else:
+            form = draft_formats.detect(files.config)
+        if manifest and confidence_threshold is None:
+            threshold = manifest.confidence_threshold
+    if threshold and (form is None or form.kind == "eagle3"):
         raise CheckpointError(
             "Only a DSpark has a confidence head. Leave out confidence_threshold."
         )
     if files is not None and form is not None:
-        make = _maker(config, form, target, _checked_taps(taps, target), confidence_threshold)
+        config = files.config
+        if taps is not None:
+            config = draft_formats.with_taps(config, form, checked_taps(taps, target))
+        make = draft_maker(config, form, target, threshold)
         rename = draft_formats.tensor_name
         return build(make, files, target.spec.dtype, weights, seed, progress, rename)
     if taps is not None:
@@ -85,13 +95,14 @@ def load_draft(
     return ModelDraft(model, target)
 
 
-def _maker(
-    config: Config, form: Format, target: Target, taps: Taps | None, threshold: float
-) -> Callable[[Weights], Draft]:
+def draft_maker(
+    config: Config, form: Format, target: Target, threshold: float = 0.0
+) -> Callable[[Weights], BlockDraft | Eagle3Draft]:
+    """From a supply of weights to the draft that a config describes."""
     if form.kind == "eagle3":
-        eagle = draft_formats.read_eagle3(config, form, target.spec, taps)
+        eagle = draft_formats.read_eagle3(config, form, target.spec)
         return lambda weights: Eagle3Draft(eagle, weights, target)
-    block = draft_formats.read_block(config, form, target.spec, taps, threshold)
+    block = draft_formats.read_block(config, form, target.spec, threshold)
     return lambda weights: BlockDraft(block, weights, target)
 
 
@@ -99,9 +110,7 @@ def _is_target(value: object) -> bool:
     return isinstance(getattr(value, "spec", None), TargetSpec)
 
 
-def _checked_taps(taps: Sequence[int] | None, target: Target) -> Taps | None:
-    if taps is None:
-        return None
+def checked_taps(taps: Sequence[int], target: Target) -> Taps:
     layers = target.spec.layers
     if (
         not isinstance(taps, Sequence)

@@ -1,8 +1,10 @@
 """The published formats of trained drafts: telling them apart, and reading their configs."""
 
+import copy
 import json
 import re
-from typing import Literal, NamedTuple
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
 
 from jaxspec.drafts.block import BlockConfig
 from jaxspec.drafts.dflash2 import DFlash2Config
@@ -10,12 +12,14 @@ from jaxspec.drafts.eagle3 import Eagle3Config
 from jaxspec.layers.decoder import Geometry
 from jaxspec.loading.config import REQUIRED, Config
 from jaxspec.loading.geometry import read_geometry, read_windows
+from jaxspec.origin import Origin
 from jaxspec.plan import MAX_DEPTH
 from jaxspec.protocols import TargetSpec
 
 Taps = tuple[int, ...]
 
 _EAGLE_DEPTH = 5  # where the config names none
+_EAGLE_TAPS = "eagle_aux_hidden_state_layer_ids"
 _OTHER_TARGET = "Use a draft made for this target."
 _SECTIONS = ("dspark_config", "dflash_config")
 _UNSUPPORTED_FLAGS = ("use_swa", "attention_sink", "attention_sinks", "attention_sink_bias")
@@ -59,7 +63,8 @@ def flatten(config: Config) -> Config:
 
 
 def detect(config: Config) -> Format | None:
-    """The format of a flattened config, or None for a plain model."""
+    """The format of a config, or None for a plain model."""
+    config = flatten(config)
     names = config.strings("architectures")
     if "speculators_model_type" in config:
         kind = config.choice("speculators_model_type", ("dflash", "dspark", "dflash2", "eagle3"))
@@ -76,6 +81,14 @@ def detect(config: Config) -> Format | None:
             "is not supported. A draft is a DSpark, a DFlash, a DFlash2, an EAGLE-3 or a plain model.",
         )
     return None
+
+
+def stores_copies(values: Mapping[str, Any], form: Format) -> tuple[str, ...]:
+    """The tables that files of a format hold even where they equal the target's."""
+    specforge = any(name in values for name in _SECTIONS)
+    if form.writer == "deepspec" and not specforge:
+        return ("embed_tokens.weight", "lm_head.weight")
+    return ("lm_head.weight",) if form.writer in ("speculators", "flat") else ()
 
 
 def _layer_config(config: Config, form: Format) -> Config:
@@ -137,9 +150,24 @@ def _dflash2(config: Config, hidden: int, vocab_size: int) -> DFlash2Config:
     )
 
 
-def read_block(
-    config: Config, form: Format, target: TargetSpec, taps: Taps | None, threshold: float
-) -> BlockConfig:
+def with_taps(stored: Config, form: Format, taps: Taps) -> Config:
+    """A config as stored, with these taps written wherever its format keeps them."""
+    values, ids = copy.deepcopy(dict(stored.as_given)), [tap - 1 for tap in taps]
+    if form.writer == "speculators" and form.kind != "eagle3":
+        values["aux_hidden_state_layer_ids"] = list(taps)
+    elif form.writer != "deepspec" and form.kind == "eagle3":
+        values[_EAGLE_TAPS] = list(taps)
+        if form.writer == "flat" or "eagle_config" in stored:  # engines read one or the other
+            values["eagle_config"] = stored.section("eagle_config").values | {_EAGLE_TAPS: ids}
+    else:
+        sections = [values[name] for name in _SECTIONS if name in stored]
+        for owner in sections + [values] * (not sections or "target_layer_ids" in values):
+            owner["target_layer_ids"] = ids
+    return Config(values, stored.origin)
+
+
+def read_block(stored: Config, form: Format, target: TargetSpec, threshold: float) -> BlockConfig:
+    config = flatten(stored)
     speculators, layers = form.writer == "speculators", _layer_config(config, form)
     vocab_size = config.integer("draft_vocab_size", target.vocab_size, most=target.vocab_size)
     geometry = _geometry(config, layers, target, head_norms=True)
@@ -165,8 +193,9 @@ def read_block(
         block_size=config.integer("block_size", least=1 if next_token else 2, most=MAX_DEPTH + 1),
         layout="next-token" if next_token else "in-place",
         mask_token=config.integer("mask_token_id", least=0, most=target.vocab_size - 1),
-        taps=taps or _taps(config, key, offset, target),
+        taps=_taps(config, key, offset, target),
         vocab_size=vocab_size,
+        origin=Origin(stored.as_given),
         markov=markov if rank else None,
         markov_rank=rank,
         confidence=("hidden+markov" if joint else "hidden") if confident else None,
@@ -176,7 +205,7 @@ def read_block(
 
 
 def _eagle_taps(config: Config, form: Format, target: TargetSpec) -> Taps:
-    key, nested = "eagle_aux_hidden_state_layer_ids", config.section("eagle_config")
+    key, nested = _EAGLE_TAPS, config.section("eagle_config")
     if form.writer == "deepspec":
         return _taps(config, "target_layer_ids", 1, target)
     stated = {_taps(c, key, offset, target) for c, offset in ((config, 0), (nested, 1)) if key in c}
@@ -194,9 +223,8 @@ def _eagle_depth(config: Config) -> int:
     return config.integer("ttt_length", _EAGLE_DEPTH)
 
 
-def read_eagle3(
-    config: Config, form: Format, target: TargetSpec, taps: Taps | None
-) -> Eagle3Config:
+def read_eagle3(stored: Config, form: Format, target: TargetSpec) -> Eagle3Config:
+    config = flatten(stored)
     speculators, layers = form.writer == "speculators", _layer_config(config, form)
     layers.choice("num_hidden_layers", (1,))
     if config.flag("parallel_drafting"):
@@ -208,9 +236,10 @@ def read_eagle3(
         )
     return Eagle3Config(
         geometry=_geometry(config, layers, target, layers.values.get("model_type") == "qwen3"),
-        taps=taps or _eagle_taps(config, form, target),
+        taps=_eagle_taps(config, form, target),
         vocab_size=config.integer("draft_vocab_size", target.vocab_size, most=target.vocab_size),
         default_depth=_eagle_depth(config),
+        origin=Origin(stored.as_given),
         # Engines disagree on the default for a speculators file, so it must say.
         norm_before_residual=config.flag(
             "norm_before_residual", REQUIRED if speculators else False

@@ -7,20 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from jaxspec.errors import CheckpointError
-from jaxspec.loading.config import Config
+from jaxspec.loading.config import Config, read_text
 
 SourceLike = str | os.PathLike[str] | Mapping[str, Any]
 
 INDEX = "model.safetensors.index.json"
-_SMALL_FILES = [
-    "config.json",
+MANIFEST = "jaxspec.json"
+COMPANIONS = (
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
-    INDEX,
-]
+)
+_SMALL_FILES = ["config.json", *COMPANIONS, INDEX, MANIFEST]
 
 
 class Source:
@@ -61,6 +61,10 @@ class Source:
         path = self.file(name)
         return Config.read(path) if path else Config({}, name)
 
+    def companions(self) -> dict[str, str]:
+        """The text of the files beside the config that make a target what it is."""
+        return {name: read_text(path) for name in COMPANIONS if (path := self.file(name))}
+
     def fetch(self, names: list[str]) -> Path:
         """The folder, once those of the named files that exist are in it."""
         if self.folder is None:
@@ -68,7 +72,7 @@ class Source:
                 f"{self.name} is a config alone, with no weights. Pass the checkpoint's folder, "
                 "or weights='random' (--random-weights on the command line)."
             )
-        if self._hub_id and not all((self.folder / name).exists() for name in names):
+        if self._hub_id and not all((self.folder / name).is_file() for name in names):
             _download(self._hub_id, self.folder.name, names)  # the folder is named for its commit
         return self.folder
 

@@ -9,6 +9,7 @@ from jaxspec.loading.geometry import read_geometry, read_max_context, read_windo
 from jaxspec.loading.source import Source, SourceLike
 from jaxspec.loading.tokenizer import load_tokenizer
 from jaxspec.loading.weights import WeightsMode, build
+from jaxspec.origin import Origin
 from jaxspec.protocols import Target
 from jaxspec.targets.transformer import Transformer, TransformerConfig
 
@@ -27,7 +28,8 @@ def load_target(
     """Load a Llama, Qwen2 or Qwen3 model onto the default device, with its tokenizer if it has one.
 
     Args:
-        source: A hub id or a folder. Without the checkpoint's weights, also a config's path or dict.
+        source: A hub id, or a folder as published or from `save`. Without the checkpoint's weights,
+            also a config's path or dict.
         dtype: `"bfloat16"` or `"float32"`. Left out, bfloat16 if the config says so, else float32.
         revision: A branch, tag or commit on the hub.
         weights: `"random"` makes weights on the device from `seed`, for benchmarks. `"abstract"`
@@ -106,4 +108,5 @@ def _read_config(source: Source) -> TransformerConfig:
         max_context=read_max_context(config),
         tied=config.flag("tie_word_embeddings"),
         stop_ids=tuple(sorted(set(stop_ids))),
+        origin=Origin(config.as_given, source.companions()),
     )

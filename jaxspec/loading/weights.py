@@ -15,12 +15,13 @@ from jaxspec.display import format_bytes
 from jaxspec.errors import CheckpointError, whole_number
 from jaxspec.layers.weights import Shape, Weights
 from jaxspec.loading.pickles import PickledTensor, read_pickle
+from jaxspec.loading.saved import SavedTensor, read_manifest, saved_tensors
 from jaxspec.loading.source import INDEX, Source
 from jaxspec.loading.tensors import Tensor, read_header, read_shards
 
 WeightsMode = Literal["checkpoint", "random", "abstract"]
 Model = TypeVar("Model")
-Tensors = Mapping[str, Tensor | PickledTensor]
+Tensors = Mapping[str, Tensor | PickledTensor | SavedTensor]
 
 _FLOATS = ("BF16", "F16", "F32", "F64")
 _PROBLEMS_SHOWN = 4
@@ -156,6 +157,8 @@ class _FileWeights:
 
 def list_tensors(source: Source) -> Tensors:
     """Every tensor of a checkpoint. Safetensors files are preferred to a pickle."""
+    if manifest := read_manifest(source):
+        return saved_tensors(source, manifest)
     if source.file(INDEX) and not source.file("model.safetensors"):
         return read_shards(source)
     for name, read in (("model.safetensors", read_header), ("pytorch_model.bin", read_pickle)):

@@ -13,7 +13,8 @@ from jaxspec.devices import array_bytes, on_cpu
 from jaxspec.layers.cache import append, first_visible
 from jaxspec.layers.decoder import DecoderStack, Geometry
 from jaxspec.layers.tree import TreePass, commit_path
-from jaxspec.layers.weights import Weights, param
+from jaxspec.layers.weights import Weights, param, param_unless
+from jaxspec.origin import Origin
 from jaxspec.protocols import Activations, Arrays, Chunk, Nodes, TargetSpec
 from pallas_kernels import Kernels
 from pallas_kernels.attention import PromptView
@@ -29,6 +30,7 @@ class TransformerConfig:
     max_context: int
     tied: bool
     stop_ids: tuple[int, ...]
+    origin: Origin
 
 
 class Transformer(nnx.Module):
@@ -40,15 +42,14 @@ class Transformer(nnx.Module):
         geometry, dtype = config.geometry, weights.dtype
         table = (config.vocab_size, geometry.hidden)
         self.tokenizer = tokenizer
-        self.stop_ids = config.stop_ids
+        self.origin, self.stop_ids = config.origin, config.stop_ids
         self.embed_tokens = param(weights, "model.embed_tokens.weight", *table)
         self.stack = DecoderStack(geometry, weights, "model.")
-        head = None
-        if not config.tied:
-            head = weights.take(("lm_head.weight", table))
-        elif weights.has("lm_head.weight", usual=False):
-            head = weights.take_unless("lm_head.weight", table, self.embedding)
-        self.lm_head = None if head is None else nnx.Param(head)
+        self.lm_head = (
+            param_unless(weights, "lm_head.weight", self.embedding)
+            if config.tied
+            else param(weights, "lm_head.weight", *table)
+        )
         self.spec = TargetSpec(
             vocab_size=config.vocab_size,
             hidden_size=geometry.hidden,

@@ -153,8 +153,9 @@ YARN = {"factor": 4.0, "original_max_position_embeddings": 256}
 )
 def test_spellings_load_alike(one, other):
     """H4."""
-    a, b = (jax.tree.flatten(load_target(TINY | c, weights="abstract")) for c in (one, other))
-    assert a == b
+    a, b = (load_target(TINY | c, weights="abstract") for c in (one, other))
+    b.origin = a.origin  # the config's text, kept for `save`
+    assert jax.tree.flatten(a) == jax.tree.flatten(b)
 
 
 def test_the_rotary_base_is_read():

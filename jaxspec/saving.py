@@ -1,0 +1,154 @@
+"""Writing models: `save` to Orbax, and a draft in the format in which its kind is published."""
+
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxspec.drafts.block import BlockDraft
+from jaxspec.drafts.eagle3 import Eagle3Draft
+from jaxspec.drafts.model import ModelDraft
+from jaxspec.drafts.ngram import NgramDraft
+from jaxspec.errors import CheckpointError
+from jaxspec.layers.weights import named_tensors, value
+from jaxspec.loading import draft_formats
+from jaxspec.loading.config import Config
+from jaxspec.loading.saved import SHARD, Kind, Manifest
+from jaxspec.loading.source import COMPANIONS, MANIFEST
+from jaxspec.origin import Origin
+from jaxspec.protocols import Draft, Target
+from jaxspec.storage import folder_path, save_arrays, write_bytes, write_json, write_text
+
+SHARD_BYTES = 2**30
+EXPORTED = ("model.safetensors", "config.json")
+
+Tensors = Iterable[tuple[str, Any]]
+
+
+def save(model: Target | Draft, folder: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
+    """Write a target or a draft as an Orbax checkpoint, which `load_target` or `load_draft` opens.
+
+    The folder holds the weights as they are in memory, the config, the tokenizer, and a draft's taps
+    and confidence threshold. It appears only when it is whole.
+
+    Args:
+        model: From `load_target`, `load_draft` or `train_draft`.
+        folder: A new or empty folder.
+        overwrite: Whether a checkpoint that `save` wrote there is replaced. Other files never are.
+
+    Returns:
+        The folder's absolute path.
+
+    Example:
+        >>> target = load_target(save(target, "my-target"))
+    """
+    kind, files, tensors = _contents(model)
+    path = folder_path(folder)
+    _check_free(path, overwrite)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f"{path.name}.partial-", dir=path.parent) as scratch:
+        new, old = Path(scratch, "new"), Path(scratch, "old")
+        new.mkdir()
+        shards = {}
+        for index, arrays in enumerate(_shards(tensors)):
+            shard = f"weights-{index:05}"
+            save_arrays(new / shard, arrays)
+            shards[shard] = {n: jax.ShapeDtypeStruct(x.shape, x.dtype) for n, x in arrays.items()}
+        for name, text in files.items():
+            write_text(new / name, text)
+        threshold = model.config.confidence_threshold if isinstance(model, BlockDraft) else 0.0
+        write_json(new / MANIFEST, Manifest(kind, shards, threshold).as_json())
+        _check_free(path, overwrite)  # again, since writing may have taken minutes
+        _move_in(new, path, old)
+    return path
+
+
+def _contents(model: Any) -> tuple[Kind, dict[str, str], Tensors]:
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(model)):
+        raise CheckpointError("Abstract weights cannot be saved. Load without weights='abstract'.")
+    if isinstance(model, NgramDraft):
+        return "ngram", {"config.json": "{}\n"}, ()
+    if isinstance(model, BlockDraft | Eagle3Draft):
+        return "draft", model.config.origin.files(model.fc.dtype.name), _draft_tensors(model)
+    model = model.model if isinstance(model, ModelDraft) else model
+    if isinstance(getattr(model, "origin", None), Origin):
+        return "model", model.origin.files(model.spec.dtype), named_tensors(model)
+    raise CheckpointError(
+        f"A {type(model).__name__} cannot be saved. Pass what load_target, load_draft or "
+        "train_draft returned, and then the folder."
+    )
+
+
+def _draft_tensors(draft: BlockDraft | Eagle3Draft) -> Iterator[tuple[str, Any]]:
+    yield from named_tensors(draft)
+    if (ids := value(draft.vocabulary.token_map)) is not None:
+        yield "d2t", np.asarray(ids, np.int64) - np.arange(len(ids), dtype=np.int64)
+
+
+def _shards(tensors: Tensors) -> Iterator[dict[str, Any]]:
+    shard: dict[str, Any] = {}
+    for name, array in tensors:
+        if shard and sum(x.nbytes for x in shard.values()) + array.nbytes > SHARD_BYTES:
+            yield shard
+            shard = {}
+        shard[name] = array
+    if shard:
+        yield shard
+
+
+def _check_free(path: Path, overwrite: bool) -> None:
+    names = sorted(entry.name for entry in path.iterdir()) if path.exists() else []
+    ours = (MANIFEST, "config.json", *COMPANIONS)
+    others = [
+        n for n in names if MANIFEST not in names or not (n in ours or re.fullmatch(SHARD, n))
+    ]
+    if others:
+        raise CheckpointError(
+            f"{path} holds {others[0]}, which jaxspec.save did not write. Pass a new or empty folder."
+        )
+    if names and not overwrite:
+        raise CheckpointError(
+            f"{path} holds a checkpoint. Pass another folder, or overwrite=True to replace it."
+        )
+
+
+def _move_in(new: Path, path: Path, old: Path) -> None:
+    """Put a folder in the place of another, which comes back if that fails."""
+    if path.exists() and path.samefile(Path.cwd()):
+        raise CheckpointError(f"{path} is the working folder. Pass a folder inside it.")
+    try:
+        if path.exists():
+            path.rename(old)
+        new.rename(path)
+    finally:
+        if old.exists() and not path.exists():
+            shutil.move(old, path)
+
+
+def export_draft(draft: BlockDraft | Eagle3Draft, target: Target, folder: Path) -> None:
+    """Write `EXPORTED` in the format of the draft's config, with every tensor that it requires."""
+    import safetensors.numpy
+
+    origin, full = draft.config.origin, target.spec.vocab_size
+    form = draft_formats.detect(Config(origin.config, "config.json"))
+    assert form is not None
+    tensors = dict(_draft_tensors(draft))
+    copies = draft_formats.stores_copies(origin.config, form)
+    for name, table in (("embed_tokens.weight", target.embedding), ("lm_head.weight", target.head)):
+        if name in copies:
+            tensors.setdefault(name, table)
+    if form.writer == "flat":
+        tensors.setdefault("d2t", np.zeros(full, np.int64))
+        tensors = {re.sub(r"^layers\.0\.", "midlayer.", name): x for name, x in tensors.items()}
+    if (offsets := tensors.get("d2t")) is not None:
+        tensors["t2d"] = np.isin(np.arange(full), np.arange(len(offsets)) + offsets)
+    weights, config = EXPORTED
+    arrays = {name: np.ascontiguousarray(x) for name, x in tensors.items()}
+    write_bytes(folder / weights, safetensors.numpy.save(arrays, metadata={"format": "pt"}))
+    write_text(folder / config, origin.files(target.spec.dtype)[config])
