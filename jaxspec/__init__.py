@@ -16,12 +16,15 @@ from jaxspec.loading.target import load_target
 from jaxspec.plan import Plan, Tree, make_plan
 from jaxspec.sampling import Sampling
 from jaxspec.saving import save
+from jaxspec.training.recipe import Recipe
+from jaxspec.training.train import train_draft
 
 __all__ = [
     "CheckpointError",
     "Completion",
     "Plan",
     "PlanError",
+    "Recipe",
     "Sampling",
     "State",
     "Tree",
@@ -33,4 +36,5 @@ __all__ = [
     "prefill",
     "save",
     "step",
+    "train_draft",
 ]

@@ -53,3 +53,16 @@ def programs(
     misses, started = _compile.cache_info().misses, time.perf_counter()
     compiled = _compile(plan, structure, shapes)
     return compiled, (time.perf_counter() - started) * (_compile.cache_info().misses > misses)
+
+
+def with_models(function: Callable[..., Any], models: Any, donate: tuple[int, ...] = ()) -> Any:
+    """`function(models, ...)` under `jax.jit`, for many short calls.
+
+    The models are flattened once, because that takes milliseconds. `donate` counts the other arguments.
+    """
+    leaves, structure = jax.tree.flatten(models)
+
+    def call(leaves: list[Any], *arguments: Any) -> Any:
+        return function(jax.tree.unflatten(structure, leaves), *arguments)
+
+    return functools.partial(jax.jit(call, donate_argnums=[i + 1 for i in donate]), leaves)

@@ -18,10 +18,18 @@ def _plain(value: Any) -> Any:
 class Origin:
     """A config and the text of the small files beside it. Immutable, and quick to compare."""
 
-    def __init__(self, config: Mapping[str, Any], files: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        config: Mapping[str, Any],
+        files: Mapping[str, str] | None = None,
+        hub_id: str | None = None,
+    ) -> None:
+        self.hub_id = hub_id
         self._config = json.dumps(dict(config), default=_plain)
         self._files = dict(files or {})
-        self._digest = hashlib.sha256(json.dumps([self._config, self._files]).encode()).digest()
+        self._digest = hashlib.sha256(
+            json.dumps([self._config, self._files, hub_id]).encode()
+        ).digest()
 
     @property
     def config(self) -> dict[str, Any]:

@@ -123,6 +123,12 @@ class Target(Protocol):
     @property
     def head(self) -> Float[Array, "vocab hidden"]: ...
 
+    def read(
+        self, kernels: Kernels, tokens: Int[Array, "batch time"], taps: tuple[int, ...] = ()
+    ) -> Activations:
+        """Run whole texts at once with no cache, for training. A row's bits may depend on the batch."""
+        ...
+
     def prefill(
         self, kernels: Kernels, cache: Arrays, chunk: Chunk, taps: tuple[int, ...] = ()
     ) -> tuple[Activations, Arrays]:

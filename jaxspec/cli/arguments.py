@@ -1,20 +1,30 @@
 """The command's arguments."""
 
 import argparse
+import dataclasses
 from collections.abc import Callable
 
 from jaxspec import devices
 from jaxspec.cli import commands
+from jaxspec.training.recipe import Recipe
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_FILTERS = (
+    ("top-k", int, "keep this many of the likeliest tokens (a tree's width is --topk)"),
+    ("top-p", float, "keep the likeliest tokens that hold this share of the probability"),
+    ("min-p", float, "keep the tokens at least this many times as likely as the likeliest"),
+)
 
 
-def _add_models(command: argparse.ArgumentParser, draft: str) -> None:
+def _add_models(command: argparse.ArgumentParser, draft: str, choices: str) -> None:
     add = command.add_argument_group("models").add_argument
     add("--target", default=DEFAULT_TARGET, help="a hub id or folder (default: %(default)s)")
-    add("--draft", default=draft, help="a hub id or folder, ngram or none (default: %(default)s)")
+    add("--draft", default=draft, help=f"{choices} (default: %(default)s)")
     add("--dtype", choices=("bfloat16", "float32"), help="default: the checkpoint's")
     add("--backend", choices=devices.BACKENDS, default="auto", help="default: %(default)s")
+
+
+def _add_tree(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group(
         "tree", "With none of these, one that suits the device."
     ).add_argument
@@ -35,9 +45,7 @@ def _add_run(command: argparse.ArgumentParser, max_new_tokens: int) -> None:
     add = command.add_argument_group("sampling", note).add_argument
     for name, kind, meaning in (
         ("temperature", float, "0 is greedy"),
-        ("top-k", int, "keep this many of the likeliest tokens (the tree's width is --topk)"),
-        ("top-p", float, "keep the likeliest tokens that hold this share of the probability"),
-        ("min-p", float, "keep the tokens at least this many times as likely as the likeliest"),
+        *_FILTERS,
         ("repetition-penalty", float, "scale the logits of tokens in the prompt or the output"),
         ("presence-penalty", float, "subtract this for a token that is in the output"),
         ("frequency-penalty", float, "subtract this for each time that it is"),
@@ -52,6 +60,35 @@ def _add_run(command: argparse.ArgumentParser, max_new_tokens: int) -> None:
     add("--seed", type=int, default=0, help="default: %(default)s")
 
 
+def _add_training(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("folder", help="for the draft and its training state; the same command resumes a run")
+    add("--prompts", metavar="FILE", action="append", help="default: the target invents them")
+    add("--no-chat-template", action="store_true", help="continue the text as it stands")
+    add("--template-variables", metavar="JSON", help="such as '{\"enable_thinking\": false}'")
+    add("--minutes", type=float, help="the time for the whole run (default: 10, without --steps)")
+    add("--steps", type=int, help="the optimiser's steps (default: up to ten epochs)")
+    add("--conversations", type=int, help="how many the target writes to train on")
+    add("--seed", type=int, default=0, help="default: %(default)s")
+    add("--overwrite", action="store_true", help="discard an earlier run in the folder")
+    add("--save-seconds", type=float, default=120, help="between checkpoints (default: 120)")
+    add = command.add_argument_group("the answers").add_argument
+    add("--temperature", type=float, default=0.7, help="default: %(default)s")
+    for name, kind, meaning in _FILTERS:
+        add(f"--{name}", type=kind, help=meaning)
+    note = "A shape that is left out is the published one for the kind of draft."
+    add = command.add_argument_group("recipe", note).add_argument
+    for field in dataclasses.fields(Recipe):
+        default = "" if field.default is None else f" (default: {field.default})"
+        add(
+            f"--{field.name.replace('_', '-')}",
+            type=float if field.name == "learning_rate" else int,
+            nargs="+" if field.name == "taps" else None,
+            default=field.default,
+            help=field.metadata["help"] + default,
+        )
+
+
 def parser() -> argparse.ArgumentParser:
     root = argparse.ArgumentParser(
         prog="jaxspec",
@@ -59,37 +96,43 @@ def parser() -> argparse.ArgumentParser:
     )
     subcommands = root.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(run: Callable[..., commands.Report], draft: str) -> argparse.ArgumentParser:
+    def command(run: Callable[..., commands.Report]) -> argparse.ArgumentParser:
         sub = subcommands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
         sub.set_defaults(command=run)
         sub.add_argument("--json", action="store_true", help="print the result as JSON")
-        _add_models(sub, draft)
+        if run is commands.train:
+            _add_models(sub, "dspark", "dspark, dflash, eagle3, or a hub id or folder to fine-tune")
+        else:
+            _add_models(sub, "ngram", "a hub id or folder, ngram or none")
+            _add_tree(sub)
         return sub
 
-    generate = command(commands.generate, "ngram")
+    generate = command(commands.generate)
     _add_run(generate, 256)
     generate.add_argument(
         "--stop", metavar="TEXT", action="append", default=[], help="end at this text"
     )
     generate.add_argument("--trace", action="store_true", help="with --json, list every round")
 
-    plan = command(commands.plan, "ngram")
+    plan = command(commands.plan)
     plan.add_argument("--batch", type=int, default=1, help="default: %(default)s")
     plan.add_argument(
         "--max-context", type=int, help="default: 2048, or the models' limit if lower"
     )
     plan.add_argument("--memory-gb", type=float, help="refuse a plan that needs more than this")
 
-    check = command(commands.check, "ngram")
+    check = command(commands.check)
     _add_run(check, 128)
     check.add_argument("--batch", type=int, default=4, help="of the drafted runs (default: 4)")
 
     for sub in (generate, check):
         sub.add_argument("--ignore-stop", action="store_true", help="go on past stop tokens")
 
-    bench = command(commands.bench, "ngram")
+    bench = command(commands.bench)
     _add_run(bench, 128)
     bench.add_argument("--batch", type=int, help="default: the number of prompts, or 1")
     bench.add_argument("--context", type=int, help="use random prompts of this many tokens")
     bench.add_argument("--repeats", type=int, default=3, help="timed runs (default: %(default)s)")
+
+    _add_training(command(commands.train))
     return root

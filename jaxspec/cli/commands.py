@@ -2,8 +2,10 @@
 
 import dataclasses
 import itertools
+import json
 import math
 from argparse import Namespace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +14,13 @@ import jaxspec
 from jaxspec import benchmark, verification
 from jaxspec.display import format_bytes, format_table
 from jaxspec.errors import whole_number
+from jaxspec.loading.source import TRAINING_RECORD
 from jaxspec.loading.weights import WeightsMode
 from jaxspec.plan import MAX_BATCH, MAX_CONTEXT, context_limit
 from jaxspec.prompt_files import read_prompts
 from jaxspec.prompts import Placed, Prompt, encode_prompts
 from jaxspec.protocols import Draft, Target
+from jaxspec.training.fresh import KINDS
 
 _SAMPLE_PROMPTS = (
     "Write a Python function that merges two sorted lists, and explain how it works.",
@@ -40,7 +44,7 @@ def _tree(args: Namespace) -> jaxspec.Tree | None:
 
 def _sampling(args: Namespace) -> jaxspec.Sampling | None:
     names = [field.name for field in dataclasses.fields(jaxspec.Sampling)]
-    given = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+    given = {name: x for name, x in vars(args).items() if name in names and x is not None}
     if not given:
         return None
     # Penalties and a minimum length make sense for greedy decoding. A filter or a rule does not.
@@ -214,3 +218,43 @@ def bench(args: Namespace) -> Report:
             f"It breaks even at an accepted length of {result.break_even_accepted_length:.2f}."
         )
     return Report(result.as_dict() | {"random_weights": args.random_weights}, "\n\n".join(lines))
+
+
+def _template_variables(text: str | None) -> dict[str, Any]:
+    try:
+        variables = json.loads(text or "{}")
+    except json.JSONDecodeError:
+        variables = None
+    if not isinstance(variables, dict):
+        raise ValueError(f"--template-variables {text} is no JSON object. Pass one, in quotes.")
+    return variables
+
+
+def train(args: Namespace) -> Report:
+    """Train a draft on text that the target writes."""
+    recipe = jaxspec.Recipe(
+        **{f.name: vars(args)[f.name] for f in dataclasses.fields(jaxspec.Recipe)}
+    )
+    names = ("minutes", "steps", "conversations", "seed", "overwrite", "save_seconds", "backend")
+    options: dict[str, Any] = {name: vars(args)[name] for name in names} | {
+        "prompts": args.prompts and [p for path in args.prompts for p in read_prompts(path)],
+        "sampling": _sampling(args),
+        "chat_template": not args.no_chat_template,
+        "template_variables": _template_variables(args.template_variables),
+    }
+    if args.draft.isalnum() and args.draft not in KINDS and not Path(args.draft).exists():
+        raise ValueError(
+            f"--draft {args.draft} cannot be trained. Pass one of {KINDS}, or a hub id or folder."
+        )
+    target = jaxspec.load_target(args.target, args.dtype)
+    start = args.draft if args.draft in KINDS else jaxspec.load_draft(args.draft, target)
+    draft = jaxspec.train_draft(target, args.folder, draft=start, recipe=recipe, **options)
+    record = json.loads(Path(args.folder, TRAINING_RECORD).expanduser().read_bytes())
+    first, last = record["history"][0], record["history"][-1]
+    text = (
+        f"The {draft.spec.name} draft in {args.folder} took {last['step']:,} steps on "
+        f"{record['answer_tokens']:,} tokens, in {record['seconds'] / 60:.1f} minutes. Its accepted "
+        f"length on held-out prompts went from {first['accepted_length']:.2f} to "
+        f"{last['accepted_length']:.2f}.\nUse it with: --draft {args.folder}"
+    )
+    return Report(record, text)

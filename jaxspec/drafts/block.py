@@ -13,18 +13,19 @@ from typing import Literal
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jaxspec.devices import array_bytes
 from jaxspec.drafts.dflash2 import Convolution, DFlash2Config, Selector
 from jaxspec.drafts.heads import ConfidenceHead, MarkovHead, MarkovKind, Vocabulary
 from jaxspec.drafts.search import Children, Expand, Frontier, grow
 from jaxspec.layers.cache import append, first_visible, flat_rows
-from jaxspec.layers.decoder import DecoderStack, Geometry, flat_and_padded, unflattened
+from jaxspec.layers.decoder import Attend, DecoderStack, Geometry, flat_and_padded, unflattened
 from jaxspec.layers.weights import Weights, linear, param, value
 from jaxspec.origin import Origin
 from jaxspec.plan import Plan, largest_depth
 from jaxspec.protocols import Arrays, Committed, Context, DraftSpec, Proposal, Target
+from pallas_kernels import Kernels
 from pallas_kernels.attention import TreeView
 
 
@@ -89,49 +90,68 @@ class BlockDraft(nnx.Module):
             kernel_obstacle=c.geometry.kernel_obstacle(weights.dtype),
         )
 
-    def commit(self, plan: Plan, target: Target, state: Arrays, rows: Committed) -> Arrays:
-        kernels, geometry = plan.kernels, self.config.geometry
-        rotation = geometry.rope.rotation(flat_and_padded(kernels, rows.positions, 2))
-        parts = kernels.matmul(flat_and_padded(kernels, rows.features, 2), self.fc[...])
+    def context_entries(
+        self, kernels: Kernels, features: Array, positions: Int[Array, "entries rows"]
+    ) -> Float[Array, "layers 2 kv_heads entries rows head"]:
+        """Every layer's keys and values for positions that the target has run."""
+        geometry = self.config.geometry
+        rotation = geometry.rope.rotation(flat_and_padded(kernels, positions, 2))
+        parts = kernels.matmul(flat_and_padded(kernels, features, 2), self.fc[...])
         _, x = kernels.add_norm(
             jnp.zeros_like(parts[0]), parts, self.context_norm[...], geometry.eps
         )
         fresh = jnp.stack([layer.project(kernels, x, rotation)[1] for layer in self.stack.layers])
-        entries = unflattened(fresh, rows.tokens.shape)
+        return unflattened(fresh, positions.shape)
+
+    def commit(self, plan: Plan, target: Target, state: Arrays, rows: Committed) -> Arrays:
+        entries = self.context_entries(plan.kernels, rows.features, rows.positions)
         return {"kv": append(state["kv"], entries, rows.sequences, rows.start)}
+
+    def run_blocks(
+        self,
+        kernels: Kernels,
+        target: Target,
+        anchors: Int[Array, " blocks"],
+        positions: Int[Array, "blocks draft_rows"],
+        attend: Attend,
+    ) -> Float[Array, "blocks draft_rows hidden"]:
+        """Run a block for each anchor. `attend` supplies the context, within `visible`."""
+        config, row = self.config, jnp.arange(positions.shape[1])[None]
+        tokens = jnp.where(row == 0, anchors[:, None], config.mask_token)
+
+        def around(index: int, sublayer: Callable[[Array], Array], x: Array) -> Array:
+            if self.selector is None:
+                return sublayer(x)
+            return self.convolutions[index].around(kernels, sublayer, x, tokens.shape)
+
+        embedded = self.vocabulary.embed(target, tokens).astype(jnp.float32)
+        embedded *= config.dflash2.embedding_scale if config.dflash2 else 1
+        return self.stack(kernels, embedded, positions, attend, around=around).hidden
 
     def hidden(
         self, plan: Plan, target: Target, state: Arrays, context: Context
     ) -> Float[Array, "batch draft_rows hidden"]:
         """Run the block. All its rows run at any depth, because rows attend to later ones."""
-        config, size = self.config, plan.size("draft_rows")
+        size = plan.size("draft_rows")
         row = jnp.arange(size)[None]
-        tokens = jnp.where(row == 0, context.anchors[:, None], config.mask_token)
         positions = context.lengths[:, None] + row
         path = flat_rows(jnp.broadcast_to(row, (plan.batch, size, size)), size)
 
         def attend(layer: int, queries: Array, fresh: Array) -> Array:
-            view = TreeView(context.lengths, *self._visible(layer, positions), path)
+            view = TreeView(context.lengths, *self.visible(layer, positions), path)
             return plan.kernels.tree_attention(
                 queries, fresh, state["kv"], jnp.int32(layer), view, rows=fresh.shape[2]
             )
 
-        def around(index: int, sublayer: Callable[[Array], Array], x: Array) -> Array:
-            if self.selector is None:
-                return sublayer(x)
-            return self.convolutions[index].around(plan.kernels, sublayer, x, tokens.shape)
-
-        embedded = self.vocabulary.embed(target, tokens).astype(jnp.float32)
-        embedded *= config.dflash2.embedding_scale if config.dflash2 else 1
-        hidden = self.stack(plan.kernels, embedded, positions, attend, around=around).hidden
+        hidden = self.run_blocks(plan.kernels, target, context.anchors, positions, attend)
         plan.check("round.draft_hidden", hidden)
         return hidden
 
-    def proposing_rows(self, plan: Plan, hidden: Array) -> Float[Array, "batch depth hidden"]:
+    def proposing_rows(self, depth: int, hidden: Array) -> Float[Array, "batch depth hidden"]:
         first = 1 if self.config.layout == "in-place" else 0
-        return hidden[:, first : first + plan.depth]
+        return hidden[:, first : first + depth]
 
-    def _visible(self, layer: int, positions: Array) -> tuple[Array, Array]:
+    def visible(self, layer: int, positions: Array) -> tuple[Array, Array]:
         """The first and last position that each row of the block sees."""
         window = self.config.geometry.windows[layer]
         first, end = first_visible(positions, window), positions[:, -1:]
@@ -164,27 +184,25 @@ class BlockDraft(nnx.Module):
             bias, memory = markov(kernels, hidden, frontier.tokens, frontier.memory)
             return Children(base + bias, ids, memory), scratch
 
-        if markov is not None and markov.kind == "rnn":
-            return expand, jnp.zeros((plan.batch, markov.rank), jnp.float32)
-        return expand, None
+        return expand, None if markov is None else markov.first_memory(plan.batch)
 
     def confidence_logits(
-        self, rows: Array, anchors: Array, tokens: Array
+        self, rows: Array, previous: Int[Array, "batch depth"]
     ) -> Float[Array, "batch depth"]:
         """Each token's confidence depends on the tokens before it, never on itself."""
         assert self.confidence is not None
         if self.markov is not None and self.config.confidence == "hidden+markov":
-            previous = jnp.concatenate([anchors[:, None], tokens[:, :-1]], axis=1)
             rows = jnp.concatenate([rows, self.markov.table[...][previous]], axis=-1)
         return self.confidence(rows)
 
     def propose(
         self, plan: Plan, target: Target, state: Arrays, context: Context
     ) -> tuple[Proposal, Arrays]:
-        rows = self.proposing_rows(plan, self.hidden(plan, target, state, context))
+        rows = self.proposing_rows(plan.depth, self.hidden(plan, target, state, context))
         proposal = grow(plan, context, *self.expander(plan, target, rows)).proposal
         if threshold := self.config.confidence_threshold:
             cut = math.log(threshold / (1 - threshold))
-            confident = self.confidence_logits(rows, context.anchors, proposal.tokens) >= cut
+            previous = jnp.concatenate([context.anchors[:, None], proposal.tokens[:, :-1]], axis=1)
+            confident = self.confidence_logits(rows, previous) >= cut
             proposal = proposal._replace(tokens=jnp.where(confident, proposal.tokens, -1))
         return proposal, state

@@ -31,6 +31,7 @@ from jaxspec.protocols import (
     Proposal,
     Target,
 )
+from pallas_kernels import Kernels
 from pallas_kernels.norm import rms_norm
 from pallas_kernels.ordered import round_to
 
@@ -82,7 +83,8 @@ class Eagle3Draft(nnx.Module):
             kernel_obstacle=geometry.kernel_obstacle(dtype),
         )
 
-    def _fuse(self, plan: Plan, features: Array) -> Array:
+    def fuse(self, kernels: Kernels, features: Array) -> Array:
+        """The state that a committed position hands to the row after it."""
         x, geometry = features.astype(jnp.float32), self.config.geometry
         if self.fc_norm is not None:
             x = rms_norm(x, self.fc_norm[...], geometry.eps)
@@ -92,13 +94,13 @@ class Eagle3Draft(nnx.Module):
             )
             normed = [rms_norm(*pair, geometry.eps) for pair in zip(taps, scales, strict=True)]
             x = jnp.concatenate(normed, axis=-1)
-        return linear(plan.kernels, round_to(x, features.dtype), self.fc[...])
+        return linear(kernels, round_to(x, features.dtype), self.fc[...])
 
-    def _project(
-        self, plan: Plan, target: Target, tokens: Array, states: Array, positions: Array
+    def project(
+        self, kernels: Kernels, target: Target, tokens: Array, states: Array, positions: Array
     ) -> tuple[Array, Array, Array]:
         """The rows' residual, queries, and keys and values."""
-        kernels, geometry = plan.kernels, self.config.geometry
+        geometry = self.config.geometry
         embedded = self.vocabulary.embed(target, tokens).astype(jnp.float32)
         embedded, states, positions = (
             flat_and_padded(kernels, x, 2) for x in (embedded, states, positions)
@@ -109,11 +111,23 @@ class Eagle3Draft(nnx.Module):
         residual = state.astype(jnp.float32) if self.config.norm_before_residual else states
         return residual, *self.layer.project(kernels, x, geometry.rope.rotation(positions))
 
+    def finish(
+        self, kernels: Kernels, target: Target, residual: Array, attended: Array
+    ) -> tuple[Array, Array]:
+        """From attention's output to the rows' logits, and the states for their children."""
+        eps, parts = self.config.geometry.eps, self.layer.attention_output(kernels, attended)
+        residual, x = kernels.add_norm(residual, parts, self.layer.mlp_norm[...], eps)
+        residual, x = kernels.add_norm(residual, self.layer.mlp(kernels, x), self.norm[...], eps)
+        logits = linear(kernels, x, self.vocabulary.head(target))
+        return logits, x.astype(jnp.float32) if self.config.norm_output else residual
+
     def commit(self, plan: Plan, target: Target, state: Arrays, rows: Committed) -> Arrays:
         """A committed row's keys and values depend on its inputs alone, so no attention runs."""
-        fused = self._fuse(plan, rows.features)
+        fused = self.fuse(plan.kernels, rows.features)
         states = jnp.concatenate([state["last"][rows.sequences, None], fused], axis=1)
-        _, _, fresh = self._project(plan, target, rows.tokens, states[:, :-1], rows.positions)
+        _, _, fresh = self.project(
+            plan.kernels, target, rows.tokens, states[:, :-1], rows.positions
+        )
         entries = unflattened(fresh[None], rows.tokens.shape)
         return state | {
             "kv": append(state["kv"], entries, rows.sequences, rows.start),
@@ -134,16 +148,10 @@ class Eagle3Draft(nnx.Module):
         nodes = Nodes(frontier.tokens, lengths, jnp.full(shape, frontier.level), frontier.trail)
         earlier = (records, frontier.level * plan.size("draft_rows"))
         tree = TreePass(kernels, geometry, cache, nodes, earlier, oldest=1)
-        residual, queries, fresh = self._project(
-            plan, target, nodes.tokens, frontier.memory, tree.positions
+        residual, queries, fresh = self.project(
+            kernels, target, nodes.tokens, frontier.memory, tree.positions
         )
-        parts = self.layer.attention_output(kernels, tree(0, queries, fresh))
-        residual, x = kernels.add_norm(residual, parts, self.layer.mlp_norm[...], geometry.eps)
-        residual, x = kernels.add_norm(
-            residual, self.layer.mlp(kernels, x), self.norm[...], geometry.eps
-        )
-        logits = linear(kernels, x, self.vocabulary.head(target))
-        memory = x.astype(jnp.float32) if self.config.norm_output else residual
+        logits, memory = self.finish(kernels, target, residual, tree(0, queries, fresh))
         ids = value(self.vocabulary.token_map)
         return Children(unflattened(logits, shape), ids, unflattened(memory, shape)), tree.records()
 

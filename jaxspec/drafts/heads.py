@@ -80,6 +80,24 @@ class MarkovHead(nnx.Module):
                 code = jnp.tanh(out)
         return linear(kernels, round_to(code, hidden.dtype), self.out[...]), memory
 
+    def first_memory(self, batch: int) -> Float[Array, "batch rank"] | None:
+        return jnp.zeros((batch, self.rank), jnp.float32) if self.kind == "rnn" else None
+
+    def along(
+        self,
+        kernels: Kernels,
+        hidden: Float[Array, "batch depth hidden"],
+        previous: Int[Array, "batch depth"],
+    ) -> Float[Array, "batch depth size"]:
+        """The biases along chains whose tokens are known."""
+        memory, biases = self.first_memory(len(hidden)), []
+        if memory is None:
+            return self(kernels, hidden, previous, None)[0]
+        for level in range(previous.shape[1]):
+            bias, memory = self(kernels, hidden[:, level], previous[:, level], memory)
+            biases.append(bias)
+        return jnp.stack(biases, axis=1)
+
 
 class ConfidenceHead(nnx.Module):
     """The logit of the chance that a proposal is accepted, given that those before it were."""

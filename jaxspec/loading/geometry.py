@@ -17,14 +17,18 @@ def _rope_settings(config: Config) -> tuple[Config, str]:
     return settings, settings.choice(key, ("default", "llama3", "yarn"), "default")
 
 
+def read_theta(config: Config) -> float:
+    levels = (_rope_settings(config)[0], config.section("rope_parameters"), config)
+    return next((c.number("rope_theta") for c in levels if "rope_theta" in c), 1e4)
+
+
 def read_rope(config: Config, width: int) -> Rope:
     settings, kind = _rope_settings(config)
     for layer_type in LAYER_TYPES:
         if layer_type in settings:
             settings.refuse(layer_type, "is not supported. All layers must share one RoPE.")
-    levels = (settings, config.section("rope_parameters"), config)
-    theta = next((c.number("rope_theta") for c in levels if "rope_theta" in c), 1e4)
-    for level in levels:
+    theta = read_theta(config)
+    for level in (settings, config.section("rope_parameters"), config):
         level.choice("partial_rotary_factor", (1,), 1)
     if kind == "default":
         return plain_rope(width, theta)

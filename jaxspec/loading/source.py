@@ -13,6 +13,7 @@ SourceLike = str | os.PathLike[str] | Mapping[str, Any]
 
 INDEX = "model.safetensors.index.json"
 MANIFEST = "jaxspec.json"
+TRAINING_RECORD = "training.json"
 COMPANIONS = (
     "generation_config.json",
     "tokenizer.json",
@@ -28,7 +29,7 @@ class Source:
 
     def __init__(self, source: SourceLike, revision: str | None = None) -> None:
         self.folder: Path | None = None
-        self._hub_id: str | None = None
+        self.hub_id: str | None = None
         if isinstance(source, Mapping):
             self.name, self.config = "the given config", Config(source, "config")
             return
@@ -41,11 +42,16 @@ class Source:
                     f"{source} does not exist. Pass a checkpoint folder, or a hub id such as "
                     "HuggingFaceTB/SmolLM2-135M-Instruct."
                 )
-            self._hub_id, path = source, _download(source, revision, _SMALL_FILES)
+            self.hub_id, path = source, _download(source, revision, _SMALL_FILES)
         elif revision is not None:
             raise CheckpointError(f"revision={revision!r} needs a hub id, but {path} is local.")
         if path.is_dir():
             self.folder, path = path, path / "config.json"
+            if not path.exists() and self.file(TRAINING_RECORD):
+                raise CheckpointError(
+                    f"The training run in {self.folder} has not finished. Repeat the call that "
+                    "started it, and it resumes."
+                )
             if not path.exists():
                 raise CheckpointError(f"{path} is missing. Pass the folder that holds config.json.")
         elif path.suffix != ".json":
@@ -72,8 +78,8 @@ class Source:
                 f"{self.name} is a config alone, with no weights. Pass the checkpoint's folder, "
                 "or weights='random' (--random-weights on the command line)."
             )
-        if self._hub_id and not all((self.folder / name).is_file() for name in names):
-            _download(self._hub_id, self.folder.name, names)  # the folder is named for its commit
+        if self.hub_id and not all((self.folder / name).is_file() for name in names):
+            _download(self.hub_id, self.folder.name, names)  # the folder is named for its commit
         return self.folder
 
 

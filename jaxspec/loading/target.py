@@ -108,5 +108,5 @@ def _read_config(source: Source) -> TransformerConfig:
         max_context=read_max_context(config),
         tied=config.flag("tie_word_embeddings"),
         stop_ids=tuple(sorted(set(stop_ids))),
-        origin=Origin(config.as_given, source.companions()),
+        origin=Origin(config.as_given, source.companions(), source.hub_id),
     )

@@ -59,17 +59,19 @@ class Tokenizer:
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
         """The ids of a conversation that awaits the model's turn."""
+        return self.encode(self.render_chat(messages, **variables), add_special_tokens=False)
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
         if self.template is None:
             raise ValueError("This model has no chat template. Pass text or token ids.")
         defaults = {"add_generation_prompt": True, "tools": None, **self._special}
         try:
-            text = _compile(self.template).render(defaults | variables, messages=list(messages))
+            return _compile(self.template).render(defaults | variables, messages=list(messages))
         except Exception as error:  # a template can fail in any way that Python can
             raise ValueError(
                 f"The chat template failed on these messages: {error}. Change the messages, or "
                 "pass text with chat_template=False."
             ) from None
-        return self.encode(text, add_special_tokens=False)
 
 
 def _reject(message: str) -> NoReturn:

@@ -11,7 +11,8 @@ from jax import Array
 
 from jaxspec.devices import array_bytes, on_cpu
 from jaxspec.layers.cache import append, first_visible
-from jaxspec.layers.decoder import DecoderStack, Geometry
+from jaxspec.layers.decoder import DecoderStack, Geometry, unflattened
+from jaxspec.layers.dense import Keys, dense_attention, within
 from jaxspec.layers.tree import TreePass, commit_path
 from jaxspec.layers.weights import Weights, param, param_unless
 from jaxspec.origin import Origin
@@ -69,6 +70,16 @@ class Transformer(nnx.Module):
     @property
     def head(self) -> Array:
         return self.embedding if self.lm_head is None else self.lm_head.get_value()
+
+    def read(self, kernels: Kernels, tokens: Array, taps: tuple[int, ...] = ()) -> Activations:
+        positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
+
+        def attend(layer: int, queries: Array, fresh: Array) -> Array:
+            first = first_visible(positions, self.stack.geometry.windows[layer])
+            sees = within(first[..., None], positions[..., None], positions[0])
+            return dense_attention(queries, Keys(unflattened(fresh, tokens.shape), sees))
+
+        return self.stack(kernels, self.embedding[tokens], positions, attend, taps)
 
     def prefill(
         self, kernels: Kernels, cache: Arrays, chunk: Chunk, taps: tuple[int, ...] = ()

@@ -33,7 +33,7 @@ def observe(plan, target, draft, state, tokens):
     """What a block draft computes on its way to `tokens`."""
     context = context_of(state)
     hidden = draft.hidden(plan, target, state.draft, context)
-    rows = draft.proposing_rows(plan, hidden)
+    rows = draft.proposing_rows(plan.depth, hidden)
     expand, memory = draft.expander(plan, target, rows)
     levels = walk(context, expand, memory, None, tokens)
     seen = {
@@ -42,7 +42,8 @@ def observe(plan, target, draft, state, tokens):
         "logits": jnp.stack([children.logits[0, 0] for children in levels]),
     }
     if draft.confidence is not None:
-        seen["confidence_logits"] = draft.confidence_logits(rows, context.anchors, tokens)[0]
+        previous = jnp.concatenate([context.anchors[:, None], tokens[:, :-1]], axis=1)
+        seen["confidence_logits"] = draft.confidence_logits(rows, previous)[0]
     if draft.selector is not None:
         ids, scores = jnp.stack([children.ids[0] for children in levels]), seen["logits"]
         full = jnp.full((7, 96), -jnp.inf).at[jnp.arange(7)[:, None], ids].set(scores)

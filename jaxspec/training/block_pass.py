@@ -1,0 +1,112 @@
+"""Training DFlash and DSpark: many blocks of one conversation in a single pass."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+from jaxspec.drafts.block import BlockDraft
+from jaxspec.layers.decoder import unflattened
+from jaxspec.layers.dense import Keys, dense_attention, within
+from jaxspec.layers.weights import linear
+from jaxspec.protocols import Target
+from jaxspec.training.objective import Batch, at, best_tokens, columns, teacher_logits
+from pallas_kernels import Kernels
+from pallas_kernels.ordered import pad_axis
+
+DSPARK_TERMS = {"cross_entropy": 0.1, "distance": 0.9, "confidence": 1.0}
+DFLASH_TERMS = {"cross_entropy": 1.0, "confidence": 1.0}
+_DECAY = {8: 4, 10: 5, 16: 7}
+"""The published decay of the proposals' weights, by block size."""
+
+
+class Blocks(NamedTuple):
+    anchors: Int[Array, "batch blocks"]
+    weights: Float[Array, "batch blocks depth"]
+
+
+class BlockPass:
+    """An `Objective`. Each block sees the context before its anchor and itself, as in decoding."""
+
+    def __init__(self, kernels: Kernels, draft: BlockDraft, blocks: int) -> None:
+        self._kernels, self._blocks, self._depth = kernels, blocks, draft.spec.default_depth
+        self._decay = np.interp(draft.config.block_size, list(_DECAY), list(_DECAY.values()))
+        self.rows = blocks * self._depth
+
+    def _ahead(self, anchors: Array) -> Int[Array, "batch blocks depth"]:
+        """The position of the token before each proposal."""
+        return anchors[..., None] + jnp.arange(self._depth)[None, None]
+
+    def weigh(self, answer: Array, anchors: Array) -> Blocks:
+        """Later proposals count less, and none counts once the answer has ended."""
+        ahead = self._ahead(anchors)
+        counted = jnp.cumprod(at(answer, ahead) & at(answer, ahead + 1), axis=-1)
+        weights = counted * np.exp(-np.arange(self._depth) / self._decay)[None, None]
+        return Blocks(anchors, weights / (weights.sum() + 1e-6))
+
+    def draw(self, key: Array, answer: Array) -> Blocks:
+        """Anchors without replacement. A short answer is made up with anchors of no weight."""
+        usable = answer & jnp.pad(answer[:, 1:], ((0, 0), (0, 1)))
+        order = jnp.argsort(jax.random.uniform(key, answer.shape) + 2 * ~usable, axis=-1)
+        return self.weigh(answer, order[:, : self._blocks])
+
+    def outputs(
+        self, draft: BlockDraft, target: Target, batch: Batch, anchors: Array
+    ) -> tuple[Float[Array, "batch blocks depth draft_vocab"], Array | None]:
+        """Each proposal's logits and confidence logit, given the true tokens before it."""
+        kernels, size = self._kernels, draft.config.block_size
+        time = jnp.arange(batch.tokens.shape[1])
+        everywhere = jnp.broadcast_to(time, batch.tokens.shape)
+        context = draft.context_entries(kernels, batch.features, everywhere)
+        positions = anchors.reshape(-1, 1) + jnp.arange(size)[None]
+        shape = (*anchors.shape, size)
+
+        def attend(layer: int, queries: Array, fresh: Array) -> Array:
+            first, last = (x.reshape(shape) for x in draft.visible(layer, positions))
+            before = Keys(context[layer], within(first, anchors[..., None] - 1, time))
+            own = within(first, last, positions.reshape(*anchors.shape, 1, size))
+            return dense_attention(queries, before, Keys(unflattened(fresh, shape), own))
+
+        truth = at(batch.tokens, self._ahead(anchors)).reshape(-1, self._depth)
+        hidden = draft.run_blocks(kernels, target, truth[:, 0], positions, attend)
+        rows = draft.proposing_rows(self._depth, hidden)
+        logits = linear(kernels, rows, draft.vocabulary.head(target))
+        if draft.markov is not None:
+            logits += draft.markov.along(kernels, rows, truth)
+        logits = logits.reshape(*anchors.shape, self._depth, -1)
+        if draft.confidence is None:
+            return logits, None
+        return logits, draft.confidence_logits(rows, truth).reshape(logits.shape[:-1])
+
+    def losses(
+        self, draft: BlockDraft, target: Target, batch: Batch, drawn: Blocks
+    ) -> dict[str, Array]:
+        logits, confidence = self.outputs(draft, target, batch, drawn.anchors)
+        ahead, log_q = self._ahead(drawn.anchors), jax.nn.log_softmax(logits)
+        labels = columns(target, draft.vocabulary, at(batch.tokens, ahead + 1))
+        # A mask and not a gather, whose gradient would be one more array the size of the logits.
+        is_label = lax.broadcasted_iota(jnp.int32, logits.shape, 3) == labels[..., None]
+        teacher = teacher_logits(self._kernels, target, draft.vocabulary, batch.hidden)
+        distance = jnp.abs(jnp.exp(log_q) - at(jax.nn.softmax(teacher), ahead)).sum(-1)
+        values = {"cross_entropy": -jnp.where(is_label, log_q, 0).sum(-1), "distance": distance}
+        if confidence is not None:
+            overlap = lax.stop_gradient(1 - distance / 2)
+            values["confidence"] = jax.nn.softplus(confidence) - overlap * confidence
+        shares = DFLASH_TERMS if draft.markov is None else DSPARK_TERMS
+        terms = {name: (x * drawn.weights).sum() for name, x in values.items() if name in shares}
+        return terms | {"loss": jnp.stack([shares[name] * x for name, x in terms.items()]).sum()}
+
+    def guesses(self, draft: BlockDraft, target: Target, batch: Batch) -> Array:
+        count, time = batch.tokens.shape
+
+        def guess(anchors: Array) -> Array:
+            anchors = jnp.broadcast_to(anchors, (count, self._blocks))
+            return best_tokens(draft.vocabulary, self.outputs(draft, target, batch, anchors)[0])
+
+        found = lax.map(
+            guess, pad_axis(jnp.arange(time), 0, self._blocks).reshape(-1, self._blocks)
+        )
+        return found.swapaxes(0, 1).reshape(count, -1, self._depth)[:, :time]

@@ -1,0 +1,79 @@
+"""Training EAGLE-3: the chain from every position at once, a step at a time."""
+
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+
+from jaxspec.drafts.eagle3 import Eagle3Draft
+from jaxspec.layers.cache import first_visible
+from jaxspec.layers.decoder import unflattened
+from jaxspec.layers.dense import Keys, dense_attention, within
+from jaxspec.layers.weights import linear, value
+from jaxspec.protocols import Target
+from jaxspec.training.objective import Batch, best_tokens, columns
+from pallas_kernels import Kernels
+
+STEP_DECAY = 0.8
+
+
+def _later(x: Array, steps: int) -> Array:
+    """At each position, the entry that many positions on, or zero."""
+    widths = [(0, 0), (0, steps)] + [(0, 0)] * (x.ndim - 2)
+    return jnp.pad(x, widths)[:, steps:]
+
+
+class EaglePass:
+    """An `Objective`. Column `p` of step `s` is the row at position `p + s` of the chain from anchor `p`."""
+
+    def __init__(self, kernels: Kernels, steps: int, length: int) -> None:
+        self._kernels, self._steps = kernels, steps
+        self.rows = steps * length
+
+    def draw(self, key: Array, answer: Array) -> Float[Array, "batch time steps"]:
+        counted = jnp.stack([_later(answer, step + 1) for step in range(self._steps)], axis=-1)
+        counted = counted.at[:, 0].set(False)  # position 0 has no row
+        return counted * (STEP_DECAY ** np.arange(self._steps) / answer.size)[None, None]
+
+    def logits(
+        self, draft: Eagle3Draft, target: Target, batch: Batch
+    ) -> Iterator[Float[Array, "batch time draft_vocab"]]:
+        """Each step's logits, given the true tokens before it."""
+        kernels, shape = self._kernels, batch.tokens.shape
+        anchors = jnp.broadcast_to(jnp.arange(shape[1]), shape)
+        states = jnp.pad(draft.fuse(kernels, batch.features), ((0, 0), (1, 0), (0, 0)))[:, :-1]
+        entries = []
+        for step in range(self._steps):
+            tokens, positions = _later(batch.tokens, step), anchors + step
+            residual, queries, fresh = draft.project(kernels, target, tokens, states, positions)
+            entries.append(unflattened(fresh, shape))
+            first = first_visible(positions, draft.config.geometry.windows[0], oldest=1)[..., None]
+            context = Keys(entries[0], within(first, anchors[..., None] - 1, anchors[0]))
+            chain = anchors[..., None, None] + jnp.arange(step + 1)
+            own = Keys(jnp.stack(entries, axis=-2), within(first, positions[..., None], chain))
+            attended = dense_attention(queries, context, own)
+            logits, states = draft.finish(kernels, target, residual, attended)
+            states = unflattened(states, shape)
+            yield unflattened(logits, shape)
+
+    def losses(
+        self, draft: Eagle3Draft, target: Target, batch: Batch, drawn: Array
+    ) -> dict[str, Array]:
+        teacher, ids = (
+            linear(self._kernels, batch.hidden, target.head),
+            value(draft.vocabulary.token_map),
+        )
+        known = columns(target, draft.vocabulary, teacher.argmax(-1)) >= 0
+        p = jax.nn.softmax(teacher if ids is None else teacher[..., ids]) * known[..., None]
+        terms = [
+            -((_later(p, step) * jax.nn.log_softmax(logits)).sum(-1) * drawn[..., step]).sum()
+            for step, logits in enumerate(self.logits(draft, target, batch))
+        ]
+        return {"loss": jnp.stack(terms).sum()}
+
+    def guesses(self, draft: Eagle3Draft, target: Target, batch: Batch) -> Array:
+        steps = self.logits(draft, target, batch)
+        return jnp.stack([best_tokens(draft.vocabulary, logits) for logits in steps], axis=-1)

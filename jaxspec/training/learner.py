@@ -1,0 +1,158 @@
+"""The programs that train one draft: the target's pass, the update, and the held-out measure."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxspec import devices
+from jaxspec.compiled import with_models
+from jaxspec.drafts.block import BlockDraft
+from jaxspec.layers.weights import named_tensors, with_tensors
+from jaxspec.protocols import Arrays, Target
+from jaxspec.training.block_pass import BlockPass
+from jaxspec.training.corpus import Texts
+from jaxspec.training.eagle_pass import EaglePass
+from jaxspec.training.fresh import Trainable
+from jaxspec.training.objective import Batch, Objective
+from jaxspec.training.recipe import Recipe
+from pallas_kernels.mixed import mixed_precision
+
+FROZEN = ("embed_tokens.weight", "lm_head.weight")
+CLIP = 1.0
+
+
+class Learned(NamedTuple):
+    """The float32 weights under their checkpoint names, and Adam's two moments of each."""
+
+    weights: Arrays
+    mean: Arrays
+    variance: Arrays
+
+
+def initial(draft: Trainable) -> Learned:
+    tensors = {name: x for name, x in named_tensors(draft) if name not in FROZEN}
+    weights = {name: jnp.array(x, jnp.float32) for name, x in tensors.items()}  # copies, to donate
+    return Learned(weights, *(jax.tree.map(jnp.zeros_like, weights) for _ in range(2)))
+
+
+def with_learned(draft: Trainable, weights: Arrays) -> Trainable:
+    """The draft as it would be exported."""
+    return with_tensors(draft, {name: x.astype(draft.fc.dtype) for name, x in weights.items()})
+
+
+def objective_for(draft: Trainable, recipe: Recipe) -> Objective:
+    kernels = mixed_precision(draft.fc.dtype.name)
+    if isinstance(draft, BlockDraft):
+        return BlockPass(kernels, draft, min(recipe.anchors, recipe.length))
+    return EaglePass(kernels, recipe.unroll, recipe.length)
+
+
+def _part_size(target: Target, draft: Trainable, recipe: Recipe, rows: int) -> int:
+    """The conversations that run at once, which bounds the logits and the attention scores."""
+    geometry = draft.config.geometry
+    widest = max(target.spec.vocab_size, geometry.layers * geometry.heads * recipe.length)
+    most = (2**26 if devices.on_cpu() else 2**29) // (max(rows, recipe.length) * widest)
+    return max(n for n in range(1, max(most, 1) + 1)[: recipe.batch] if recipe.batch % n == 0)
+
+
+def _in_parts(size: int, arrays: Any) -> Any:
+    return jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), arrays)
+
+
+def _map_parts(size: int, function: Callable[[Any], Any], arrays: Any) -> Any:
+    results = lax.map(function, _in_parts(size, arrays))
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), results)
+
+
+def _read(size: int, taps: tuple[int, ...], target: Target, texts: Texts) -> Batch:
+    kernels = mixed_precision(target.spec.dtype)
+    out = _map_parts(size, lambda tokens: target.read(kernels, tokens, taps), texts.tokens)
+    return Batch(jnp.asarray(texts.tokens), jnp.asarray(texts.answer), *out)
+
+
+def _update(
+    size: int,
+    objective: Objective,
+    models: tuple[Target, Trainable],
+    learned: Learned,
+    batch: Batch,
+    seed: Array,
+    step: Array,
+    rate: Array,
+) -> tuple[Learned, Arrays]:
+    import optax
+
+    target, draft = models
+    key = jax.random.fold_in(jax.random.key(seed, impl="threefry2x32"), step)
+
+    def loss(weights: Arrays, part: Any) -> tuple[Array, Arrays]:
+        terms = objective.losses(with_tensors(draft, weights), target, *part)
+        return terms["loss"], terms
+
+    def add_part(total: Arrays, part: Any) -> tuple[Arrays, Arrays]:
+        gradient, terms = jax.grad(loss, has_aux=True)(learned.weights, part)
+        return jax.tree.map(jnp.add, total, gradient), terms
+
+    parts = _in_parts(size, (batch, objective.draw(key, batch.answer)))
+    gradient, terms = lax.scan(add_part, jax.tree.map(jnp.zeros_like, learned.weights), parts)
+    terms = jax.tree.map(jnp.sum, terms) | {"gradient_norm": optax.tree.norm(gradient)}
+    gradient, _ = optax.clip_by_global_norm(CLIP).update(gradient, optax.EmptyState())
+    moments = optax.ScaleByAdamState(step, learned.mean, learned.variance)
+    direction, moments = optax.scale_by_adam().update(gradient, moments)
+    weights = optax.apply_updates(learned.weights, optax.tree.scale(-rate, direction))
+    return Learned(weights, moments.mu, moments.nu), terms
+
+
+def _guess(
+    size: int, objective: Objective, models: tuple[Target, Trainable], weights: Arrays, batch: Batch
+) -> Array:
+    target, draft = models[0], with_learned(models[1], weights)
+    return _map_parts(size, functools.partial(objective.guesses, draft, target), batch)
+
+
+def count_rounds(texts: Texts, guesses: np.ndarray) -> tuple[int, int]:
+    """The tokens after the first of these greedy answers, and the rounds that a chain would take."""
+    tokens = rounds = 0
+    for text, answer, chains in zip(*texts, guesses, strict=True):
+        anchor, *later = np.flatnonzero(answer)
+        tokens, last = tokens + len(later), anchor + len(later)
+        while anchor < last:
+            truth = text[anchor + 1 : last + 1][: chains.shape[-1]]
+            anchor += 1 + np.cumprod(chains[anchor, : len(truth)] == truth).sum()
+            rounds += 1
+    return tokens, rounds
+
+
+class Learner:
+    """The compiled programs. Each takes `recipe.batch` conversations, a few at a time."""
+
+    def __init__(self, target: Target, draft: Trainable, recipe: Recipe) -> None:
+        objective, models = objective_for(draft, recipe), (target, draft)
+        size, self._batch = _part_size(target, draft, recipe, objective.rows), recipe.batch
+        self.read: Callable[[Texts], Batch] = with_models(
+            functools.partial(_read, size, draft.spec.taps), target
+        )
+        self._update = with_models(functools.partial(_update, size, objective), models, donate=(0,))
+        self._guess = with_models(functools.partial(_guess, size, objective), models)
+
+    def update(
+        self, learned: Learned, batch: Batch, seed: int, step: int, rate: float
+    ) -> tuple[Learned, Arrays]:
+        """One step of Adam, and the loss before it. `learned` is donated."""
+        return self._update(learned, batch, np.uint32(seed), np.int32(step), np.float32(rate))
+
+    def accepted_length(self, weights: Arrays, held_out: Texts) -> float:
+        """What greedy decoding with a full chain would reach, read off the training pass."""
+        tokens = rounds = 0
+        for start in range(0, len(held_out.tokens), self._batch):
+            texts = Texts(*(x[start : start + self._batch] for x in held_out))
+            filled = Texts(*(np.resize(x, (self._batch, x.shape[1])) for x in texts))
+            guesses = np.asarray(self._guess(weights, self.read(filled)))
+            counted = count_rounds(texts, guesses[: len(texts.tokens)])
+            tokens, rounds = tokens + counted[0], rounds + counted[1]
+        return tokens / rounds if rounds else 1.0

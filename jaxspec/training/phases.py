@@ -1,0 +1,163 @@
+"""The two phases of a run: the target writes conversations, and the draft learns from them."""
+
+import contextlib
+import dataclasses
+import itertools
+import math
+import time
+from typing import Any
+
+import jax
+
+from jaxspec.errors import PlanError
+from jaxspec.plan import Plan
+from jaxspec.protocols import Target
+from jaxspec.sampling import Sampling
+from jaxspec.training import writer
+from jaxspec.training.conversations import GivenPrompts, InventedPrompts
+from jaxspec.training.corpus import Corpus, Texts, shuffled
+from jaxspec.training.fresh import Trainable
+from jaxspec.training.learner import Learner, initial, with_learned
+from jaxspec.training.progress import progress_bar
+from jaxspec.training.recipe import Recipe
+from jaxspec.training.run_folder import Position, RunFolder
+from jaxspec.training.schedule import Clock, advance, rate_factor
+
+WRITING_SHARE = 0.35
+"""Of a time budget."""
+MEASURES, LEAST_STEPS_BETWEEN = 20, 20
+"""How often the accepted length is measured."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """What both phases work with."""
+
+    target: Target
+    source: GivenPrompts | InventedPrompts
+    recipe: Recipe
+    seed: int
+    run: RunFolder
+    corpus: Corpus
+    clock: Clock
+    save_seconds: float
+    progress: bool
+
+    def note(self, **changes: Any) -> None:
+        self.run.note(seconds=self.clock.seconds, **changes)
+
+    def out_of_time(self, before: str) -> PlanError:
+        self.note()
+        return PlanError(
+            f"minutes={self.clock.budget / 60:g} ran out before {before}. Repeat the call with more "
+            "minutes: it resumes, and the time spent so far counts."
+        )
+
+
+def write_conversations(job: Job, plan: Plan, sampling: Sampling, wanted: float) -> None:
+    """Fill the corpus up to `wanted` conversations, or for a share of the time."""
+    corpus, clock = job.corpus, job.clock
+    least = min(wanted, job.source.held_out + job.recipe.batch)
+    indices = itertools.takewhile(lambda index: index < wanted, itertools.count(corpus.count))
+    stretches = writer.write(plan, job.target, sampling, map(job.source.script, indices))
+    tokens, started, saved = 0, clock.seconds, clock.seconds
+    with progress_bar("Writing ", job.progress) as show, contextlib.closing(stretches):
+        for conversations in stretches:
+            corpus.append(conversations)
+            tokens += sum(len(c.tokens) - c.answer_start for c in conversations)
+            done = max(corpus.count / wanted, clock.seconds / (WRITING_SHARE * clock.budget))
+            done = min(done, 1, corpus.count / least)
+            speed = tokens / (clock.seconds - started)
+            show(done, f"{corpus.count:,} conversations, {speed:,.0f} tokens/s")
+            if done >= 1:
+                break
+            if clock.left <= 0:
+                raise job.out_of_time(f"the target had written {least} conversations")
+            if clock.seconds - saved >= job.save_seconds:
+                job.note()
+                saved = clock.seconds
+    corpus.sync()
+    job.note(conversations=corpus.count, writing_seconds=clock.seconds)
+
+
+class _Meter:
+    """The mean of each loss term, and the speed, since the last entry of the history."""
+
+    def __init__(self) -> None:
+        self.steps, self._tokens, self._seconds, self._sums = 0, 0, 0.0, dict[str, float]()
+
+    def add(self, terms: dict[str, float], tokens: int, seconds: float) -> None:
+        self._sums = {name: self._sums.get(name, 0) + x for name, x in terms.items()}
+        self.steps += 1
+        self._tokens, self._seconds = self._tokens + tokens, self._seconds + seconds
+
+    def figures(self) -> dict[str, float]:
+        means = {name: total / self.steps for name, total in self._sums.items()}
+        return means | ({"tokens_per_second": self._tokens / self._seconds} if self.steps else {})
+
+
+def learn(job: Job, draft: Trainable, steps: int) -> Trainable:
+    """Train from the newest checkpoint to the end of the schedule."""
+    recipe, clock, held = job.recipe, job.clock, job.source.held_out
+    learner, held_out = Learner(job.target, draft, recipe), job.corpus.read(range(held))
+    learned, (step, done) = job.run.restore(initial(draft))
+    history = [entry for entry in job.run.record["history"] if entry["step"] <= step]
+    # The last measure, checkpoint and export must fit into the budget too.
+    meter, costs = _Meter(), {"measure": 0.0, "save": 1.0, "step": 0.0}
+
+    def texts_of(step: int) -> Texts:
+        order = shuffled(job.seed, job.corpus.count - held, step * recipe.batch, recipe.batch)
+        return job.corpus.read(held + index for index in order)
+
+    def measure() -> None:
+        entry = {"step": step, "done": done, **meter.figures()}
+        accepted = learner.accepted_length(learned.weights, held_out)
+        history.append(entry | {"accepted_length": accepted, "seconds": clock.seconds})
+        job.note(history=history)
+
+    with progress_bar("Training", job.progress) as show:
+        if not history:
+            measure()
+        if step == 0 and clock.left <= 0:
+            raise job.out_of_time("the first step")
+        texts, first, saved = texts_of(step), step, clock.seconds
+        batch = learner.read(texts)
+        while done < 1:
+            started, tokens = time.monotonic(), int(texts.answer.sum())
+            left = clock.left - costs["measure"] - 2 * costs["save"]
+            before, done = done, advance(done, step + 1, steps, costs["step"], left)
+            rate = recipe.learning_rate * rate_factor((before + done) / 2)
+            learned, pending = learner.update(learned, batch, job.seed, step, rate)
+            step += 1
+            if done < 1:  # queued before the wait, so that the device is never idle
+                texts = texts_of(step)
+                batch = learner.read(texts)
+            terms = {name: float(x) for name, x in jax.device_get(pending).items()}
+            if not all(map(math.isfinite, terms.values())):
+                raise PlanError(
+                    f"The loss turned non-finite at step {step}. Start a new run with a learning_rate "
+                    f"below {recipe.learning_rate:g}, or check the weights."
+                )
+            seconds = time.monotonic() - started
+            meter.add(terms, tokens, seconds)
+            costs["step"] = seconds if step > first + 1 else 0  # the first one compiles
+            figures = meter.figures()
+            due = meter.steps >= LEAST_STEPS_BETWEEN and done >= history[-1]["done"] + 1 / MEASURES
+            if due or done == 1:
+                costs["measure"], meter = _timed(measure), _Meter()
+            if done == 1 or clock.seconds - saved >= job.save_seconds:
+                costs["save"] = _timed(job.run.save, learned, Position(step, done))
+                job.note()
+                saved = clock.seconds
+            show(
+                done,
+                f"loss {figures['loss']:.3f}, {figures['tokens_per_second']:,.0f} tokens/s, "
+                f"accepted length {history[-1]['accepted_length']:.2f}",
+            )
+    return with_learned(draft, learned.weights)
+
+
+def _timed(function: Any, *arguments: Any) -> float:
+    started = time.monotonic()
+    function(*arguments)
+    return time.monotonic() - started

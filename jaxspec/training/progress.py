@@ -1,0 +1,43 @@
+"""A run's progress on standard error: a bar in a terminal or a notebook, and lines in a log."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+
+Show = Callable[[float, str], None]
+"""Takes the share that is done, and the figures."""
+
+LOG_SECONDS = 15
+
+
+@contextlib.contextmanager
+def progress_bar(title: str, enabled: bool) -> Iterator[Show]:
+    from rich import progress as bars
+    from rich.console import Console
+
+    console = Console(stderr=True)
+    live = console.is_terminal or console.is_jupyter
+    columns = (
+        bars.TextColumn(title),
+        bars.BarColumn(bar_width=16),
+        bars.TaskProgressColumn(),
+        bars.TimeRemainingColumn(elapsed_when_finished=True),
+        bars.TextColumn("{task.description}", markup=False),
+    )
+    logged = time.monotonic()
+    with (
+        bars.Progress(*columns, console=console)
+        if enabled and live
+        else contextlib.nullcontext() as bar
+    ):
+        task = bar and bar.add_task("compiling", total=1)
+
+        def show(done: float, figures: str) -> None:
+            nonlocal logged
+            if bar is not None:
+                bar.update(task, completed=done, description=figures)  # type: ignore[arg-type]
+            elif enabled and (done >= 1 or time.monotonic() - logged > LOG_SECONDS):
+                console.out(f"{title} {done:4.0%}  {figures}", highlight=False)
+                logged = time.monotonic()
+
+        yield show

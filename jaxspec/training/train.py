@@ -1,0 +1,237 @@
+"""`train_draft`: its arguments, checked before anything is written, and the order of the work."""
+
+import dataclasses
+import hashlib
+import math
+import os
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxspec import devices
+from jaxspec.decoding.inputs import MAX_SEED, make_rules
+from jaxspec.display import format_bytes
+from jaxspec.drafts.block import BlockDraft
+from jaxspec.drafts.eagle3 import Eagle3Draft
+from jaxspec.errors import PlanError, whole_number
+from jaxspec.layers.weights import named_tensors
+from jaxspec.loading.draft import load_draft
+from jaxspec.plan import check_roles, make_plan
+from jaxspec.protocols import Draft, Target
+from jaxspec.sampling import Sampling
+from jaxspec.saving import export_draft
+from jaxspec.storage import folder_path
+from jaxspec.targets.transformer import Transformer
+from jaxspec.training import fresh
+from jaxspec.training.conversations import GivenPrompts, InventedPrompts, Prompts, Style
+from jaxspec.training.corpus import Corpus
+from jaxspec.training.phases import Job, learn, write_conversations
+from jaxspec.training.recipe import SHAPE, Recipe, positive
+from jaxspec.training.run_folder import open_run
+from jaxspec.training.schedule import Clock
+from jaxspec.training.writer import plan_slots
+from pallas_kernels import Kernels
+
+DEFAULT_MINUTES = 10
+DEFAULT_TEMPERATURE = 0.7
+USUAL_EPOCHS, MOST_EPOCHS = 4, 10
+_FILTERS = ("temperature", "top_k", "top_p", "min_p")
+
+
+def train_draft(
+    target: Target,
+    folder: str | os.PathLike[str],
+    *,
+    draft: str | Draft = "dspark",
+    prompts: Prompts | None = None,
+    minutes: float | None = None,
+    steps: int | None = None,
+    conversations: int | None = None,
+    recipe: Recipe | None = None,
+    sampling: Sampling | None = None,
+    seed: int = 0,
+    chat_template: bool = True,
+    template_variables: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
+    save_seconds: float = 120,
+    backend: str | Kernels = "auto",
+    progress: bool = True,
+) -> Draft:
+    """Train a draft on text that the target writes, and export it to `folder`.
+
+    The same call resumes an interrupted run, and loads a finished one.
+
+    Args:
+        target: From `load_target`. It is not changed.
+        folder: A new or empty folder, or that of a run with the same settings.
+        draft: `"dspark"`, `"dflash"` or `"eagle3"` to start from scratch, or one from `load_draft` to
+            fine-tune.
+        prompts: A file's path, or a list as for `generate`. Left out, the target invents them.
+        minutes: The time for the whole run, compilation and earlier attempts included. The schedule
+            is fitted to it. Without `steps` either, 10.
+        steps: The optimiser's steps, if the time allows. Left out, at most ten epochs.
+        conversations: How many to train on, if the time allows. Left out, one for each prompt; else
+            enough for four epochs of `steps`; else what a third of the time gives.
+        recipe: The draft's shape and the optimiser's settings.
+        sampling: The temperature and filters of the answers. Left out, temperature 0.7.
+        seed: For the text, the first weights and the order of training.
+        chat_template: As for `generate`. Train in the mode that you will serve in.
+        template_variables: As for `generate`.
+        overwrite: Whether an earlier run in the folder is discarded. Other files never are.
+        save_seconds: The time between checkpoints.
+        backend: As for `make_plan`, for the writing.
+        progress: Whether standard error shows the progress.
+
+    Returns:
+        The draft, as `load_draft(folder, target)` gives it.
+
+    Raises:
+        PlanError: A setting or a prompt is unusable.
+        CheckpointError: The folder holds something else.
+
+    Example:
+        >>> draft = train_draft(target, "my-draft", minutes=8)
+    """
+    if minutes is None and steps is None:
+        minutes = DEFAULT_MINUTES
+    minutes = None if minutes is None else positive("minutes", minutes)
+    clock = Clock(minutes)
+    path, seed = folder_path(folder), whole_number("seed", seed, 0, MAX_SEED)
+    steps = None if steps is None else whole_number("steps", steps, 1, 2**31 - 1)
+    if conversations is not None:
+        conversations = whole_number("conversations", conversations, 1)
+    save_seconds = save_seconds if save_seconds == 0 else positive("save_seconds", save_seconds)
+    model = _checked_target(target)
+    recipe = _checked_recipe(model, draft, Recipe() if recipe is None else recipe)
+    sampling = _checked_sampling(target, sampling)
+    variables = dict(template_variables or {})
+    style = Style(recipe.length, float(sampling.temperature), seed, bool(chat_template), variables)
+    source = (
+        InventedPrompts(target, style, recipe.held_out)
+        if prompts is None
+        else GivenPrompts(target, prompts, style, recipe.held_out)
+    )
+    asked = conversations or source.natural_count
+    wanted = source.held_out + (
+        asked or (steps and -(-steps * recipe.batch // USUAL_EPOCHS)) or math.inf
+    )
+    plan = plan_slots(target, recipe.length, wanted, backend)
+    settings = {
+        "target": fingerprint(target),
+        "dtype": target.spec.dtype,
+        "draft": draft if isinstance(draft, str) else [fingerprint(draft), draft.spec.taps],
+        "prompts": source.identity,
+        "steps": steps,
+        "conversations": conversations,
+        "seed": seed,
+        "chat_template": style.chat_template,
+        "template_variables": {name: repr(x) for name, x in variables.items()},
+        **{name: np.asarray(getattr(sampling, name)).item() for name in _FILTERS},
+        **dataclasses.asdict(recipe),
+    }
+    with open_run(path, settings, overwrite) as run:
+        if run.record["finished"] and run.record.get("minutes") != minutes:
+            problem = f"has finished, with minutes={run.record.get('minutes')}"
+            raise run.refusal(problem, "Load its draft with load_draft")
+        if not run.record["finished"]:
+            run.note(minutes=minutes)
+            clock.earlier = run.record.get("seconds", 0.0)
+            corpus = Corpus(run.corpus_path, recipe.length, target.spec.vocab_size)
+            job = Job(target, source, recipe, seed, run, corpus, clock, save_seconds, progress)
+            if "conversations" not in run.record:
+                write_conversations(job, plan, sampling, wanted)
+            _finish(job, model, draft, steps, asked)
+    return load_draft(path, target, progress=False)
+
+
+def _finish(
+    job: Job, target: Transformer, draft: Any, steps: int | None, asked: int | None
+) -> None:
+    """Train on the finished corpus, and export."""
+    corpus, held = job.corpus, job.source.held_out
+    if corpus.count != (written := job.run.record["conversations"]):
+        raise job.run.refusal(
+            f"wrote {written} conversations, but holds {corpus.count}", "Restore its state folder"
+        )
+    if asked and corpus.count - held < asked:
+        warnings.warn(
+            f"The time allowed {corpus.count - held:,} of the {asked:,} conversations, and the draft "
+            "trains on those. Pass more minutes, or only steps, to use them all.",
+            stacklevel=3,
+        )
+    counts = corpus.answer_counts(held)
+    if counts.sum() == corpus.count - held:
+        raise PlanError(
+            "The target ended every answer with its first token, so there is nothing to learn. "
+            "Check the prompts and chat_template."
+        )
+    if isinstance(draft, str):
+        draft = fresh.fresh_draft(draft, job.recipe, target, counts, job.seed)
+    steps = steps or -(-MOST_EPOCHS * (corpus.count - held) // job.recipe.batch)
+    export_draft(learn(job, draft, steps), target, job.run.path)
+    device = jax.local_devices()[0].device_kind
+    job.note(finished=True, answer_tokens=int(counts.sum()), device=device)
+
+
+def fingerprint(model: object) -> str:
+    """A digest of the shapes, and of each tensor's last row. It tells fine-tuned models apart."""
+    digest = hashlib.sha256()
+    rows = {name: (x.shape, x[-1:]) for name, x in named_tensors(model)}
+    for name, (shape, row) in sorted(rows.items()):
+        digest.update(f"{name}{shape}".encode() + np.asarray(row).astype("<f4").tobytes())
+    return digest.hexdigest()
+
+
+def _checked_target(target: Target) -> Transformer:
+    check_roles(target, None)
+    if not isinstance(target, Transformer) or not isinstance(target.head, jax.Array):
+        raise PlanError(
+            "The target has no weights. Pass one from load_target, not an abstract one."
+        )
+    return target
+
+
+def _checked_recipe(target: Transformer, draft: Any, recipe: Recipe) -> Recipe:
+    if not isinstance(recipe, Recipe):
+        raise PlanError(f"recipe={recipe!r:.80} is no Recipe. Pass, for example, Recipe(layers=2).")
+    if isinstance(draft, str) and draft in fresh.KINDS:
+        recipe = fresh.complete(recipe, draft, target)
+        draft = fresh.fresh_draft(draft, recipe, target, None)
+    elif isinstance(draft, Eagle3Draft) or (isinstance(draft, BlockDraft) and not draft.selector):
+        recipe.refuse(SHAPE, "a loaded draft keeps its shape")
+        if not isinstance(draft.fc.get_value(), jax.Array):
+            raise PlanError("The draft has no weights. Load it without weights='abstract'.")
+    else:
+        shown = f"The {draft.spec.name} draft" if hasattr(draft, "spec") else f"draft={draft!r:.80}"
+        raise PlanError(
+            f"{shown} cannot be trained. Pass one of {fresh.KINDS}, or a draft of those kinds from "
+            "load_draft."
+        )
+    if isinstance(draft, Eagle3Draft):
+        recipe.refuse(("anchors",), "EAGLE-3 trains at every position")
+    else:
+        recipe.refuse(("unroll",), "a block draft runs once")
+    whole_number("length", recipe.length, 4, target.spec.max_context)
+    make_plan(target, draft, batch=1, max_context=recipe.length, backend="xla")
+    # Each weight has a float32 copy, two moments, a gradient and its sum over the batch.
+    state = sum(20 * x.size for x in jax.tree.leaves(draft))
+    if devices.array_bytes((target, draft)) + state > (limit := devices.memory_bytes()):
+        raise PlanError(
+            f"The training state takes {format_bytes(state)}, which does not fit beside the models in "
+            f"{format_bytes(limit)}. Lower layers, intermediate_size or markov_rank."
+        )
+    return recipe
+
+
+def _checked_sampling(target: Target, sampling: Sampling | None) -> Sampling:
+    sampling = Sampling(temperature=DEFAULT_TEMPERATURE) if sampling is None else sampling
+    make_rules(make_plan(target, batch=1, max_context=1), target, sampling)
+    if sampling != Sampling(**{name: getattr(sampling, name) for name in _FILTERS}):
+        raise PlanError(
+            f"The answers for training take only {', '.join(_FILTERS)}. Leave out the other "
+            "settings of Sampling."
+        )
+    return sampling

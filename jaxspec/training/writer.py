@@ -1,0 +1,163 @@
+"""The target writes many texts side by side, and a slot takes a new one as soon as it is free.
+
+Prompts go in a token at a time through the same pass as the answers. In a large batch that costs no
+more than a prefill, and no slot waits for another.
+"""
+
+import functools
+import math
+from collections.abc import Generator, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxspec import devices
+from jaxspec.compiled import with_models
+from jaxspec.decoding.filters import apply_filters
+from jaxspec.decoding.sampler import TARGET_STREAM, gumbel
+from jaxspec.decoding.trees import pick
+from jaxspec.errors import PlanError
+from jaxspec.layers.weights import linear
+from jaxspec.plan import Plan, make_plan
+from jaxspec.protocols import Arrays, Nodes, Target
+from jaxspec.sampling import Sampling, with_fixed_dtypes
+from pallas_kernels import Kernels
+from pallas_kernels.ordered import pinned
+
+STRETCH = 16
+"""The steps between two visits to the host."""
+CPU_SLOTS, MOST_SLOTS = 32, 1024
+
+
+class Request(NamedTuple):
+    """Continue `tokens` until a stop token, the token `until`, or `limit` tokens in all."""
+
+    tokens: np.ndarray
+    limit: int
+    temperature: float
+    seed: int
+    filtered: bool = True
+    until: int = -1
+
+
+Script = Generator[Request, np.ndarray, Any]
+"""Makes requests and is sent each whole text. A later request keeps all but the text's last token."""
+
+
+class _Slots(NamedTuple):
+    """One entry for each slot."""
+
+    tokens: Any
+    lengths: Any
+    given: Any
+    running: Any
+    failed: Any
+    limit: Any
+    temperature: Any
+    seed: Any
+    filtered: Any
+    until: Any
+
+
+def plan_slots(target: Target, length: int, texts: float, backend: str | Kernels) -> Plan:
+    """As many slots as are useful, with buffers in half the memory that the weights leave."""
+    one = make_plan(target, batch=1, max_context=length, backend=backend)
+    room = (devices.memory_bytes() - one.weight_bytes) / 2 / one.buffer_bytes
+    most = CPU_SLOTS if devices.on_cpu() else MOST_SLOTS
+    slots = min(2 ** math.floor(math.log2(min(max(room, 1), most))), texts)
+    return make_plan(target, batch=int(slots), max_context=length, backend=backend)
+
+
+def _step(
+    plan: Plan, target: Target, filters: Sampling | None, cache: Arrays, slots: _Slots
+) -> tuple[Arrays, _Slots]:
+    here, root = slots.lengths[:, None], jnp.zeros((plan.batch, 1), jnp.int32)
+    nodes = Nodes(pick(slots.tokens, here), slots.lengths, root, root[..., None])
+    verified, records = target.verify(plan.kernels, cache, nodes)
+    plan.check_group("records", records)
+    logits = linear(plan.kernels, verified.hidden[:, 0], target.head)
+    finite = jnp.isfinite(logits).all(-1)
+    if filters is not None:
+        logits = jnp.where(slots.filtered[:, None], apply_filters(logits, filters), logits)
+    noise = gumbel(slots.seed, slots.lengths + 1, (1, logits.shape[-1]), TARGET_STREAM)[:, 0]
+    chosen = (logits + pinned(noise * slots.temperature[:, None])).argmax(-1).astype(jnp.int32)
+
+    count = (slots.running & finite).astype(jnp.int32)
+    lengths = slots.lengths + count
+    writes = (count > 0) & (lengths >= slots.given)
+    stops = jnp.isin(chosen, jnp.array(target.stop_ids, jnp.int32)) | (chosen == slots.until)
+    next_place = jnp.arange(slots.tokens.shape[1])[None] == here + 1
+    cache = target.commit(cache, records, slots.lengths, root, count)
+    plan.check_group("target", cache)
+    return cache, slots._replace(
+        tokens=jnp.where(next_place & writes[:, None], chosen[:, None], slots.tokens),
+        lengths=lengths,
+        running=(count > 0) & ~(writes & (stops | (lengths + 1 >= slots.limit))),
+        failed=slots.running & ~finite | slots.failed,
+    )
+
+
+def _stretch(
+    plan: Plan, filters: Sampling | None, target: Target, cache: Arrays, slots: _Slots
+) -> tuple[Arrays, _Slots]:
+    plan.check("loop.tokens", slots.tokens)
+    step = functools.partial(_step, plan, target, filters)
+    return lax.fori_loop(0, STRETCH, lambda _, carry: step(*carry), (cache, slots))
+
+
+def _empty_slots(plan: Plan) -> _Slots:
+    dtypes: dict[str, Any] = {"temperature": np.float32, "seed": np.uint32}
+    dtypes |= dict.fromkeys(("running", "failed", "filtered"), np.bool_)
+    arrays = {name: np.zeros(plan.batch, dtypes.get(name, np.int32)) for name in _Slots._fields}
+    return _Slots(**arrays | {"tokens": np.zeros(plan.buffers["loop.tokens"].shape, np.int32)})
+
+
+def _assign(plan: Plan, slots: _Slots, slot: int, request: Request) -> None:
+    given = len(request.tokens)
+    assert slots.lengths[slot] < given < request.limit <= plan.max_context
+    slots.tokens[slot, :given], slots.given[slot], slots.running[slot] = request.tokens, given, True
+    for name in Request._fields[1:]:
+        getattr(slots, name)[slot] = getattr(request, name)
+
+
+def write(
+    plan: Plan, target: Target, sampling: Sampling, scripts: Iterator[Script]
+) -> Generator[list[Any], None, None]:
+    """Run the scripts. After each stretch, yields the results that are next in the scripts' order.
+
+    Where decoding gives equal bits in any batch, a result depends on its script alone.
+    """
+    filtering = sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0
+    filters = with_fixed_dtypes(sampling) if filtering else None
+    stretch = with_models(functools.partial(_stretch, plan, filters), target, donate=(0,))
+    cache, slots = plan.allocate("target"), _empty_slots(plan)
+    queue, busy, finished, due = enumerate(scripts), dict[int, tuple[int, Script]](), {}, 0
+    while True:
+        for slot in np.flatnonzero(~slots.running).tolist():
+            if slot in busy:
+                index, script = busy[slot]
+                try:
+                    text = slots.tokens[slot, : slots.lengths[slot] + 1].copy()
+                    _assign(plan, slots, slot, script.send(text))
+                    continue
+                except StopIteration as end:
+                    finished[index] = end.value
+                    del busy[slot]
+            slots.lengths[slot] = 0
+            if entry := next(queue, None):
+                busy[slot] = entry
+                _assign(plan, slots, slot, next(entry[1]))
+        results = []
+        while due in finished:
+            results.append(finished.pop(due))
+            due += 1
+        yield results
+        if not busy:
+            return
+        cache, on_device = stretch(cache, slots)
+        slots = jax.tree.map(np.array, jax.device_get(on_device))
+        if slots.failed.any():
+            raise PlanError("The target's logits turned non-finite as it wrote. Mend its weights.")

@@ -1,0 +1,119 @@
+"""The conversations: how they begin, how the target writes them, and how they are stored."""
+
+import re
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxspec
+from jaxspec import PlanError, Sampling
+from jaxspec.training import writer
+from jaxspec.training.conversations import Conversation, GivenPrompts, InventedPrompts, Style
+from jaxspec.training.corpus import Corpus, shuffled
+from jaxspec.training.openings import draw_opening
+from tests.support import add_tokenizer, golden_copy, plain, prompt, slow, tiny_target
+
+STYLE = Style(length=40, temperature=0.7, seed=0, chat_template=True, template_variables={})
+
+
+def written(target, scripts, slots, sampling=None):
+    plan = writer.plan_slots(target, STYLE.length, slots, "auto")
+    stretches = writer.write(plan, target, sampling or Sampling(), iter(scripts))
+    return [result for results in stretches for result in results]
+
+
+def one_request(*request):
+    return (yield writer.Request(*request))
+
+
+@pytest.fixture(scope="module")
+def chatty(tmp_path_factory):
+    folder = golden_copy(tmp_path_factory.mktemp("chatty"), "target", num_hidden_layers=1)
+    template = (
+        "{% for m in messages %}<s> {{ m.role }} {{ m.content }} </s> {% endfor %}"
+        "assistant {{ mood }}"
+    )
+    return jaxspec.load_target(add_tokenizer(folder, template=template), weights="random")
+
+
+@pytest.mark.parametrize("sampling", [None, slow(Sampling(temperature=0.9, top_k=9, top_p=0.9))])
+def test_reused_slots_write_what_generate_does(sampling):
+    target = tiny_target(dtype="float32", eos_token_id=35)
+    prompts = [prompt(length) for length in (1, 30, 7, 19, 2, 38, 11)]
+    temperature = 0 if sampling is None else sampling.temperature
+    scripts = [one_request(np.array(p), 40, temperature, i) for i, p in enumerate(prompts)]
+    texts = written(target, scripts, 3, sampling)
+    for seed, (ids, text) in enumerate(zip(prompts, texts, strict=True)):
+        options = {"sampling": sampling, "seed": seed, "stop_ids": None}
+        assert text.tolist() == ids + plain(target, ids, 40 - len(ids), **options).tokens
+    assert {len(text) == 40 for text in texts} == {True, False}
+
+
+def test_invented_prompts_fill_the_template_and_do_not_depend_on_the_slots(chatty):
+    style = STYLE._replace(template_variables={"mood": "w9"})
+    source = InventedPrompts(chatty, style, held_out=2)
+    conversations = written(chatty, map(source.script, range(24)), 5)
+    prompts = [
+        chatty.tokenizer.decode(c.tokens[: c.answer_start].tolist(), False) for c in conversations
+    ]
+    for text in prompts:
+        assert re.fullmatch(r"<s> user ((?!</s>).)+ </s> assistant w9", text)
+    assert len(set(prompts)) > 12
+    for index in (0, 1, 2):
+        tokens, start = conversations[index]
+        greedy = plain(chatty, tokens[:start].tolist(), 40 - start, stop_ids=None).tokens
+        assert (tokens[start:].tolist() == greedy) == (index < 2)
+    later = written(chatty, map(source.script, range(17, 24)), 2)
+    assert [c.tokens.tolist() for c in later] == [c.tokens.tolist() for c in conversations[17:]]
+
+
+def test_openings_cover_chat_code_and_arithmetic():
+    openings = [draw_opening(np.random.default_rng(seed)) for seed in range(2000)]
+    assert not [text for text in openings if re.search(r"[<>|\\]|\s$|^$", text.removesuffix("\n"))]
+    assert len(set(openings)) > 700
+    assert sum("```python" in text for text in openings) > 50
+    assert sum(bool(re.search(r"\d", text)) for text in openings) > 300
+
+
+def test_held_out_prompts_are_never_trained_on():
+    source = GivenPrompts(tiny_target(), [[i % 30, 1] for i in range(90)], STYLE, held_out=32)
+    requests = [next(source.script(index)) for index in range(300)]
+    held, rest = ({tuple(r.tokens) for r in part} for part in (requests[:3], requests[3:]))
+    assert (source.held_out, source.natural_count, len(held), len(rest)) == (3, 81, 3, 27)
+    assert not held & rest
+    assert [r.temperature for r in requests[2:4]] == [0, 0.7]
+    assert len({r.seed for r in requests}) == 300
+
+
+def test_a_recorded_answer_is_left_out(chatty):
+    chats = [[{"role": "user", "content": word}] for word in ("w7", "w8")]
+    answered = [[*chat, {"role": "assistant", "content": "w20"}] for chat in chats]
+    assert len({GivenPrompts(chatty, p, STYLE, 1).identity for p in (chats, answered)}) == 1
+
+
+def test_a_prompt_that_is_too_long_is_named_by_its_line(tmp_path):
+    (tmp_path / "a.jsonl").write_text(f"[1]\n\n{[1] * 45}\n{[1] * 39}\n{[1] * 38}")
+    with pytest.raises(PlanError, match=r"2 of the prompts .*length=40.*line 3, has 45 tokens"):
+        GivenPrompts(tiny_target(), tmp_path / "a.jsonl", STYLE, 1)
+
+
+@pytest.mark.parametrize("tail", [b"\x07" * 13, b"\0" * 40, b"\xff" * 100])
+def test_the_corpus_drops_a_torn_end(tmp_path, tail):
+    path = tmp_path / "conversations.bin"
+    Corpus(path, 8, 10).append([Conversation(np.array(t), 2) for t in ([1, 2, 3], [4, 5, 6, 6, 9])])
+    path.write_bytes(path.read_bytes() + tail)
+    Corpus(path, 8, 10).append([Conversation(np.arange(8), 7)])
+    corpus = Corpus(path, 8, 10)
+    tokens, answer = corpus.read([2, 1])
+    assert corpus.count == 3
+    assert tokens[answer].tolist() == [7, 6, 6, 9]
+    assert corpus.answer_counts(1).tolist() == [0, 0, 0, 0, 0, 0, 2, 1, 0, 1]
+
+
+@given(st.integers(1, 60), st.integers(1, 70), st.integers(0, 5))
+def test_each_epoch_visits_every_conversation_once(count, size, seed):
+    order = [i for start in range(0, 3 * count, size) for i in shuffled(seed, count, start, size)]
+    for epoch in range(3):
+        assert sorted(order[epoch * count :][:count]) == list(range(count))
