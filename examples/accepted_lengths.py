@@ -19,6 +19,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("files", nargs="+", type=Path)
 parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-360M-Instruct")
 parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+parser.add_argument("--depth", type=int, default=5)
 parser.add_argument("--prompts", type=int, help="use only this many of each file")
 parser.add_argument("--max-new-tokens", type=int, default=256)
 parser.add_argument("--only", default="", help="run only the rows whose name holds this")
@@ -29,7 +30,8 @@ draft = jaxspec.load_draft(args.draft, target)
 labelled = [(file, prompt) for file in args.files for prompt in read_prompts(file)[: args.prompts]]
 files, prompts = zip(*labelled, strict=True)
 
-CHAIN, TREE, SHARED = Tree(depth=5), Tree(depth=5, topk=4, nodes=32), Sampling(temperature=1)
+CHAIN, TREE = Tree(args.depth), Tree(args.depth, topk=4, nodes=32)
+SHARED = Sampling(temperature=1)
 RUNS = {
     "greedy, chain": (CHAIN, None),
     "greedy, tree": (TREE, None),

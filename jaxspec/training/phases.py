@@ -60,11 +60,10 @@ def write_conversations(job: Job, plan: Plan, sampling: Sampling, wanted: float)
     least = min(wanted, job.source.held_out + job.recipe.batch)
     indices = itertools.takewhile(lambda index: index < wanted, itertools.count(corpus.count))
     stretches = writer.write(plan, job.target, sampling, map(job.source.script, indices))
-    tokens, started, saved = 0, clock.seconds, clock.seconds
+    started = saved = clock.seconds
     with progress_bar("Writing ", job.progress) as show, contextlib.closing(stretches):
-        for conversations in stretches:
+        for conversations, tokens in stretches:
             corpus.append(conversations)
-            tokens += sum(len(c.tokens) - c.answer_start for c in conversations)
             done = max(corpus.count / wanted, clock.seconds / (WRITING_SHARE * clock.budget))
             done = min(done, 1, corpus.count / least)
             speed = tokens / (clock.seconds - started)

@@ -125,8 +125,8 @@ def _assign(plan: Plan, slots: _Slots, slot: int, request: Request) -> None:
 
 def write(
     plan: Plan, target: Target, sampling: Sampling, scripts: Iterator[Script]
-) -> Generator[list[Any], None, None]:
-    """Run the scripts. After each stretch, yields the results that are next in the scripts' order.
+) -> Generator[tuple[list[Any], int], None, None]:
+    """Run the scripts. After each stretch, yields the results next in order, and the tokens written.
 
     Where decoding gives equal bits in any batch, a result depends on its script alone.
     """
@@ -135,6 +135,7 @@ def write(
     stretch = with_models(functools.partial(_stretch, plan, filters), target, donate=(0,))
     cache, slots = plan.allocate("target"), _empty_slots(plan)
     queue, busy, finished, due = enumerate(scripts), dict[int, tuple[int, Script]](), {}, 0
+    written = 0
     while True:
         for slot in np.flatnonzero(~slots.running).tolist():
             if slot in busy:
@@ -154,10 +155,12 @@ def write(
         while due in finished:
             results.append(finished.pop(due))
             due += 1
-        yield results
+        yield results, written
         if not busy:
             return
         cache, on_device = stretch(cache, slots)
+        known = np.maximum(slots.lengths + 1, slots.given)
         slots = jax.tree.map(np.array, jax.device_get(on_device))
+        written += int(np.maximum(slots.lengths + 1 - known, 0).sum())
         if slots.failed.any():
             raise PlanError("The target's logits turned non-finite as it wrote. Mend its weights.")

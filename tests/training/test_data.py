@@ -21,7 +21,7 @@ STYLE = Style(length=40, temperature=0.7, seed=0, chat_template=True, template_v
 def written(target, scripts, slots, sampling=None):
     plan = writer.plan_slots(target, STYLE.length, slots, "auto")
     stretches = writer.write(plan, target, sampling or Sampling(), iter(scripts))
-    return [result for results in stretches for result in results]
+    return [result for results, _ in stretches for result in results]
 
 
 def one_request(*request):

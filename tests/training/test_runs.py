@@ -37,9 +37,9 @@ SHAPES = {
 
 @functools.cache
 def target():
-    """With weaker attention than a random model's, whose text is too chaotic to learn quickly."""
+    """With far weaker attention than a random model's, whose text is too chaotic to learn quickly."""
     model = tiny_target(dtype="float32")
-    return with_tensors(model, {n: x / 4 for n, x in named_tensors(model) if "o_proj" in n})
+    return with_tensors(model, {n: x / 32 for n, x in named_tensors(model) if "o_proj" in n})
 
 
 def train(folder, kind="dspark", changes=(), **options):
