@@ -18,6 +18,7 @@ from jaxspec.sampling import Sampling
 from jaxspec.saving import save
 from jaxspec.training.recipe import Recipe
 from jaxspec.training.train import train_draft
+from jaxspec.tuning import tune
 
 __all__ = [
     "CheckpointError",
@@ -37,4 +38,5 @@ __all__ = [
     "save",
     "step",
     "train_draft",
+    "tune",
 ]
