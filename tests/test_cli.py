@@ -1,5 +1,8 @@
 import dataclasses
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 
@@ -130,3 +133,17 @@ def test_bad_input_gives_one_line(command, arguments, message):
     (line,) = command(*arguments, status=2).splitlines()
     assert line.startswith("jaxspec: error: ")
     assert message in line
+
+
+@pytest.mark.slow
+def test_the_command_keeps_its_compiled_programs(tiny, tmp_path):
+    def run(**settings):
+        environment = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
+        environment |= {"XDG_CACHE_HOME": str(tmp_path), **settings}
+        environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+        arguments = [sys.executable, "-m", "jaxspec", "generate", "w7", *map(str, tiny)]
+        subprocess.run(arguments, env=environment, check=True)
+        return list(tmp_path.glob("jaxspec/compiled/*-cache"))
+
+    assert not run(JAX_ENABLE_COMPILATION_CACHE="false")
+    assert run()

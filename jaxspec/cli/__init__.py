@@ -6,10 +6,13 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 
 import jax
 
 from jaxspec.cli.arguments import parser
+
+CACHE_BYTES = 2 * 10**9
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,6 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+            _keep_compiled_programs()
             report = arguments.command(arguments)
         print(json.dumps(report.data) if arguments.json else report.text, flush=True)
     except BrokenPipeError:  # as under `| head`; without this, Python's last flush would fail too
@@ -36,6 +40,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return int(report.failed)
+
+
+def _keep_compiled_programs() -> None:
+    """Turn JAX's persistent cache on, unless the user has placed it or turned it off."""
+    settings = jax.config.values
+    if settings["jax_compilation_cache_dir"] is None and settings["jax_enable_compilation_cache"]:
+        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        jax.config.update("jax_compilation_cache_dir", str(Path(home, "jaxspec", "compiled")))
+        if settings["jax_compilation_cache_max_size"] == -1:
+            jax.config.update("jax_compilation_cache_max_size", CACHE_BYTES)
 
 
 def _say(kind: str, message: object) -> None:
