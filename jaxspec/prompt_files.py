@@ -59,7 +59,7 @@ def _text(path: Path) -> str:
     try:
         text = raw.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeDecodeError as error:
-        line = raw[: error.start].count(b"\n") + 1
+        line = error.object[: error.start].count(b"\n") + 1
         raise ValueError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
     if "\0" in text:
         raise ValueError(f"{path} holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
@@ -90,6 +90,10 @@ def _prompt(place: str, record: Any) -> Prompt:
     if isinstance(record, list) and record:
         if all(map(is_integer, record)):
             return record
-        if all(isinstance(m, dict) and {"role", "content"} <= m.keys() for m in record):
-            return record
+        if all(isinstance(m, dict) and "role" in m for m in record):
+            if all(isinstance(m.get("content"), str) or m.get("tool_calls") for m in record):
+                return record
+            raise ValueError(
+                f'{place}: a message has no text. Give each a string as its "content".'
+            )
     raise ValueError(f"{place}: {json.dumps(record)[:60]} is no prompt. {_FORMS}")

@@ -23,7 +23,7 @@ from jaxspec.loading.saved import SHARD, Kind, Manifest
 from jaxspec.loading.source import COMPANIONS, MANIFEST
 from jaxspec.origin import Origin
 from jaxspec.protocols import Draft, Target
-from jaxspec.storage import folder_path, save_arrays, write_bytes, write_json, write_text
+from jaxspec.storage import PARTIAL, folder_path, save_arrays, write_bytes, write_json, write_text
 
 SHARD_BYTES = 2**30
 EXPORTED = ("model.safetensors", "config.json")
@@ -103,6 +103,13 @@ def _shards(tensors: Tensors) -> Iterator[dict[str, Any]]:
 
 
 def _check_free(path: Path, overwrite: bool) -> None:
+    if path.exists() and (
+        path.is_mount() or path.samefile(".") or not os.access(path.parent, os.W_OK)
+    ):
+        raise CheckpointError(
+            f"{path} cannot be replaced as a whole: it is the working folder or a mount point, or its "
+            "parent is read-only. Pass a new folder inside it."
+        )
     names = sorted(entry.name for entry in path.iterdir()) if path.exists() else []
     ours = (MANIFEST, "config.json", *COMPANIONS)
     others = [
@@ -120,8 +127,6 @@ def _check_free(path: Path, overwrite: bool) -> None:
 
 def _move_in(new: Path, path: Path, old: Path) -> None:
     """Put a folder in the place of another, which comes back if that fails."""
-    if path.exists() and path.samefile(Path.cwd()):
-        raise CheckpointError(f"{path} is the working folder. Pass a folder inside it.")
     try:
         if path.exists():
             path.rename(old)
@@ -150,5 +155,8 @@ def export_draft(draft: BlockDraft | Eagle3Draft, target: Target, folder: Path) 
         tensors["t2d"] = np.isin(np.arange(full), np.arange(len(offsets)) + offsets)
     weights, config = EXPORTED
     arrays = {name: np.ascontiguousarray(x) for name, x in tensors.items()}
-    write_bytes(folder / weights, safetensors.numpy.save(arrays, metadata={"format": "pt"}))
+    staged = folder / (weights + PARTIAL)
+    write_bytes(staged, safetensors.numpy.save(arrays, metadata={"format": "pt"}))
+    (folder / config).unlink(missing_ok=True)  # an earlier draft's must never meet the new weights
+    staged.replace(folder / weights)
     write_text(folder / config, origin.files(target.spec.dtype)[config])

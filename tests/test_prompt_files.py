@@ -35,6 +35,12 @@ def test_files_as_people_save_them(tmp_path, encoding, newline):
         ("a.json", b'\n[\n [1,\n 2],\n "],[\\n",\n\n {}\n]', "line 7, record 3: the record has"),
         ("a.json", b" [ ] ", "holds no prompt"),
         ("a.txt", b"ok\ncaf\xe9", "line 2: this is not UTF-8"),
+        ("a.txt", b"\xef\xbb\xbfa\nb\n\xe9", "line 3: this is not UTF-8"),
+        (
+            "a.jsonl",
+            b'{"messages": [{"role": "user", "content": null}]}',
+            "line 1: a message has no text",
+        ),
         ("a.txt", b"\n\n", "holds no prompt"),
         ("a.txt", None, "cannot be read"),
     ],

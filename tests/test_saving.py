@@ -151,3 +151,11 @@ def test_what_cannot_be_saved_is_refused(tmp_path):
         with pytest.raises(CheckpointError, match=message):
             jaxspec.save(model, tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def test_new_weights_never_meet_an_earlier_config(tmp_path, monkeypatch):
+    draft = jaxspec.load_draft(GOLDEN / "zlab-dflash", golden_target())
+    saving.export_draft(draft, golden_target(), tmp_path)
+    monkeypatch.setattr(saving, "write_text", lambda *_: None)  # as if killed just before it
+    saving.export_draft(draft, golden_target(), tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["model.safetensors"]

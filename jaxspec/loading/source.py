@@ -50,7 +50,7 @@ class Source:
             if not path.exists() and self.file(TRAINING_RECORD):
                 raise CheckpointError(
                     f"The training run in {self.folder} has not finished. Repeat the call that "
-                    "started it, and it resumes."
+                    "started it, without overwrite, and it resumes."
                 )
             if not path.exists():
                 raise CheckpointError(f"{path} is missing. Pass the folder that holds config.json.")

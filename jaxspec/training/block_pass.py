@@ -11,9 +11,9 @@ from jaxtyping import Float, Int
 from jaxspec.drafts.block import BlockDraft
 from jaxspec.layers.decoder import unflattened
 from jaxspec.layers.dense import Keys, dense_attention, within
-from jaxspec.layers.weights import linear
+from jaxspec.layers.weights import linear, value
 from jaxspec.protocols import Target
-from jaxspec.training.objective import Batch, at, best_tokens, columns, teacher_logits
+from jaxspec.training.objective import Batch, at, best_tokens, columns
 from pallas_kernels import Kernels
 from pallas_kernels.ordered import pad_axis
 
@@ -89,8 +89,13 @@ class BlockPass:
         labels = columns(target, draft.vocabulary, at(batch.tokens, ahead + 1))
         # A mask and not a gather, whose gradient would be one more array the size of the logits.
         is_label = lax.broadcasted_iota(jnp.int32, logits.shape, 3) == labels[..., None]
-        teacher = teacher_logits(self._kernels, target, draft.vocabulary, batch.hidden)
-        distance = jnp.abs(jnp.exp(log_q) - at(jax.nn.softmax(teacher), ahead)).sum(-1)
+        teacher = jax.nn.softmax(linear(self._kernels, batch.hidden, target.head))
+        outside: Array | float = 0.0
+        if (ids := value(draft.vocabulary.token_map)) is not None:
+            # The draft gives its missing tokens nothing, so their mass adds to the distance.
+            teacher = teacher[..., ids]
+            outside = at(1 - teacher.sum(-1), ahead)
+        distance = jnp.abs(jnp.exp(log_q) - at(teacher, ahead)).sum(-1) + outside
         values = {"cross_entropy": -jnp.where(is_label, log_q, 0).sum(-1), "distance": distance}
         if confidence is not None:
             overlap = lax.stop_gradient(1 - distance / 2)

@@ -22,6 +22,7 @@ Prompts = str | os.PathLike[str] | Sequence[Prompt | Placed]
 QUESTION_TEMPERATURE = 0.9
 LEAST_ANSWER = 2
 """The tokens that an anchor and one label need."""
+_DRAWS = 1000
 _MARK = "jaxspec0content"
 
 
@@ -144,16 +145,29 @@ class InventedPrompts:
                 f"length={style.length} leaves no room beside the chat template. Pass a length well "
                 f"above {least}."
             )
+        # Without a template the opening is the whole prompt, so training must avoid the held-out ones.
+        held = () if self._chat else range(held_out)
+        self._held_openings = {self._opening(self._random(index)) for index in held}
 
     def _encode(self, opening: str) -> list[int]:
         return self._tokenizer.encode(self._before + opening, add_special_tokens=not self._chat)
 
+    def _opening(self, random: np.random.Generator) -> tuple[int, ...]:
+        return tuple(self._encode(draw_opening(random))[: self._frame + self._question - 1])
+
+    def _random(self, index: int) -> np.random.Generator:
+        return np.random.default_rng([self._style.seed, index])
+
     def script(self, index: int) -> Script:
-        random, limit = (
-            np.random.default_rng([self._style.seed, index]),
-            self._frame + self._question,
-        )
-        prompt = np.array(self._encode(draw_opening(random))[: limit - 1], np.int32)
+        random, limit = self._random(index), self._frame + self._question
+        avoided = self._held_openings if index >= self.held_out else set()
+        openings = (self._opening(random) for _ in range(_DRAWS))
+        if (opening := next((ids for ids in openings if ids not in avoided), None)) is None:
+            raise PlanError(
+                f"The openings differ too little in length={self._style.length} to hold "
+                f"{self.held_out} out. Pass prompts, a larger length or a smaller held_out."
+            )
+        prompt = np.array(opening, np.int32)
         if self._chat:
             until = self._closing[0] if self._closing else -1
             seed = int(random.integers(2**32))

@@ -13,6 +13,7 @@ from jaxspec.layers.cache import first_visible
 from jaxspec.layers.decoder import unflattened
 from jaxspec.layers.dense import Keys, dense_attention, within
 from jaxspec.layers.weights import linear, value
+from jaxspec.plan import MAX_DEPTH
 from jaxspec.protocols import Target
 from jaxspec.training.objective import Batch, best_tokens, columns
 from pallas_kernels import Kernels
@@ -39,14 +40,14 @@ class EaglePass:
         return counted * (STEP_DECAY ** np.arange(self._steps) / answer.size)[None, None]
 
     def logits(
-        self, draft: Eagle3Draft, target: Target, batch: Batch
+        self, draft: Eagle3Draft, target: Target, batch: Batch, steps: int | None = None
     ) -> Iterator[Float[Array, "batch time draft_vocab"]]:
         """Each step's logits, given the true tokens before it."""
         kernels, shape = self._kernels, batch.tokens.shape
         anchors = jnp.broadcast_to(jnp.arange(shape[1]), shape)
         states = jnp.pad(draft.fuse(kernels, batch.features), ((0, 0), (1, 0), (0, 0)))[:, :-1]
         entries = []
-        for step in range(self._steps):
+        for step in range(steps or self._steps):
             tokens, positions = _later(batch.tokens, step), anchors + step
             residual, queries, fresh = draft.project(kernels, target, tokens, states, positions)
             entries.append(unflattened(fresh, shape))
@@ -62,10 +63,8 @@ class EaglePass:
     def losses(
         self, draft: Eagle3Draft, target: Target, batch: Batch, drawn: Array
     ) -> dict[str, Array]:
-        teacher, ids = (
-            linear(self._kernels, batch.hidden, target.head),
-            value(draft.vocabulary.token_map),
-        )
+        teacher = linear(self._kernels, batch.hidden, target.head)
+        ids = value(draft.vocabulary.token_map)
         known = columns(target, draft.vocabulary, teacher.argmax(-1)) >= 0
         p = jax.nn.softmax(teacher if ids is None else teacher[..., ids]) * known[..., None]
         terms = [
@@ -75,5 +74,5 @@ class EaglePass:
         return {"loss": jnp.stack(terms).sum()}
 
     def guesses(self, draft: Eagle3Draft, target: Target, batch: Batch) -> Array:
-        steps = self.logits(draft, target, batch)
+        steps = self.logits(draft, target, batch, min(draft.spec.default_depth, MAX_DEPTH))
         return jnp.stack([best_tokens(draft.vocabulary, logits) for logits in steps], axis=-1)

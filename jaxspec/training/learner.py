@@ -11,7 +11,9 @@ from jax import Array, lax
 
 from jaxspec import devices
 from jaxspec.compiled import with_models
+from jaxspec.display import format_bytes
 from jaxspec.drafts.block import BlockDraft
+from jaxspec.errors import PlanError
 from jaxspec.layers.weights import named_tensors, with_tensors
 from jaxspec.protocols import Arrays, Target
 from jaxspec.training.block_pass import BlockPass
@@ -58,6 +60,26 @@ def _part_size(target: Target, draft: Trainable, recipe: Recipe, rows: int) -> i
     widest = max(target.spec.vocab_size, geometry.layers * geometry.heads * recipe.length)
     most = (2**26 if devices.on_cpu() else 2**29) // (max(rows, recipe.length) * widest)
     return max(n for n in range(1, max(most, 1) + 1)[: recipe.batch] if recipe.batch % n == 0)
+
+
+def check_memory(target: Target, draft: Trainable, recipe: Recipe) -> None:
+    """Refuse a recipe whose largest arrays cannot fit. One that passes may still not."""
+    rows, limit = objective_for(draft, recipe).rows, devices.memory_bytes()
+    width = (len(draft.spec.taps) + 1) * target.spec.hidden_size * draft.fc.dtype.itemsize
+    # Each weight has a float32 copy, two moments, a gradient and its sum over the batch.
+    state = 20 * sum(x.size for x in jax.tree.leaves(draft))
+    features, logits = 2 * recipe.batch * recipe.length * width, 8 * rows * draft.vocabulary.size
+    needs = {
+        "the training state (lower layers, intermediate_size or markov_rank)": state,
+        "two batches of features (lower batch or length)": features,
+        "a conversation's logits (lower length, anchors, unroll or vocab_size)": logits,
+    }
+    if (total := devices.array_bytes((target, draft)) + sum(needs.values())) > limit:
+        name, largest = max(needs.items(), key=lambda need: need[1])
+        raise PlanError(
+            f"Training does not fit in {format_bytes(limit)} of device memory. It needs at least "
+            f"{format_bytes(total)}, with {format_bytes(largest)} for {name}."
+        )
 
 
 def _in_parts(size: int, arrays: Any) -> Any:

@@ -8,9 +8,8 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from jaxspec.drafts.heads import Vocabulary
-from jaxspec.layers.weights import linear, value
+from jaxspec.layers.weights import value
 from jaxspec.protocols import Target
-from pallas_kernels import Kernels
 
 
 class Batch(NamedTuple):
@@ -49,13 +48,6 @@ def at(x: Array, positions: Int[Array, "batch ..."]) -> Array:
     time, inside = x.shape[1], positions < x.shape[1]
     found = jax.vmap(lambda row, index: row[index])(x, jnp.minimum(positions, time - 1))
     return jnp.where(inside.reshape(inside.shape + (1,) * (x.ndim - 2)), found, x.dtype.type(0))
-
-
-def teacher_logits(
-    kernels: Kernels, target: Target, vocabulary: Vocabulary, hidden: Array
-) -> Float[Array, "batch time draft_vocab"]:
-    ids = value(vocabulary.token_map)
-    return linear(kernels, hidden, target.head if ids is None else target.head[ids])
 
 
 def columns(target: Target, vocabulary: Vocabulary, tokens: Array) -> Array:

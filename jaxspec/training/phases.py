@@ -25,6 +25,8 @@ from jaxspec.training.schedule import Clock, advance, rate_factor
 
 WRITING_SHARE = 0.35
 """Of a time budget."""
+CLEAN_END = 0.75
+"""The clock may end a schedule that has come this far. Before that, the run stays unfinished."""
 MEASURES, LEAST_STEPS_BETWEEN = 20, 20
 """How often the accepted length is measured."""
 
@@ -50,7 +52,7 @@ class Job:
         self.note()
         return PlanError(
             f"minutes={self.clock.budget / 60:g} ran out before {before}. Repeat the call with more "
-            "minutes: it resumes, and the time spent so far counts."
+            "minutes and without overwrite: it resumes, and the time spent so far counts."
         )
 
 
@@ -99,7 +101,10 @@ def learn(job: Job, draft: Trainable, steps: int) -> Trainable:
     """Train from the newest checkpoint to the end of the schedule."""
     recipe, clock, held = job.recipe, job.clock, job.source.held_out
     learner, held_out = Learner(job.target, draft, recipe), job.corpus.read(range(held))
-    learned, (step, done) = job.run.restore(initial(draft))
+    learned, (step, done) = job.run.restore(jax.eval_shape(initial, draft)) or (
+        initial(draft),
+        Position(),
+    )
     history = [entry for entry in job.run.record["history"] if entry["step"] <= step]
     # The last measure, checkpoint and export must fit into the budget too.
     meter, costs = _Meter(), {"measure": 0.0, "save": 1.0, "step": 0.0}
@@ -117,14 +122,15 @@ def learn(job: Job, draft: Trainable, steps: int) -> Trainable:
     with progress_bar("Training", job.progress) as show:
         if not history:
             measure()
-        if step == 0 and clock.left <= 0:
-            raise job.out_of_time("the first step")
         texts, first, saved = texts_of(step), step, clock.seconds
         batch = learner.read(texts)
         while done < 1:
             started, tokens = time.monotonic(), int(texts.answer.sum())
             left = clock.left - costs["measure"] - 2 * costs["save"]
             before, done = done, advance(done, step + 1, steps, costs["step"], left)
+            if done == 1 and step + 1 < steps and before < CLEAN_END:
+                job.run.save(learned, Position(step, before))
+                raise job.out_of_time(f"the schedule could end, at step {step}")
             rate = recipe.learning_rate * rate_factor((before + done) / 2)
             learned, pending = learner.update(learned, batch, job.seed, step, rate)
             step += 1

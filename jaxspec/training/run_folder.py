@@ -68,18 +68,19 @@ class RunFolder:
                 shutil.rmtree(entry)
 
     def save(self, learned: Learned, position: Position) -> None:
-        save_arrays(self._state / f"step-{position.step}", _named(learned, position))
+        if position.step not in self._steps():
+            save_arrays(self._state / f"step-{position.step}", _named(learned, position))
         self._keep_only(position.step)
 
-    def restore(self, start: Learned) -> tuple[Learned, Position]:
-        """The newest checkpoint, or `start` if there is none."""
+    def restore(self, like: Learned) -> tuple[Learned, Position] | None:
+        """The newest checkpoint, if there is one. `like` gives the shapes."""
         step = max(self._steps(), default=None)
         if step is None:
             self._keep_only(None)
-            return start, Position()
-        arrays = load_arrays(self._state / f"step-{step}", _named(start, Position()))
+            return None
+        arrays = load_arrays(self._state / f"step-{step}", _named(like, Position()))
         self._keep_only(step)
-        groups = [{n: arrays[f"{kind}.{n}"] for n in start.weights} for kind in Learned._fields]
+        groups = [{n: arrays[f"{kind}.{n}"] for n in like.weights} for kind in Learned._fields]
         return Learned(*jax.device_put(groups)), Position(step, float(arrays["done"][0]))
 
 
@@ -114,6 +115,7 @@ def _resumed(path: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
         )
     stored.flag("finished", REQUIRED)
     stored.number("seconds", 0.0)
+    stored.number("minutes", 0.0)
     stored.integer("conversations", None)
     history = stored.values.get("history")
     if not isinstance(history, list) or not all(

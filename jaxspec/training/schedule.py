@@ -9,13 +9,16 @@ WARM_UP = 0.04
 class Clock:
     """A run's seconds, counted on across interruptions."""
 
-    def __init__(self, minutes: float | None) -> None:
-        self.budget = math.inf if minutes is None else 60 * minutes
-        self.earlier, self._started = 0.0, time.monotonic()
+    def __init__(self) -> None:
+        self.budget, self._earlier, self._started = math.inf, 0.0, time.monotonic()
+
+    def allow(self, minutes: float | None, spent: float) -> None:
+        """Set the budget, of which earlier attempts have spent some seconds."""
+        self.budget, self._earlier = math.inf if minutes is None else 60 * minutes, spent
 
     @property
     def seconds(self) -> float:
-        return self.earlier + time.monotonic() - self._started
+        return self._earlier + time.monotonic() - self._started
 
     @property
     def left(self) -> float:

@@ -11,9 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxspec import devices
 from jaxspec.decoding.inputs import MAX_SEED, make_rules
-from jaxspec.display import format_bytes
 from jaxspec.drafts.block import BlockDraft
 from jaxspec.drafts.eagle3 import Eagle3Draft
 from jaxspec.errors import PlanError, whole_number
@@ -28,6 +26,7 @@ from jaxspec.targets.transformer import Transformer
 from jaxspec.training import fresh
 from jaxspec.training.conversations import GivenPrompts, InventedPrompts, Prompts, Style
 from jaxspec.training.corpus import Corpus
+from jaxspec.training.learner import check_memory
 from jaxspec.training.phases import Job, learn, write_conversations
 from jaxspec.training.recipe import SHAPE, Recipe, positive
 from jaxspec.training.run_folder import open_run
@@ -71,7 +70,7 @@ def train_draft(
             fine-tune.
         prompts: A file's path, or a list as for `generate`. Left out, the target invents them.
         minutes: The time for the whole run, compilation and earlier attempts included. The schedule
-            is fitted to it. Without `steps` either, 10.
+            is fitted to it. Without `steps` either, 10, or what the run had before.
         steps: The optimiser's steps, if the time allows. Left out, at most ten epochs.
         conversations: How many to train on, if the time allows. Left out, one for each prompt; else
             enough for four epochs of `steps`; else what a third of the time gives.
@@ -95,10 +94,8 @@ def train_draft(
     Example:
         >>> draft = train_draft(target, "my-draft", minutes=8)
     """
-    if minutes is None and steps is None:
-        minutes = DEFAULT_MINUTES
     minutes = None if minutes is None else positive("minutes", minutes)
-    clock = Clock(minutes)
+    clock = Clock()
     path, seed = folder_path(folder), whole_number("seed", seed, 0, MAX_SEED)
     steps = None if steps is None else whole_number("steps", steps, 1, 2**31 - 1)
     if conversations is not None:
@@ -107,6 +104,10 @@ def train_draft(
     model = _checked_target(target)
     recipe = _checked_recipe(model, draft, Recipe() if recipe is None else recipe)
     sampling = _checked_sampling(target, sampling)
+    if not isinstance(template_variables, Mapping | None):
+        raise PlanError(
+            f"template_variables={template_variables!r:.80} is not usable. Pass a dict."
+        )
     variables = dict(template_variables or {})
     style = Style(recipe.length, float(sampling.temperature), seed, bool(chat_template), variables)
     source = (
@@ -133,12 +134,14 @@ def train_draft(
         **dataclasses.asdict(recipe),
     }
     with open_run(path, settings, overwrite) as run:
+        if minutes is None and steps is None:
+            minutes = run.record.get("minutes") or DEFAULT_MINUTES
         if run.record["finished"] and run.record.get("minutes") != minutes:
             problem = f"has finished, with minutes={run.record.get('minutes')}"
             raise run.refusal(problem, "Load its draft with load_draft")
         if not run.record["finished"]:
             run.note(minutes=minutes)
-            clock.earlier = run.record.get("seconds", 0.0)
+            clock.allow(minutes, spent=run.record.get("seconds", 0.0))
             corpus = Corpus(run.corpus_path, recipe.length, target.spec.vocab_size)
             job = Job(target, source, recipe, seed, run, corpus, clock, save_seconds, progress)
             if "conversations" not in run.record:
@@ -216,13 +219,7 @@ def _checked_recipe(target: Transformer, draft: Any, recipe: Recipe) -> Recipe:
         recipe.refuse(("unroll",), "a block draft runs once")
     whole_number("length", recipe.length, 4, target.spec.max_context)
     make_plan(target, draft, batch=1, max_context=recipe.length, backend="xla")
-    # Each weight has a float32 copy, two moments, a gradient and its sum over the batch.
-    state = sum(20 * x.size for x in jax.tree.leaves(draft))
-    if devices.array_bytes((target, draft)) + state > (limit := devices.memory_bytes()):
-        raise PlanError(
-            f"The training state takes {format_bytes(state)}, which does not fit beside the models in "
-            f"{format_bytes(limit)}. Lower layers, intermediate_size or markov_rank."
-        )
+    check_memory(target, draft, recipe)
     return recipe
 
 

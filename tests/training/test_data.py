@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import jaxspec
 from jaxspec import PlanError, Sampling
-from jaxspec.training import writer
+from jaxspec.training import conversations, writer
 from jaxspec.training.conversations import Conversation, GivenPrompts, InventedPrompts, Style
 from jaxspec.training.corpus import Corpus, shuffled
 from jaxspec.training.openings import draw_opening
@@ -54,19 +54,17 @@ def test_reused_slots_write_what_generate_does(sampling):
 def test_invented_prompts_fill_the_template_and_do_not_depend_on_the_slots(chatty):
     style = STYLE._replace(template_variables={"mood": "w9"})
     source = InventedPrompts(chatty, style, held_out=2)
-    conversations = written(chatty, map(source.script, range(24)), 5)
-    prompts = [
-        chatty.tokenizer.decode(c.tokens[: c.answer_start].tolist(), False) for c in conversations
-    ]
+    texts = written(chatty, map(source.script, range(24)), 5)
+    prompts = [chatty.tokenizer.decode(c.tokens[: c.answer_start].tolist(), False) for c in texts]
     for text in prompts:
         assert re.fullmatch(r"<s> user ((?!</s>).)+ </s> assistant w9", text)
     assert len(set(prompts)) > 12
     for index in (0, 1, 2):
-        tokens, start = conversations[index]
+        tokens, start = texts[index]
         greedy = plain(chatty, tokens[:start].tolist(), 40 - start, stop_ids=None).tokens
         assert (tokens[start:].tolist() == greedy) == (index < 2)
     later = written(chatty, map(source.script, range(17, 24)), 2)
-    assert [c.tokens.tolist() for c in later] == [c.tokens.tolist() for c in conversations[17:]]
+    assert [c.tokens.tolist() for c in later] == [c.tokens.tolist() for c in texts[17:]]
 
 
 def test_openings_cover_chat_code_and_arithmetic():
@@ -117,3 +115,11 @@ def test_each_epoch_visits_every_conversation_once(count, size, seed):
     order = [i for start in range(0, 3 * count, size) for i in shuffled(seed, count, start, size)]
     for epoch in range(3):
         assert sorted(order[epoch * count :][:count]) == list(range(count))
+
+
+def test_without_a_template_no_held_out_opening_is_trained_on(chatty, monkeypatch):
+    monkeypatch.setattr(conversations, "draw_opening", lambda random: f"w{random.integers(5, 15)}")
+    source = InventedPrompts(chatty, STYLE._replace(chat_template=False), held_out=4)
+    prompts = [tuple(next(source.script(index)).tokens) for index in range(100)]
+    assert len(set(prompts)) == 10
+    assert not set(prompts[:4]) & set(prompts[4:])

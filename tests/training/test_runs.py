@@ -23,7 +23,17 @@ from jaxspec.loading.draft_formats import detect
 from jaxspec.training import fresh, learner, phases, run_folder, schedule
 from jaxspec.training.corpus import Corpus
 from jaxspec.verification import mean_accepted_length
-from tests.support import GOLDEN, any_draft, edit_json, golden_target, prompt, slow, tiny_target
+from tests.support import (
+    GOLDEN,
+    add_tokenizer,
+    any_draft,
+    edit_json,
+    golden_copy,
+    golden_target,
+    prompt,
+    slow,
+    tiny_target,
+)
 
 PROMPTS = [prompt(3, seed) for seed in range(200)]
 RECIPE = Recipe(batch=16, length=32, held_out=16, learning_rate=0.01)
@@ -191,13 +201,18 @@ def test_fine_tuning_keeps_the_format_the_embedding_and_the_head(tmp_path, case)
         "steps": 60,
         "recipe": dataclasses.replace(RECIPE, batch=4),
     }
-    jaxspec.train_draft(golden_target(), tmp_path, **options)
+    tuned = jaxspec.train_draft(golden_target(), tmp_path, **options)
     ours, theirs = (load_file(f / "model.safetensors") for f in (tmp_path, GOLDEN / case))
     same = {name for name in ours | theirs if np.array_equal(ours[name], theirs[name])}
     assert same == theirs.keys() & {"embed_tokens.weight", "lm_head.weight", "d2t", "t2d"}
     assert all(np.array_equal(x, before[name]) for name, x in named_tensors(draft))
     history = record(tmp_path)["history"]
     assert history[-1]["loss"] < history[1]["loss"]
+    held_out = Corpus(tmp_path / "state" / "conversations.bin", 32, 96).read(range(16)).tokens
+    out = jaxspec.generate(
+        golden_target(), held_out[:, :3], draft=tuned, tree=Tree(), max_new_tokens=29
+    )
+    assert mean_accepted_length(out) == pytest.approx(history[-1]["accepted_length"])
 
 
 @pytest.mark.slow
@@ -208,11 +223,18 @@ def test_a_time_budget_ends_both_phases_and_the_schedule(tmp_path, monkeypatch):
         monkeypatch.setattr(module, "time", type("Time", (), {"monotonic": ticks.__next__}))
     with pytest.raises(PlanError, match=r"minutes=0\.1 ran out"):
         train(tmp_path, steps=None, minutes=0.1, conversations=10**6)
-    with pytest.warns(UserWarning, match="of the 1,000,000 conversations"):
-        train(tmp_path, steps=None, minutes=10, conversations=10**6)
+    options = {"steps": None, "conversations": 10**6}
+    with pytest.warns(UserWarning, match="of the 1,000,000 conversations"):  # noqa: PT031
+        kill_at(monkeypatch, learner.Learner, "update", 4)
+        with pytest.raises(Killed):
+            train(tmp_path, minutes=12, save_seconds=0, **options)
+        with pytest.raises(PlanError, match="ran out before the schedule could end, at step 3"):
+            train(tmp_path, minutes=1, **options)
+        train(tmp_path, minutes=12, **options)
+    train(tmp_path, **options)  # without minutes, the run's own hold
     run = record(tmp_path)
-    assert 210 <= run["writing_seconds"] < 220
-    assert 570 < run["seconds"] <= 600 + 5
+    assert 252 <= run["writing_seconds"] < 262
+    assert 690 < run["seconds"] <= 720 + 5
     assert run["history"][-1]["done"] == 1
 
 
@@ -277,6 +299,18 @@ def test_a_damaged_run_is_refused(tmp_path, finished, changes, message):
 
 
 @pytest.mark.slow
+def test_the_default_path_needs_no_data_and_runs_in_bfloat16(tmp_path):
+    folder = add_tokenizer(golden_copy(tmp_path, "target", num_hidden_layers=1))
+    model = jaxspec.load_target(folder, "bfloat16", weights="random")
+    recipe = dataclasses.replace(RECIPE, **SHAPES["dspark"])
+    draft = jaxspec.train_draft(model, tmp_path / "run", steps=60, recipe=recipe)
+    run = record(tmp_path / "run")
+    assert run["conversations"] == 16 + 60 * 16 // 4
+    assert run["history"][-1]["loss"] < run["history"][1]["loss"]
+    assert {x.dtype.name for _, x in named_tensors(draft)} == {"bfloat16"}
+
+
+@pytest.mark.slow
 def test_a_diverging_run_stops_with_its_cause(tmp_path):
     with pytest.raises(PlanError, match=r"non-finite at step \d+.*learning_rate"):
         train(tmp_path, changes={"learning_rate": 1e37})
@@ -297,6 +331,11 @@ def test_a_diverging_run_stops_with_its_cause(tmp_path):
         ({"changes": {"batch": 0}}, "batch=0"),
         ({"changes": {"learning_rate": float("nan")}}, "learning_rate=nan"),
         ({"changes": {"intermediate_size": 10**11}}, "does not fit"),
+        (
+            {"changes": {"batch": 4096, "length": 256, "taps": [1] * 10**4}},
+            "two batches of features",
+        ),
+        ({"template_variables": 3}, "Pass a dict"),
         ({"minutes": 0}, "minutes=0"),
         ({"steps": 1.5}, "steps=1.5"),
         ({"prompts": None}, "no tokenizer.json"),
@@ -310,6 +349,27 @@ def test_bad_settings_are_refused_before_anything_is_written(tmp_path, options, 
     with pytest.raises(ValueError, match=message):
         train(tmp_path / "run", **options)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_a_run_of_format_1_resumes(tmp_path):
+    shutil.copytree(GOLDEN.parent / "formats" / "training-1", tmp_path, dirs_exist_ok=True)
+    before = record(tmp_path)["history"]
+    draft = train_on_the_golden_target(tmp_path)
+    assert record(tmp_path)["history"][:-1] == before
+    assert [p.name for p in tmp_path.glob("state/step-*")] == ["step-8"]
+    assert draft.spec.name == "DSpark"
+
+
+def train_on_the_golden_target(folder, **options):
+    """The run in `formats/training-1` was interrupted after five of these steps."""
+    recipe = Recipe(
+        layers=1, intermediate_size=8, markov_rank=2, taps=[4], batch=2, length=12, anchors=4
+    )
+    prompts = [[1, token] for token in range(5, 15)]
+    return jaxspec.train_draft(
+        golden_target(), folder, prompts=prompts, steps=8, recipe=recipe, **options
+    )
 
 
 def test_the_command_makes_the_same_call(tmp_path, finished, capsys):
