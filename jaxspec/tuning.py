@@ -163,6 +163,7 @@ def _moves(tree: Tree) -> dict[str, list[tuple[int, int, int]]]:
     return moves | {
         "more nodes": [(depth, k, 2 * nodes) for k in (topk, 2 * topk)],
         "fewer nodes": [(min(depth, nodes // 2 - 1), topk, nodes // 2)],
+        "larger": [(depth + 1, topk, 2 * nodes)],
         "wider": [(depth, 2 * topk, nodes)],
         "narrower": [(depth, topk // 2, nodes)],
         "chain": [(depth, 1, nodes)],
