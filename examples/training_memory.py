@@ -44,7 +44,12 @@ def measure(conversations):
         1 if sys.platform == "darwin" else 1024
     )
     device = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
-    return f"{conversations:,}", f"{tokens:,}", format_bytes(host), device and format_bytes(device)
+    return (
+        f"{conversations:,}",
+        f"{tokens:,}",
+        format_bytes(host),
+        format_bytes(device) if device else "-",
+    )
 
 
 if __name__ == "__main__":

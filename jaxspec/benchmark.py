@@ -40,6 +40,8 @@ def round_bytes(plan: Plan, context: float) -> float:
     if plan.draft is not None:
         weights += plan.draft.round_bytes + plan.depth * plan.draft.level_bytes
     caches = [b for name, b in plan.buffers.items() if name in ("target.kv", "draft.kv")]
+    # A recurrent state is read once and written once.
+    weights += 2 * sum(b.bytes for name, b in plan.buffers.items() if name.endswith(".recurrent"))
     return weights + sum(cache.bytes for cache in caches) * context / plan.size("capacity")
 
 

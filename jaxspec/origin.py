@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,13 +24,20 @@ class Origin:
         config: Mapping[str, Any],
         files: Mapping[str, str] | None = None,
         hub_id: str | None = None,
+        folder: Path | None = None,
     ) -> None:
-        self.hub_id = hub_id
+        self.hub_id, self._folder = hub_id, folder
         self._config = json.dumps(dict(config), default=_plain)
         self._files = dict(files or {})
-        self._digest = hashlib.sha256(
-            json.dumps([self._config, self._files, hub_id]).encode()
-        ).digest()
+        identity = json.dumps([self._config, self._files, hub_id, str(folder)])
+        self._digest = hashlib.sha256(identity.encode()).digest()
+
+    def address(self) -> tuple[Any, str | None]:
+        """The source and the revision from which more of the checkpoint can be read."""
+        if self._folder is None:
+            return self.config, None
+        # A download's folder is named for its commit.
+        return (self.hub_id, self._folder.name) if self.hub_id else (self._folder, None)
 
     @property
     def config(self) -> dict[str, Any]:

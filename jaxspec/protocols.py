@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from pallas_kernels import Kernels
+from pallas_kernels.packed import Matrix
 
 if TYPE_CHECKING:
     from jaxspec.decoding.sampler import Guide
@@ -121,7 +122,9 @@ class Target(Protocol):
     def embedding(self) -> Float[Array, "vocab hidden"]: ...
 
     @property
-    def head(self) -> Float[Array, "vocab hidden"]: ...
+    def head(self) -> Matrix:
+        """`[vocab, hidden]`: an array, unless it is quantised."""
+        ...
 
     def read(
         self, kernels: Kernels, tokens: Int[Array, "batch time"], taps: tuple[int, ...] = ()
@@ -207,6 +210,8 @@ class Committed:
     features: Float[Array, "entries rows taps_hidden"]
     nodes: Int[Array, "entries rows"] | None
     """Each row's node in the verified tree, or None for a prompt."""
+    ends_prompt: Bool[Array, ""] | bool = False
+    """Whether this is a prompt's last chunk."""
 
     @property
     def positions(self) -> Int[Array, "entries rows"]:

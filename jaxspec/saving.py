@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxspec.drafts.block import BlockDraft
 from jaxspec.drafts.eagle3 import Eagle3Draft
 from jaxspec.drafts.model import ModelDraft
+from jaxspec.drafts.mtp import MtpDraft
 from jaxspec.drafts.ngram import NgramDraft
 from jaxspec.errors import CheckpointError
 from jaxspec.layers.weights import named_tensors, value
@@ -24,6 +26,7 @@ from jaxspec.loading.source import COMPANIONS, MANIFEST
 from jaxspec.origin import Origin
 from jaxspec.protocols import Draft, Target
 from jaxspec.storage import PARTIAL, folder_path, save_arrays, write_bytes, write_json, write_text
+from pallas_kernels.packed import take_rows
 
 SHARD_BYTES = 2**30
 EXPORTED = ("model.safetensors", "config.json")
@@ -72,8 +75,9 @@ def save(model: Target | Draft, folder: str | os.PathLike[str], *, overwrite: bo
 def _contents(model: Any) -> tuple[Kind, dict[str, str], Tensors]:
     if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(model)):
         raise CheckpointError("Abstract weights cannot be saved. Load without weights='abstract'.")
-    if isinstance(model, NgramDraft):
-        return "ngram", {"config.json": "{}\n"}, ()
+    if isinstance(model, NgramDraft | MtpDraft):  # their shapes follow from the target
+        kind: Kind = "mtp" if isinstance(model, MtpDraft) else "ngram"
+        return kind, {"config.json": "{}\n"}, named_tensors(model)
     if isinstance(model, BlockDraft | Eagle3Draft):
         return "draft", model.config.origin.files(model.fc.dtype.name), _draft_tensors(model)
     model = model.model if isinstance(model, ModelDraft) else model
@@ -146,8 +150,8 @@ def export_draft(draft: BlockDraft | Eagle3Draft, target: Target, folder: Path) 
     tensors = dict(_draft_tensors(draft))
     copies = draft_formats.stores_copies(origin.config, form)
     for name, table in (("embed_tokens.weight", target.embedding), ("lm_head.weight", target.head)):
-        if name in copies:
-            tensors.setdefault(name, table)
+        if name in copies and name not in tensors:
+            tensors[name] = take_rows(table, jnp.arange(full), target.spec.dtype)
     if form.writer == "flat":
         tensors.setdefault("d2t", np.zeros(full, np.int64))
         tensors = {re.sub(r"^layers\.0\.", "midlayer.", name): x for name, x in tensors.items()}

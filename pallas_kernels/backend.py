@@ -40,7 +40,7 @@ XLA = Kernels(
     jax.jit(matmul.matmul, static_argnames="split"),
     jax.jit(matmul.gated_matmul),
     jax.jit(norm.add_norm, static_argnames="eps"),
-    jax.jit(heads.split_heads, static_argnames=("kv_heads", "eps", "dtype")),
+    jax.jit(heads.split_heads, static_argnames=("kv_heads", "eps", "dtype", "unturned")),
     jax.jit(attention.prompt_attention),
     jax.jit(attention.tree_attention, static_argnames="rows"),
 )

@@ -27,27 +27,30 @@ def split_heads(
     kv_heads: int,
     eps: float,
     dtype: DTypeLike,
+    unturned: int = 0,
 ) -> tuple[Float[Array, "kv_heads query_rows group head"], Float[Array, "2 kv_heads rows head"]]:
     """Add the bias, norm each query and key head, and apply RoPE.
 
     `width` holds all query heads, then the key heads, then the value heads; `norms` holds the
     query's scale and the key's. Returns the queries, grouped by the key head they read, and the
-    keys stacked on the values. A kernel may append unused query rows.
+    keys stacked on the values. A kernel may append unused query rows. RoPE leaves a head's last
+    `unturned` elements alone, which only this twin supports.
     """
     x = sum_parts(parts)
     if bias is not None:
         x = x + bias.astype(jnp.float32)[None]
     rows, half = rotation.cos.shape
-    x = x.reshape(rows, -1, 2 * half)
+    head = 2 * half + unturned
+    x = x.reshape(rows, -1, head)
     query_heads = x.shape[1] - 2 * kv_heads
     cos, sin = rotation.cos[:, None], rotation.sin[:, None]
 
     def turn(heads: Array, which: int) -> Array:
         if norms is not None:
             heads = rms_norm(heads, norms[which], eps)
-        low, high = heads[..., :half], heads[..., half:]
-        return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1)
+        low, high, rest = jnp.split(heads, [half, 2 * half], axis=-1)
+        return jnp.concatenate([low * cos - high * sin, high * cos + low * sin, rest], axis=-1)
 
-    queries = turn(x[:, :query_heads], 0).reshape(rows, kv_heads, -1, 2 * half)
+    queries = turn(x[:, :query_heads], 0).reshape(rows, kv_heads, -1, head)
     fresh = jnp.stack([turn(x[:, query_heads:-kv_heads], 1), x[:, -kv_heads:]])
     return round_to(queries.swapaxes(0, 1), dtype), round_to(fresh.swapaxes(1, 2), dtype)

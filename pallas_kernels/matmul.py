@@ -6,16 +6,10 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from pallas_kernels.ordered import pad_axis, round_to
+from pallas_kernels.packed import Matrix, packed_product
 
 
-def matmul(
-    x: Float[Array, "rows k"], weight: Float[Array, "n k"], *, split: bool = True
-) -> Float[Array, "parts rows n"]:
-    """`x @ weight.T` in float32, as partial sums that the consumer adds in order.
-
-    A kernel may cut `k` into several parts unless `split` is false. This twin returns one.
-    """
-    del split
+def _product(x: Array, weight: Array) -> Array:
     rows, n = x.shape[0], weight.shape[0]
     if jax.default_backend() == "cpu":
         # With one row on either side XLA takes a matrix-vector routine, which sums in another
@@ -26,15 +20,24 @@ def matmul(
     out = jnp.einsum(
         "mk,nk->mn", x, weight, preferred_element_type=jnp.float32, precision=precision
     )
-    return out[None, :rows, :n]
+    return out[:rows, :n]
 
 
-def swiglu(gate: Array, up: Array) -> Array:
+def matmul(
+    x: Float[Array, "rows k"], weight: Matrix, *, split: bool = True
+) -> Float[Array, "parts rows n"]:
+    """`x @ weight.T` in float32, as partial sums that the consumer adds in order.
+
+    A kernel may cut `k` into several parts unless `split` is false. This twin returns one.
+    """
+    del split
+    return packed_product(_product, x, weight)[None]
+
+
+def swiglu(gate: Array, up: Array | float) -> Array:
     return gate / (1 + jnp.exp(-gate)) * up
 
 
-def gated_matmul(
-    x: Float[Array, "rows k"], gate: Float[Array, "n k"], up: Float[Array, "n k"]
-) -> Float[Array, "rows n"]:
+def gated_matmul(x: Float[Array, "rows k"], gate: Matrix, up: Matrix) -> Float[Array, "rows n"]:
     """`silu(x @ gate.T) * (x @ up.T)`, computed in float32 and rounded once to `x.dtype`."""
     return round_to(swiglu(matmul(x, gate)[0], matmul(x, up)[0]), x.dtype)

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from pallas_kernels.backend import XLA, Kernels
+from pallas_kernels.packed import Matrix, packed_product
 
 
 def _einsum(spec: str, a: Array, b: Array) -> Array:
@@ -45,10 +46,10 @@ def product(spec: str, a: Array, b: Array, dtype: DTypeLike) -> Array:
 def mixed_precision(dtype: str) -> Kernels:
     """Differentiable operations with activations in `dtype`, whatever dtype the weights have."""
 
-    def matmul(x: Array, weight: Array, *, split: bool = True) -> Array:
-        return product("mk,nk->mn", x, weight, dtype)[None]
+    def matmul(x: Array, weight: Matrix, *, split: bool = True) -> Array:
+        return packed_product(functools.partial(product, "mk,nk->mn", dtype=dtype), x, weight)[None]
 
-    def gated_matmul(x: Array, gate: Array, up: Array) -> Array:
+    def gated_matmul(x: Array, gate: Matrix, up: Matrix) -> Array:
         return (jax.nn.silu(matmul(x, gate)[0]) * matmul(x, up)[0]).astype(dtype)
 
     def add_norm(

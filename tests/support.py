@@ -14,6 +14,7 @@ from jax.experimental import checkify
 from safetensors.numpy import load_file, save_file
 
 import jaxspec
+from jaxspec.layers.weights import named_tensors, with_tensors
 from jaxspec.protocols import BufferSpec, DraftSpec, Proposal
 
 GOLDEN = Path(__file__).parent / "golden"
@@ -36,6 +37,26 @@ TINY = {
     "max_position_embeddings": 256,
     "dtype": "bfloat16",
 }
+
+HYBRID = {
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 3,
+    "layer_types": ("linear_attention", "full_attention", "linear_attention"),
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 8,
+    "linear_conv_kernel_dim": 4,
+}
+
+
+@functools.cache
+def tiny_hybrid(**changes):
+    """Its decays are slow, so that a wrong state is not forgotten within a few tokens."""
+    config = TINY | HYBRID | changes
+    model = jaxspec.load_target(json.loads(json.dumps(config)), weights="random")
+    return with_tensors(model, {n: x - 3 for n, x in named_tensors(model) if n.endswith("A_log")})
 
 
 @functools.cache

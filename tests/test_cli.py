@@ -124,7 +124,7 @@ def test_bench_reports_consistent_figures(command, tiny):
         (["check", *DSPARK, "--max-new-tokens", 600], "context of 512"),
         (["generate", "hi", "--top-p", 2], "top_p=2.0 is out of bounds"),
         (["check", *DSPARK, "--rule", "rejection"], "does not keep the tokens"),
-        (["plan", "--target", GOLDEN / "target", "--draft", "mtp"], "not supported yet"),
+        (["plan", "--target", GOLDEN / "target", "--draft", "mtp"], "has no MTP head"),
         (["check", "--draft", "none"], "Pass one as --draft"),
         (["bench", "a", "b", "--batch", 1], "cannot hold"),
     ],

@@ -232,18 +232,40 @@ def test_a_plan_is_hashable_and_prints_its_buffers():
     assert {name for name, buffer in a.buffers.items() if buffer.bytes} <= lines.keys()
 
 
+QWEN3_8B_DRAFTS = {
+    "deepseek-ai--dspark_qwen3_8b_block7": 7,
+    "deepseek-ai--dflash_qwen3_8b_block7": 7,
+    "deepseek-ai--eagle3_qwen3_8b_ttt7": 7,
+    "z-lab--Qwen3-8B-DFlash-b16": 15,
+    "RedHatAI--Qwen3-8B-speculator.eagle3": 3,
+    "AngelSlim--Qwen3-8B_eagle3": 5,
+}
+QWEN38_DRAFTS = {
+    "RadixArk--Qwen3.8-27B-DSpark": 7,
+    "RadixArk--Qwen3.8-27B-DSpark.v1": 7,
+    "z-lab--Qwen3.8-27B-DFlash2": 7,
+}
+
+
 @needs_released_configs
 @pytest.mark.parametrize(
-    ("draft", "depth"),
+    ("name", "gigabytes", "drafts"),
     [
-        ("deepseek-ai--dspark_qwen3_8b_block7", 7),
-        ("deepseek-ai--dflash_qwen3_8b_block7", 7),
-        ("z-lab--Qwen3-8B-DFlash-b16", 15),
+        ("Qwen--Qwen3-8B", 15.14, QWEN3_8B_DRAFTS),
+        ("Qwen--Qwen3-4B", 8.04, {"ngram": 7}),
+        ("meta-llama--Llama-3.1-8B-Instruct", 15.01, {"yuhuili--EAGLE3-LLaMA3.1-Instruct-8B": 5}),
+        ("Qwen--Qwen3.8-27B", 51.25, QWEN38_DRAFTS | {"mtp": 3}),
+        ("gittensor-model-hub--Qwen3.8-27B-NVFP4-RTX5090", 14.45, QWEN38_DRAFTS),
+        ("unsloth--Qwen3.8-27B-NVFP4", 19.10, QWEN38_DRAFTS | {"mtp": 3}),
+        ("nvidia--Qwen3.6-27B-NVFP4", 17.61, {"mtp": 3}),
     ],
 )
-def test_released_drafts_plan(draft, depth):
-    target = jaxspec.load_target(RELEASED_CONFIGS / "Qwen--Qwen3-8B.json", weights="abstract")
-    assert devices.array_bytes(target) == 2 * 8_190_735_360
-    draft = jaxspec.load_draft(RELEASED_CONFIGS / f"{draft}.json", target, weights="abstract")
-    plan = make_plan(target, draft, Tree(), batch=1, max_context=4096, memory_limit=math.inf)
-    assert (plan.depth, plan.taps) == (depth, (2, 10, 18, 26, 34))
+def test_released_pairs_plan(name, gigabytes, drafts):
+    """`gigabytes` are the weights that a pass reads."""
+    target = jaxspec.load_target(RELEASED_CONFIGS / f"{name}.json", weights="abstract")
+    assert target.spec.pass_bytes / 1e9 == pytest.approx(gigabytes, abs=0.01)
+    for source, depth in drafts.items():
+        source = RELEASED_CONFIGS / f"{source}.json" if "--" in source else source
+        draft = jaxspec.load_draft(source, target, weights="abstract")
+        plan = make_plan(target, draft, Tree(), batch=1, max_context=4096, memory_limit=math.inf)
+        assert plan.depth == depth

@@ -103,7 +103,7 @@ def parser() -> argparse.ArgumentParser:
         if run is commands.train:
             _add_models(sub, "dspark", "dspark, dflash, eagle3, or a hub id or folder to fine-tune")
         else:
-            _add_models(sub, "ngram", "a hub id or folder, ngram or none")
+            _add_models(sub, "ngram", "a hub id or folder, ngram, mtp or none")
             _add_tree(sub)
         return sub
 

@@ -74,7 +74,13 @@ def run_prompts(
         plan.check_group("target", cache)
         if draft is not None:
             rows = Committed(
-                sequence[None], start[None], count[None], ids, out.features[None], None
+                sequence[None],
+                start[None],
+                count[None],
+                ids,
+                out.features[None],
+                None,
+                index + 1 == ends[sequence],
             )
             state = draft.commit(plan, target, state, rows)
             plan.check_group("draft", state)

@@ -20,7 +20,8 @@ from jaxspec.drafts.dflash2 import Convolution, DFlash2Config, Selector
 from jaxspec.drafts.heads import ConfidenceHead, MarkovHead, MarkovKind, Vocabulary
 from jaxspec.drafts.search import Children, Expand, Frontier, grow
 from jaxspec.layers.cache import append, first_visible, flat_rows
-from jaxspec.layers.decoder import Attend, DecoderStack, Geometry, flat_and_padded, unflattened
+from jaxspec.layers.decoder import Attend, DecoderStack, flat_and_padded, unflattened
+from jaxspec.layers.geometry import Geometry
 from jaxspec.layers.weights import Weights, linear, param, value
 from jaxspec.origin import Origin
 from jaxspec.plan import Plan, largest_depth
@@ -100,7 +101,9 @@ class BlockDraft(nnx.Module):
         _, x = kernels.add_norm(
             jnp.zeros_like(parts[0]), parts, self.context_norm[...], geometry.eps
         )
-        fresh = jnp.stack([layer.project(kernels, x, rotation)[1] for layer in self.stack.layers])
+        fresh = jnp.stack(
+            [layer.project(kernels, x, rotation).fresh for layer in self.stack.layers]
+        )
         return unflattened(fresh, positions.shape)
 
     def commit(self, plan: Plan, target: Target, state: Arrays, rows: Committed) -> Arrays:

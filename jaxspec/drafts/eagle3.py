@@ -1,36 +1,19 @@
-"""EAGLE-3: one decoder layer that reads a token and the state before it, once for each level.
-
-Its row at position `p` takes token `p` and the target's features at `p - 1`. So position 0 has no row,
-and the anchor's row is the root of the tree, as in the target. The paper numbers rows one lower, which
-changes nothing because RoPE is relative.
-"""
+"""EAGLE-3: a stepwise draft whose first state is fused from several of the target's layers."""
 
 import dataclasses
 
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 
-from jaxspec.decoding.trees import pick
 from jaxspec.devices import array_bytes
 from jaxspec.drafts.heads import Vocabulary
-from jaxspec.drafts.search import Children, Frontier, grow
-from jaxspec.layers.cache import append
-from jaxspec.layers.decoder import DecoderLayer, Geometry, flat_and_padded, unflattened
-from jaxspec.layers.tree import TreePass
+from jaxspec.drafts.search import Children
+from jaxspec.drafts.stepwise import Projected, StepwiseDraft, stepwise_state
+from jaxspec.layers.decoder import DecoderLayer, flat_and_padded
+from jaxspec.layers.geometry import Geometry
 from jaxspec.layers.weights import Weights, joined, linear, param, value
 from jaxspec.origin import Origin
-from jaxspec.plan import Plan, with_rows
-from jaxspec.protocols import (
-    Arrays,
-    BufferSpec,
-    Committed,
-    Context,
-    DraftSpec,
-    Nodes,
-    Proposal,
-    Target,
-)
+from jaxspec.protocols import DraftSpec, Target
 from pallas_kernels import Kernels
 from pallas_kernels.norm import rms_norm
 from pallas_kernels.ordered import round_to
@@ -49,7 +32,7 @@ class Eagle3Config:
     norm_output: bool = False
 
 
-class Eagle3Draft(nnx.Module):
+class Eagle3Draft(StepwiseDraft):
     """A `jaxspec.protocols.Draft` for every EAGLE-3 format."""
 
     def __init__(self, config: Eagle3Config, weights: Weights, target: Target) -> None:
@@ -72,19 +55,14 @@ class Eagle3Draft(nnx.Module):
             max_topk=c.vocab_size,
             stepwise=True,
             taps=c.taps,
-            state=(
-                geometry.cache(dtype),
-                with_rows(geometry.records(dtype), "tree_scratch")._replace(name="records"),
-                BufferSpec("last", ("batch", hidden), "float32"),
-            ),
+            state=stepwise_state(geometry, dtype),
             target=target.spec,
             round_bytes=array_bytes((self.fc, self.layer.qkv)),
             level_bytes=array_bytes((self.layer, self.vocabulary.head(target))),
             kernel_obstacle=geometry.kernel_obstacle(dtype),
         )
 
-    def fuse(self, kernels: Kernels, features: Array) -> Array:
-        """The state that a committed position hands to the row after it."""
+    def fuse(self, kernels: Kernels, target: Target, features: Array) -> Array:
         x, geometry = features.astype(jnp.float32), self.config.geometry
         if self.fc_norm is not None:
             x = rms_norm(x, self.fc_norm[...], geometry.eps)
@@ -98,8 +76,7 @@ class Eagle3Draft(nnx.Module):
 
     def project(
         self, kernels: Kernels, target: Target, tokens: Array, states: Array, positions: Array
-    ) -> tuple[Array, Array, Array]:
-        """The rows' residual, queries, and keys and values."""
+    ) -> Projected:
         geometry = self.config.geometry
         embedded = self.vocabulary.embed(target, tokens).astype(jnp.float32)
         embedded, states, positions = (
@@ -109,57 +86,14 @@ class Eagle3Draft(nnx.Module):
         _, state = kernels.add_norm(states, None, self.state_norm[...], geometry.eps)
         x = jnp.concatenate([token, state], axis=-1)
         residual = state.astype(jnp.float32) if self.config.norm_before_residual else states
-        return residual, *self.layer.project(kernels, x, geometry.rope.rotation(positions))
+        return Projected(
+            residual, self.layer.project(kernels, x, geometry.rope.rotation(positions))
+        )
 
     def finish(
-        self, kernels: Kernels, target: Target, residual: Array, attended: Array
-    ) -> tuple[Array, Array]:
-        """From attention's output to the rows' logits, and the states for their children."""
-        eps, parts = self.config.geometry.eps, self.layer.attention_output(kernels, attended)
-        residual, x = kernels.add_norm(residual, parts, self.layer.mlp_norm[...], eps)
-        residual, x = kernels.add_norm(residual, self.layer.mlp(kernels, x), self.norm[...], eps)
+        self, kernels: Kernels, target: Target, rows: Projected, attended: Array
+    ) -> Children:
+        residual, x = self._rest_of_layer(kernels, rows, attended)
         logits = linear(kernels, x, self.vocabulary.head(target))
-        return logits, x.astype(jnp.float32) if self.config.norm_output else residual
-
-    def commit(self, plan: Plan, target: Target, state: Arrays, rows: Committed) -> Arrays:
-        """A committed row's keys and values depend on its inputs alone, so no attention runs."""
-        fused = self.fuse(plan.kernels, rows.features)
-        states = jnp.concatenate([state["last"][rows.sequences, None], fused], axis=1)
-        _, _, fresh = self.project(
-            plan.kernels, target, rows.tokens, states[:, :-1], rows.positions
-        )
-        entries = unflattened(fresh[None], rows.tokens.shape)
-        return state | {
-            "kv": append(state["kv"], entries, rows.sequences, rows.start),
-            "last": state["last"].at[rows.sequences].set(pick(states, rows.count)),
-        }
-
-    def expand(
-        self,
-        plan: Plan,
-        target: Target,
-        cache: Array,
-        lengths: Array,
-        frontier: Frontier,
-        records: Array,
-    ) -> tuple[Children, Array]:
-        """Run one level. Its memory is each row's output state."""
-        kernels, geometry, shape = plan.kernels, self.config.geometry, frontier.tokens.shape
-        nodes = Nodes(frontier.tokens, lengths, jnp.full(shape, frontier.level), frontier.trail)
-        earlier = (records, frontier.level * plan.size("draft_rows"))
-        tree = TreePass(kernels, geometry, cache, nodes, earlier, oldest=1)
-        residual, queries, fresh = self.project(
-            kernels, target, nodes.tokens, frontier.memory, tree.positions
-        )
-        logits, memory = self.finish(kernels, target, residual, tree(0, queries, fresh))
-        ids = value(self.vocabulary.token_map)
-        return Children(unflattened(logits, shape), ids, unflattened(memory, shape)), tree.records()
-
-    def propose(
-        self, plan: Plan, target: Target, state: Arrays, context: Context
-    ) -> tuple[Proposal, Arrays]:
-        def expand(frontier: Frontier, records: Array) -> tuple[Children, Array]:
-            return self.expand(plan, target, state["kv"], context.lengths, frontier, records)
-
-        grown = grow(plan, context, expand, state["last"], state["records"])
-        return grown.proposal, state | {"records": grown.scratch}
+        memory = x.astype(jnp.float32) if self.config.norm_output else residual
+        return Children(logits, value(self.vocabulary.token_map), memory)

@@ -12,6 +12,7 @@ from jaxspec.layers.weights import Weights, linear, param, param_unless, value
 from jaxspec.protocols import Target
 from pallas_kernels import Kernels
 from pallas_kernels.ordered import ordered_sum, pinned, round_to
+from pallas_kernels.packed import Matrix
 
 MarkovKind = Literal["vanilla", "gated", "rnn"]
 
@@ -34,7 +35,7 @@ class Vocabulary(nnx.Module):
     def embed(self, target: Target, tokens: Array) -> Array:
         return (target.embedding if self.own_embedding is None else self.own_embedding[...])[tokens]
 
-    def head(self, target: Target) -> Array:
+    def head(self, target: Target) -> Matrix:
         return target.head if self.own_head is None else self.own_head.get_value()
 
 

@@ -91,9 +91,8 @@ class ModelDraft(nnx.Module):
     def commit(self, plan: Plan, target: Target, state: Arrays, rows: Committed) -> Arrays:
         cache, records, slots = _split(state)
         if rows.nodes is None:
-            chunk = Chunk(
-                rows.sequences[0], rows.start[0], rows.count[0], self._known(rows.tokens[0])
-            )
+            count = rows.count[0] - rows.ends_prompt  # a recurrent state must not take it in twice
+            chunk = Chunk(rows.sequences[0], rows.start[0], count, self._known(rows.tokens[0]))
             return _join(self.model.prefill(plan.kernels, cache, chunk)[1], records, slots)
         behind = plan.size("draft_rows") - 1
         path = jnp.pad(pick(slots, rows.nodes[:, :-1]), ((0, 0), (1, 0)), constant_values=behind)

@@ -1,124 +1,87 @@
-"""The pre-norm SwiGLU decoder layer of Llama and Qwen, and a stack of them."""
+"""The attention layer of Llama and Qwen, and a stack of layers."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jaxtyping import Float, Int
 
-import pallas_kernels
-from jaxspec.devices import cache_dtype
-from jaxspec.layers.rope import Rope
-from jaxspec.layers.weights import Weights, joined, linear, param, value
-from jaxspec.protocols import Activations, BufferSpec
+from jaxspec.layers.delta import DeltaLayer
+from jaxspec.layers.geometry import Geometry
+from jaxspec.layers.layer import Layer, add_norm, biased, norm_scale
+from jaxspec.layers.weights import Shape, Weights, joined, matrix, param, value
+from jaxspec.protocols import Activations
 from pallas_kernels import Kernels
 from pallas_kernels.heads import Rotation
-from pallas_kernels.matmul import swiglu
-from pallas_kernels.ordered import pad_axis, round_to
+from pallas_kernels.ordered import pad_axis, round_to, sum_parts
 
 
-@dataclasses.dataclass(frozen=True)
-class Geometry:
-    """The shapes and constants of a stack of layers."""
+class Heads(NamedTuple):
+    """Attention's inputs for flat rows."""
 
-    hidden: int
-    intermediate: int
-    heads: int
-    kv_heads: int
-    head: int
-    eps: float
-    rope: Rope = dataclasses.field(repr=False)
-    windows: tuple[int | None, ...]
-    """Each layer's sliding window, or None where it sees everything."""
-    head_norms: bool
-    qkv_bias: bool = False
-    out_bias: bool = False
-    mlp_bias: bool = False
-
-    @property
-    def layers(self) -> int:
-        return len(self.windows)
-
-    def cache(self, dtype: str) -> BufferSpec:
-        axes = (self.layers, 2, "batch", self.kv_heads, "capacity", self.head)
-        return BufferSpec("kv", axes, cache_dtype(dtype))
-
-    def records(self, dtype: str) -> BufferSpec:
-        return BufferSpec("kv", (self.layers, 2, self.kv_heads, "batch", "rows", self.head), dtype)
-
-    def kernel_obstacle(self, dtype: str) -> str | None:
-        group = self.heads // self.kv_heads
-        return pallas_kernels.model_obstacle(dtype, self.hidden, self.head, group)
+    queries: Array
+    fresh: Array
+    """The keys stacked on the values."""
+    gate: Array | None
 
 
-class DecoderLayer(nnx.Module):
-    """One layer's weights. Query, key and value are stored as one matrix."""
+class DecoderLayer(Layer):
+    """An attention layer's weights. Query, key and value are stored as one matrix."""
 
     def __init__(self, geometry: Geometry, weights: Weights, prefix: str, inputs: int = 1) -> None:
         """`inputs` counts the hidden-size vectors that attention reads side by side."""
-        self.geometry = g = geometry
-        widths = {"q": g.heads * g.head, "k": g.kv_heads * g.head, "v": g.kv_heads * g.head}
+        self._inputs = inputs
+        super().__init__(geometry, weights, prefix)
 
-        def own(name: str, *shape: int, present: bool = True) -> nnx.Param | None:
-            return param(weights, prefix + name, *shape) if present else None
+    def _take_mixer(self, weights: Weights, prefix: str) -> None:
+        g, prefix = self.geometry, prefix + "self_attn."
+        heads = {"q": g.heads * (1 + g.gated), "k": g.kv_heads, "v": g.kv_heads}
 
-        def fused(suffix: str, *rest: int) -> nnx.Param:
-            names = {f"{prefix}self_attn.{x}_proj.{suffix}": width for x, width in widths.items()}
-            return joined(weights, *((name, (n, *rest)) for name, n in names.items()))
+        def fused(suffix: str, *rest: int) -> list[tuple[str, Shape]]:
+            return [(f"{prefix}{x}_proj.{suffix}", (n * g.head, *rest)) for x, n in heads.items()]
 
-        self.input_norm = param(weights, prefix + "input_layernorm.weight", g.hidden)
-        self.qkv = fused("weight", inputs * g.hidden)
-        self.qkv_bias = fused("bias") if g.qkv_bias else None
-        norms = [(f"{prefix}self_attn.{x}_norm.weight", (g.head,)) for x in "qk"]
+        self.qkv = matrix(weights, *fused("weight", self._inputs * g.hidden))
+        self.qkv_bias = joined(weights, *fused("bias")) if g.qkv_bias else None
+        norms = [(f"{prefix}{x}_norm.weight", (g.head,)) for x in "qk"]
         self.head_norms = joined(weights, *norms) if g.head_norms else None
-        self.out = param(weights, prefix + "self_attn.o_proj.weight", g.hidden, widths["q"])
-        self.out_bias = own("self_attn.o_proj.bias", g.hidden, present=g.out_bias)
-        self.mlp_norm = param(weights, prefix + "post_attention_layernorm.weight", g.hidden)
-        self.gate = param(weights, prefix + "mlp.gate_proj.weight", g.intermediate, g.hidden)
-        self.up = param(weights, prefix + "mlp.up_proj.weight", g.intermediate, g.hidden)
-        self.down = param(weights, prefix + "mlp.down_proj.weight", g.hidden, g.intermediate)
-        self.gate_bias = own("mlp.gate_proj.bias", g.intermediate, present=g.mlp_bias)
-        self.up_bias = own("mlp.up_proj.bias", g.intermediate, present=g.mlp_bias)
-        self.down_bias = own("mlp.down_proj.bias", g.hidden, present=g.mlp_bias)
+        self.out = matrix(weights, (prefix + "o_proj.weight", (g.hidden, g.heads * g.head)))
+        self.out_bias = param(weights, prefix + "o_proj.bias", g.hidden) if g.out_bias else None
 
-    def project(self, kernels: Kernels, x: Array, rotation: Rotation) -> tuple[Array, Array]:
-        """The queries of normed rows, and their keys stacked on their values."""
-        norms = value(self.head_norms)
-        return kernels.split_heads(
-            kernels.matmul(x, self.qkv[...]),
-            value(self.qkv_bias),
-            None if norms is None else norms.reshape(2, -1),
-            rotation,
-            kv_heads=self.geometry.kv_heads,
-            eps=self.geometry.eps,
-            dtype=x.dtype,
+    def project(self, kernels: Kernels, x: Array, rotation: Rotation) -> Heads:
+        """From normed rows."""
+        g, parts, gate = self.geometry, kernels.matmul(x, self.qkv.get_value()), None
+        if g.gated:  # each head's query is followed by its gate
+            both, rest = jnp.split(parts, [2 * g.heads * g.head], axis=-1)
+            both = both.reshape(*rest.shape[:2], g.heads, 2, g.head)
+            queries, gate = (
+                half.reshape(*rest.shape[:2], -1) for half in jnp.unstack(both, axis=3)
+            )
+            parts, gate = jnp.concatenate([queries, rest], axis=-1), sum_parts(gate)
+        norms = None if self.head_norms is None else norm_scale(g, self.head_norms).reshape(2, -1)
+        unturned = g.head - 2 * len(g.rope.frequencies)
+        options = {"kv_heads": g.kv_heads, "eps": g.eps, "dtype": x.dtype}
+        options |= {"unturned": unturned} if unturned else {}
+        return Heads(
+            *kernels.split_heads(parts, value(self.qkv_bias), norms, rotation, **options), gate
         )
 
-    def attention_output(self, kernels: Kernels, attended: Array) -> Array:
+    def attention_output(self, kernels: Kernels, attended: Array, gate: Array | None) -> Array:
         """The parts that attention adds to the residual."""
-        return _biased(kernels.matmul(attended, self.out[...]), self.out_bias)
-
-    def mlp(self, kernels: Kernels, x: Array) -> Array:
-        """The parts that the MLP of normed rows adds to the residual."""
-        if self.geometry.mlp_bias:
-            gate = linear(kernels, x, self.gate[...], value(self.gate_bias))
-            up = linear(kernels, x, self.up[...], value(self.up_bias))
-            x = round_to(swiglu(gate, up), x.dtype)
-        else:
-            x = kernels.gated_matmul(x, self.gate[...], self.up[...])
-        return _biased(kernels.matmul(x, self.down[...]), self.down_bias)
-
-
-def _biased(parts: Array, bias: nnx.Param | None) -> Array:
-    return parts if bias is None else parts.at[0].add(bias[...].astype(jnp.float32)[None])
+        if gate is not None:
+            attended = round_to(attended.astype(jnp.float32) * jax.nn.sigmoid(gate), attended.dtype)
+        return biased(kernels.matmul(attended, self.out.get_value()), self.out_bias)
 
 
 Attend = Callable[[int, Array, Array], Array]
-"""From a layer's index, queries and fresh keys and values to attention's output, row for row."""
+"""From an attention layer's index among its kind, queries, and fresh keys and values to its output."""
+
+Recur = Callable[[int, DeltaLayer, Array], Array]
+"""From a recurrent layer's index among its kind, the layer and normed rows to the residual's parts."""
 
 
 def flat_and_padded(kernels: Kernels, x: Array, axes: int) -> Array:
@@ -140,11 +103,10 @@ class DecoderStack(nnx.Module):
 
     def __init__(self, geometry: Geometry, weights: Weights, prefix: str) -> None:
         self.geometry = geometry
-        self.layers = nnx.List(
-            [
-                DecoderLayer(geometry, weights, f"{prefix}layers.{i}.")
-                for i in range(geometry.layers)
-            ]
+        recurrent = geometry.delta.places if geometry.delta else ()
+        kinds = (DeltaLayer if i in recurrent else DecoderLayer for i in range(geometry.layers))
+        self.layers: nnx.List[Any] = nnx.List(
+            [kind(geometry, weights, f"{prefix}layers.{i}.") for i, kind in enumerate(kinds)]
         )
         self.norm = param(weights, prefix + "norm.weight", geometry.hidden)
 
@@ -156,25 +118,29 @@ class DecoderStack(nnx.Module):
         attend: Attend,
         taps: tuple[int, ...] = (),
         around: Around = lambda _, sublayer, x: sublayer(x),
+        recur: Recur | None = None,
     ) -> Activations:
-        eps = self.geometry.eps
-        rotation = self.geometry.rope.rotation(flat_and_padded(kernels, positions, positions.ndim))
+        geometry = self.geometry
+        rotation = geometry.rope.rotation(flat_and_padded(kernels, positions, positions.ndim))
         residual = flat_and_padded(kernels, embedded, positions.ndim).astype(jnp.float32)
 
-        def attention(index: int, x: Array) -> Array:
+        def mix(index: int, x: Array) -> Array:
             layer = self.layers[index]
-            return layer.attention_output(
-                kernels, attend(index, *layer.project(kernels, x, rotation))
-            )
+            rank = sum(type(other) is type(layer) for other in self.layers[:index])
+            if isinstance(layer, DeltaLayer):
+                assert recur is not None
+                return recur(rank, layer, x)
+            queries, fresh, gate = layer.project(kernels, x, rotation)
+            return layer.attention_output(kernels, attend(rank, queries, fresh), gate)
 
         parts, streams = None, []
         for index, layer in enumerate(self.layers):
-            residual, x = kernels.add_norm(residual, parts, layer.input_norm[...], eps)
+            residual, x = add_norm(kernels, geometry, residual, parts, layer.input_norm)
             streams.append(residual)
-            parts = around(2 * index, functools.partial(attention, index), x)
-            residual, x = kernels.add_norm(residual, parts, layer.mlp_norm[...], eps)
+            parts = around(2 * index, functools.partial(mix, index), x)
+            residual, x = add_norm(kernels, geometry, residual, parts, layer.mlp_norm)
             parts = around(2 * index + 1, functools.partial(layer.mlp, kernels), x)
-        residual, hidden = kernels.add_norm(residual, parts, self.norm[...], eps)
+        residual, hidden = add_norm(kernels, geometry, residual, parts, self.norm)
         streams.append(residual)
         tapped = [round_to(streams[tap], hidden.dtype) for tap in taps]
         features = jnp.concatenate(tapped, axis=-1) if taps else hidden[:, :0]

@@ -14,6 +14,7 @@ from pallas_kernels.heads import Rotation
 class Rope:
     """The angle that each pair of a head turns by for each position, and a gain on both."""
 
+    theta: float
     frequencies: tuple[float, ...]
     gain: float = 1.0
 
@@ -33,7 +34,7 @@ def _stretch(frequencies: np.ndarray, kept: np.ndarray, factor: float) -> tuple[
 
 
 def plain_rope(width: int, theta: float) -> Rope:
-    return Rope(tuple(_frequencies(width, theta).tolist()))
+    return Rope(theta, tuple(_frequencies(width, theta).tolist()))
 
 
 def llama3_rope(
@@ -42,7 +43,7 @@ def llama3_rope(
     """Slow down the pairs that turn fewer than `high` times within the `original` context."""
     frequencies = _frequencies(width, theta)
     turns = original * frequencies / (2 * math.pi)
-    return Rope(_stretch(frequencies, (turns - low) / (high - low), factor))
+    return Rope(theta, _stretch(frequencies, (turns - low) / (high - low), factor))
 
 
 def yarn_rope(
@@ -67,4 +68,4 @@ def yarn_rope(
     ramp = (np.arange(width // 2) - start) / ((end - start) or 1e-3)
     if gain is None:
         gain = 1 + 0.1 * math.log(max(factor, 1))
-    return Rope(_stretch(_frequencies(width, theta), 1 - ramp, factor), gain)
+    return Rope(theta, _stretch(_frequencies(width, theta), 1 - ramp, factor), gain)

@@ -5,7 +5,8 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from jaxspec.layers.cache import append, first_visible, flat_rows
-from jaxspec.layers.decoder import Geometry, unflattened
+from jaxspec.layers.decoder import unflattened
+from jaxspec.layers.geometry import Geometry
 from jaxspec.protocols import Nodes
 from pallas_kernels import Kernels
 from pallas_kernels.attention import Cache, TreeView

@@ -10,9 +10,16 @@ from jax import Array
 
 from pallas_kernels import Kernels
 from pallas_kernels.ordered import sum_parts
+from pallas_kernels.packed import Fp4, Fp8, Fp8Blocks, Matrix, Packed
 
 Shape = tuple[int, ...]
 Model = TypeVar("Model")
+
+_SUFFIXES: dict[type, list[str]] = {
+    Fp4: ["", "_scale", "_scale_2"],
+    Fp8: ["", "_scale"],
+    Fp8Blocks: ["", "_scale_inv"],
+}
 
 
 class Weights(Protocol):
@@ -29,7 +36,11 @@ class Weights(Protocol):
         """The named tensors, joined along their first axis."""
         ...
 
-    def take_unless(self, name: str, shape: Shape, twin: Array) -> Array | None:
+    def take_matrix(self, *parts: tuple[str, Shape]) -> Matrix:
+        """Like `take`, for the weights of linear maps, which may be quantised."""
+        ...
+
+    def take_unless(self, name: str, shape: Shape, twin: Matrix) -> Array | None:
         """The tensor, or None if it equals `twin`, which can then serve in its place."""
         ...
 
@@ -43,11 +54,16 @@ def joined(weights: Weights, *parts: tuple[str, Shape]) -> nnx.Param:
     return nnx.Param(weights.take(*parts), parts=parts)
 
 
+def matrix(weights: Weights, *parts: tuple[str, Shape]) -> nnx.Param:
+    """A parameter that only products read, so that it can stay packed."""
+    return nnx.Param(weights.take_matrix(*parts), parts=parts)
+
+
 def param(weights: Weights, name: str, *shape: int) -> nnx.Param:
     return joined(weights, (name, shape))
 
 
-def param_unless(weights: Weights, name: str, twin: Array) -> nnx.Param | None:
+def param_unless(weights: Weights, name: str, twin: Matrix) -> nnx.Param | None:
     """An optional tensor, or None if it is absent or equals `twin`."""
     if not weights.has(name, usual=False):
         return None
@@ -62,7 +78,11 @@ def _is_variable(node: object) -> bool:
 def named_tensors(model: object) -> Iterator[tuple[str, Array]]:
     """A model's parameters under their checkpoint names, with the joined ones taken apart."""
     for node in jax.tree.leaves(model, is_leaf=_is_variable):
-        if isinstance(node, nnx.Param):
+        if isinstance(node, nnx.Param) and isinstance(packed := node.get_value(), Packed):
+            for (name, _), part in zip(node.parts, packed.parts, strict=True):
+                names = [name + suffix for suffix in _SUFFIXES.get(type(part), [""])]
+                yield from zip(names, jax.tree.leaves(part), strict=True)
+        elif isinstance(node, nnx.Param):
             whole, start = node.get_value(), 0
             for name, (rows, *_) in node.parts:
                 yield name, whole if len(node.parts) == 1 else whole[start : start + rows]
@@ -70,22 +90,28 @@ def named_tensors(model: object) -> Iterator[tuple[str, Array]]:
 
 
 def with_tensors(model: Model, tensors: Mapping[str, Array]) -> Model:
-    """A copy of the model that holds these tensors. Parameters that are not named stay."""
+    """A copy of the model that holds these tensors. The others stay. None may be quantised."""
 
     def replaced(node: Any) -> Any:
-        if not isinstance(node, nnx.Param) or node.parts[0][0] not in tensors:
+        if not isinstance(node, nnx.Param) or not any(name in tensors for name, _ in node.parts):
             return node
-        whole = jnp.concatenate([tensors[name] for name, _ in node.parts])
+        whole = jnp.concatenate([tensors.get(name, old) for name, old in named_tensors(node)])
         return jax.tree.map(lambda _: whole, node)
 
     return jax.tree.map(replaced, model, is_leaf=_is_variable)
+
+
+def is_packed(model: object) -> bool:
+    """Whether any of a model's weights is quantised."""
+    leaves = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Packed))
+    return any(isinstance(leaf, Packed) for leaf in leaves)
 
 
 def value(weight: nnx.Variable | None) -> Array | None:
     return None if weight is None else weight.get_value()
 
 
-def linear(kernels: Kernels, x: Array, weight: Array, bias: Array | None = None) -> Array:
+def linear(kernels: Kernels, x: Array, weight: Matrix, bias: Array | None = None) -> Array:
     """`x @ weight.T + bias` over the last axis, in float32."""
     out = sum_parts(kernels.matmul(x.reshape(-1, x.shape[-1]), weight))
     if bias is not None:

@@ -1,5 +1,6 @@
 """`load_draft`: the draft that a source holds, checked against its target."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 from jaxspec.drafts.block import BlockDraft
@@ -7,14 +8,15 @@ from jaxspec.drafts.eagle3 import Eagle3Draft
 from jaxspec.drafts.model import ModelDraft
 from jaxspec.drafts.ngram import NgramDraft
 from jaxspec.errors import CheckpointError, is_integer
-from jaxspec.layers.weights import Weights
+from jaxspec.layers.weights import Weights, is_packed
 from jaxspec.loading import draft_formats
 from jaxspec.loading.config import Config
 from jaxspec.loading.draft_formats import Format, Taps
+from jaxspec.loading.mtp import read_mtp
 from jaxspec.loading.saved import read_manifest
 from jaxspec.loading.source import Source, SourceLike
 from jaxspec.loading.target import read_target
-from jaxspec.loading.weights import WeightsMode, build
+from jaxspec.loading.weights import WeightsMode, build, list_tensors
 from jaxspec.protocols import Draft, Target, TargetSpec
 
 
@@ -33,7 +35,8 @@ def load_draft(
 
     Args:
         source: A hub id or folder that holds a DSpark, DFlash, DFlash2 or EAGLE-3 draft or a smaller
-            plain model; a model from `load_target`; or `"ngram"`.
+            plain model; a model from `load_target`; `"ngram"`; or `"mtp"` for the target's own MTP head,
+            which `"mtp:<hub id or folder>"` takes from another release.
         target: The model that the draft will serve.
         revision: As for `load_target`.
         taps: The target's residual streams to read, in place of the config's: 0 is the embedding, and
@@ -58,17 +61,19 @@ def load_draft(
             f"confidence_threshold={confidence_threshold!r} is out of bounds. Pass a number that is "
             "at least 0 and below 1."
         )
-    if source in ("mtp", "bundled"):
+    if source == "bundled":
         raise CheckpointError(
-            f"The {source!r} draft is not supported yet. Pass 'ngram', a hub id or a folder "
-            f"(a folder of that name as './{source}')."
+            "The 'bundled' draft is not supported yet. Pass 'ngram', a hub id or a folder "
+            "(a folder of that name as './bundled')."
         )
     files = form = None
-    if source != "ngram" and not _is_target(source):
+    if isinstance(source, str) and source.startswith("mtp:"):
+        source, files = "mtp", Source(source.removeprefix("mtp:"), revision)
+    elif source not in ("ngram", "mtp") and not _is_target(source):
         files = Source(source, revision)  # type: ignore[arg-type]
         manifest = read_manifest(files)
-        if manifest and manifest.kind == "ngram":
-            source, files = "ngram", None
+        if manifest and manifest.kind in ("ngram", "mtp"):
+            source = manifest.kind
         else:
             form = draft_formats.detect(files.config)
         if manifest and confidence_threshold is None:
@@ -82,12 +87,17 @@ def load_draft(
         if taps is not None:
             config = draft_formats.with_taps(config, form, checked_taps(taps, target))
         make = draft_maker(config, form, target, threshold)
-        rename = draft_formats.tensor_name
-        return build(make, files, target.spec.dtype, weights, seed, progress, rename)
+        find = functools.partial(list_tensors, rename=draft_formats.tensor_name)
+        draft = build(make, files, target.spec.dtype, weights, seed, progress, find)
+        if is_packed(draft):
+            raise CheckpointError(f"{files.name} is quantised. Use an unquantised draft.")
+        return draft
     if taps is not None:
-        raise CheckpointError("This draft reads none of the target's features. Leave out taps.")
+        raise CheckpointError("This draft has no taps to choose. Leave out taps.")
     if source == "ngram":
         return NgramDraft()
+    if source == "mtp":
+        return read_mtp(files, target, weights, seed, progress)
     model: Target = source  # type: ignore[assignment]
     if files is not None:
         model = read_target(files, target.spec.dtype, weights, seed, progress)

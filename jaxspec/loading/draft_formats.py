@@ -9,7 +9,8 @@ from typing import Any, Literal, NamedTuple
 from jaxspec.drafts.block import BlockConfig
 from jaxspec.drafts.dflash2 import DFlash2Config
 from jaxspec.drafts.eagle3 import Eagle3Config
-from jaxspec.layers.decoder import Geometry
+from jaxspec.layers.geometry import Geometry
+from jaxspec.loading import hybrid
 from jaxspec.loading.config import REQUIRED, Config
 from jaxspec.loading.geometry import read_geometry, read_windows
 from jaxspec.origin import Origin
@@ -75,7 +76,9 @@ def detect(config: Config) -> Format | None:
         return _ARCHITECTURES[names[0]]
     if names == ["LlamaForCausalLM"] and "draft_vocab_size" in config:
         return Format("flat", "eagle3")
-    if "draft_vocab_size" in config or not all(name.endswith("ForCausalLM") for name in names):
+    if "draft_vocab_size" in config or not all(
+        name.endswith("ForCausalLM") or name in hybrid.FAMILIES.values() for name in names
+    ):
         config.refuse(
             "architectures",
             "is not supported. A draft is a DSpark, a DFlash, a DFlash2, an EAGLE-3 or a plain model.",

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxspec.layers.decoder import Geometry
+from jaxspec.layers.geometry import Geometry
 from jaxspec.layers.rope import Rope, llama3_rope, plain_rope, yarn_rope
 from jaxspec.loading.config import REQUIRED, Config
 
@@ -17,19 +17,20 @@ def _rope_settings(config: Config) -> tuple[Config, str]:
     return settings, settings.choice(key, ("default", "llama3", "yarn"), "default")
 
 
-def read_theta(config: Config) -> float:
-    levels = (_rope_settings(config)[0], config.section("rope_parameters"), config)
-    return next((c.number("rope_theta") for c in levels if "rope_theta" in c), 1e4)
-
-
-def read_rope(config: Config, width: int) -> Rope:
+def read_rope(config: Config, head: int, rotary_share: float | None) -> Rope:
+    """`rotary_share` is the default for a family in which RoPE may turn only part of a head."""
     settings, kind = _rope_settings(config)
     for layer_type in LAYER_TYPES:
         if layer_type in settings:
             settings.refuse(layer_type, "is not supported. All layers must share one RoPE.")
-    theta = read_theta(config)
-    for level in (settings, config.section("rope_parameters"), config):
-        level.choice("partial_rotary_factor", (1,), 1)
+    levels, key = (settings, config.section("rope_parameters"), config), "partial_rotary_factor"
+    theta = next((c.number("rope_theta") for c in levels if "rope_theta" in c), 1e4)
+    owner = next((c for c in levels if key in c), config)
+    width = int(
+        head * (owner.number(key, rotary_share) if rotary_share else owner.choice(key, (1,), 1))
+    )
+    if width % 2 or not 0 < width <= head:
+        owner.refuse(key, f"makes RoPE turn {width} of {head} elements. It needs an even number.")
     if kind == "default":
         return plain_rope(width, theta)
     factor = settings.number("factor")
@@ -79,7 +80,12 @@ def read_windows(config: Config, first_sliding: int | None = None) -> tuple[int 
     return tuple(config.integer("sliding_window") if slides else None for slides in sliding)
 
 
-def read_geometry(config: Config, default_head: int | None = None, **traits: Any) -> Geometry:
+def read_geometry(
+    config: Config,
+    default_head: int | None = None,
+    rotary_share: float | None = None,
+    **traits: Any,
+) -> Geometry:
     """`traits` are the fields of `Geometry` that depend on the family."""
     hidden, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
     kv_heads = config.integer("num_key_value_heads", heads)
@@ -96,6 +102,6 @@ def read_geometry(config: Config, default_head: int | None = None, **traits: Any
         kv_heads=kv_heads,
         head=head,
         eps=config.number("rms_norm_eps", 1e-6),
-        rope=read_rope(config, head),
+        rope=read_rope(config, head, rotary_share),
         **traits,
     )

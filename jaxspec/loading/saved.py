@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import numpy as np
@@ -21,7 +21,7 @@ from jaxspec.storage import check_version, load_arrays
 FORMAT, VERSION = "jaxspec-model", 1
 SHARD = r"weights-\d{5}"
 
-Kind = Literal["model", "draft", "ngram"]
+Kind = Literal["model", "draft", "ngram", "mtp"]
 Entries = dict[str, jax.ShapeDtypeStruct]
 _CODES = {np.dtype(dtype): code for code, dtype in DTYPES.items()}
 
@@ -67,7 +67,7 @@ def read_manifest(source: Source) -> Manifest | None:
     threshold = record.number("confidence_threshold", 0.0)
     if threshold >= 1:
         record.refuse("confidence_threshold", "must be below 1.")
-    return Manifest(record.choice("kind", ("model", "draft", "ngram")), shards, threshold)
+    return Manifest(record.choice("kind", get_args(Kind)), shards, threshold)
 
 
 class SavedTensor(NamedTuple):

@@ -14,7 +14,9 @@ SourceLike = str | os.PathLike[str] | Mapping[str, Any]
 INDEX = "model.safetensors.index.json"
 MANIFEST = "jaxspec.json"
 TRAINING_RECORD = "training.json"
+MODELOPT = "hf_quant_config.json"
 COMPANIONS = (
+    MODELOPT,
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",

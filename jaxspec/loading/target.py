@@ -1,19 +1,29 @@
 """`load_target`: which family a config describes, and the model for it."""
 
+import functools
+
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxspec.errors import CheckpointError
+from jaxspec.layers.geometry import Geometry
+from jaxspec.loading import hybrid
 from jaxspec.loading.config import Config
 from jaxspec.loading.geometry import read_geometry, read_max_context, read_windows
 from jaxspec.loading.source import Source, SourceLike
 from jaxspec.loading.tokenizer import load_tokenizer
-from jaxspec.loading.weights import WeightsMode, build
+from jaxspec.loading.weights import WeightsMode, build, list_tensors
 from jaxspec.origin import Origin
 from jaxspec.protocols import Target
+from jaxspec.targets.hybrid import Hybrid
 from jaxspec.targets.transformer import Transformer, TransformerConfig
 
-FAMILIES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+FAMILIES = {
+    "llama": "LlamaForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    **hybrid.FAMILIES,
+}
 
 
 def load_target(
@@ -25,7 +35,9 @@ def load_target(
     seed: int = 0,
     progress: bool = True,
 ) -> Target:
-    """Load a Llama, Qwen2 or Qwen3 model onto the default device, with its tokenizer if it has one.
+    """Load a Llama or Qwen model onto the default device, with its tokenizer if it has one.
+
+    NVFP4 and FP8 weights stay packed, and `dtype` is then that of the rest and of the activations.
 
     Args:
         source: A hub id, or a folder as published or from `save`. Without the checkpoint's weights,
@@ -51,12 +63,16 @@ def read_target(
 ) -> Transformer:
     config, tokenizer = _read_config(source), load_tokenizer(source)
     name = _dtype_name(source.config, dtype)
-    return build(lambda w: Transformer(config, w, tokenizer), source, name, weights, seed, progress)
+    kind, find = Transformer, list_tensors
+    if config.geometry.delta:
+        kind, find = Hybrid, functools.partial(list_tensors, rename=hybrid.tensor_name)
+    return build(lambda w: kind(config, w, tokenizer), source, name, weights, seed, progress, find)
 
 
 def _dtype_name(config: Config, dtype: DTypeLike | None) -> str:
     if dtype is None:
-        stored = config.values.get("dtype", config.values.get("torch_dtype"))
+        values = hybrid.text_config(config).values | config.values
+        stored = values.get("dtype", values.get("torch_dtype"))
         return "bfloat16" if stored == "bfloat16" else "float32"  # float32 holds float16 exactly
     try:
         name = jnp.dtype(dtype).name
@@ -75,19 +91,17 @@ def _family(config: Config) -> str:
         config.refuse("model_type", f"{problem}. {advice}")
     if config.strings("architectures") not in ([], [FAMILIES[family]]):
         config.refuse("architectures", f"is not supported. {advice}")
-    if "quantization_config" in config:
-        config.refuse("quantization_config", "is not supported. Use an unquantised checkpoint.")
     return family
 
 
-def _read_config(source: Source) -> TransformerConfig:
-    config = source.config
-    family = _family(config)
+def _read_geometry(config: Config, family: str) -> Geometry:
+    if family in hybrid.FAMILIES:
+        return hybrid.read_hybrid_geometry(config)
     windows: tuple[int | None, ...] = (None,) * config.integer("num_hidden_layers")
     if family != "llama" and config.flag("use_sliding_window") and "sliding_window" in config:
         windows = read_windows(config, config.integer("max_window_layers", 28, least=0))
     biased = family != "qwen2" and config.flag("attention_bias")
-    geometry = read_geometry(
+    return read_geometry(
         config,
         default_head=128 if family == "qwen3" else None,
         windows=windows,
@@ -96,17 +110,28 @@ def _read_config(source: Source) -> TransformerConfig:
         out_bias=biased,
         mlp_bias=family == "llama" and config.flag("mlp_bias"),
     )
-    vocab_size = config.integer("vocab_size")
+
+
+def _read_config(source: Source) -> TransformerConfig:
+    family, config = _family(source.config), hybrid.text_config(source.config)
+    geometry, vocab_size = _read_geometry(config, family), config.integer("vocab_size")
     generation = source.json("generation_config.json")
     owner = generation if "eos_token_id" in generation else config
     stop_ids = owner.integers("eos_token_id", [])
     if not all(0 <= token < vocab_size for token in stop_ids):
         owner.refuse("eos_token_id", f"is outside the vocabulary. Use ids below {vocab_size}.")
+    # Only a hybrid may come back for an MTP head. Others share programs wherever they came from.
+    folder = source.folder.absolute() if source.folder and geometry.delta else None
     return TransformerConfig(
         geometry=geometry,
         vocab_size=vocab_size,
         max_context=read_max_context(config),
-        tied=config.flag("tie_word_embeddings"),
+        tied=source.config.flag("tie_word_embeddings", config.flag("tie_word_embeddings")),
         stop_ids=tuple(sorted(set(stop_ids))),
-        origin=Origin(config.as_given, source.companions(), source.hub_id),
+        origin=Origin(
+            source.config.as_given,
+            source.companions(),
+            source.hub_id,
+            folder,
+        ),
     )

@@ -6,6 +6,7 @@ because its memory maps count the whole file against the process.
 
 import json
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -77,7 +78,7 @@ def _locate(path: Path, name: str, entry: Any, start: int, size: int) -> Tensor:
     if entry["dtype"] not in DTYPES:
         raise CheckpointError(
             f"{path}: {name} has the dtype {entry['dtype']}, which is not supported. "
-            "Use a checkpoint in bfloat16, float16 or float32."
+            "Use a checkpoint in bfloat16, float16, float32, NVFP4 or FP8."
         )
     begin, end = map(int, entry["data_offsets"])
     tensor = Tensor(path, start + begin, tuple(map(int, entry["shape"])), entry["dtype"])
@@ -94,24 +95,25 @@ def _locate(path: Path, name: str, entry: Any, start: int, size: int) -> Tensor:
     return tensor
 
 
-def read_shards(source: Source) -> dict[str, Tensor]:
-    """The tensors of the shards that a checkpoint's index names."""
+def read_shards(source: Source, wanted: Callable[[str], bool]) -> dict[str, Tensor]:
+    """The tensors of the shards that a checkpoint's index names. Only those with a wanted one are read."""
     index = source.json(INDEX).section("weight_map")
     for name, shard in index.values.items():
         if not isinstance(shard, str) or Path(shard).name != shard:
             index.refuse(name, "must name a file in the checkpoint's folder.")
-    shards = sorted(set(index.values.values()))
+    listed = {name: shard for name, shard in index.values.items() if wanted(name)}
+    shards = sorted(set(listed.values()))
     folder = source.fetch(shards)
     if missing := [shard for shard in shards if not (folder / shard).exists()]:
         raise CheckpointError(
             f"{folder} lacks {', '.join(missing)}, which {INDEX} lists. Download every shard."
         )
     headers = {shard: read_header(folder / shard) for shard in shards}
-    for name, shard in index.values.items():
+    for name, shard in listed.items():
         if name not in headers[shard]:
             raise CheckpointError(
                 f"{folder / shard} lacks the tensor {name}, which {INDEX} places there. "
                 "Download the index and its shards from one revision."
             )
     unlisted = {name: t for header in headers.values() for name, t in header.items()}
-    return unlisted | {name: headers[shard][name] for name, shard in index.values.items()}
+    return unlisted | {name: headers[shard][name] for name, shard in listed.items()}

@@ -14,14 +14,18 @@ from jaxspec import devices
 from jaxspec.display import format_bytes
 from jaxspec.errors import CheckpointError, whole_number
 from jaxspec.layers.weights import Shape, Weights
+from jaxspec.loading import quantised
 from jaxspec.loading.pickles import PickledTensor, read_pickle
+from jaxspec.loading.quantised import Expected, Scheme
 from jaxspec.loading.saved import SavedTensor, read_manifest, saved_tensors
-from jaxspec.loading.source import INDEX, Source
+from jaxspec.loading.source import INDEX, MODELOPT, Source
 from jaxspec.loading.tensors import Tensor, read_header, read_shards
+from pallas_kernels.packed import FP4_GROUP, Matrix, Packed, Quantised
 
 WeightsMode = Literal["checkpoint", "random", "abstract"]
 Model = TypeVar("Model")
 Tensors = Mapping[str, Tensor | PickledTensor | SavedTensor]
+Rename = Callable[[str], str | None]
 
 _FLOATS = ("BF16", "F16", "F32", "F64")
 _PROBLEMS_SHOWN = 4
@@ -31,11 +35,15 @@ def _joined(parts: tuple[tuple[str, Shape], ...]) -> Shape:
     return (sum(shape[0] for _, shape in parts), *parts[0][1][1:])
 
 
+def _module(name: str) -> str:
+    return name.removesuffix(".weight")
+
+
 class AbstractWeights:
     """Shapes and dtypes with no memory behind them: enough to plan, and for `jax.eval_shape`."""
 
-    def __init__(self, dtype: str) -> None:
-        self.dtype = dtype
+    def __init__(self, dtype: str, scheme: Expected = lambda _: None) -> None:
+        self.dtype, self._scheme = dtype, scheme
 
     def has(self, name: str, usual: bool) -> bool:
         return usual
@@ -43,7 +51,26 @@ class AbstractWeights:
     def take(self, *parts: tuple[str, Shape]) -> Any:
         return jax.ShapeDtypeStruct(_joined(parts), jnp.dtype(self.dtype))
 
-    def take_unless(self, name: str, shape: Shape, twin: Array) -> Any:
+    def take_matrix(self, *parts: tuple[str, Shape]) -> Any:
+        schemes = [self._scheme(_module(name)) for name, _ in parts]
+        if not any(schemes):
+            return self.take(*parts)
+        taken = []
+        for (name, shape), scheme in zip(parts, schemes, strict=True):
+            if scheme and scheme.startswith("nvfp4") and shape[1] % FP4_GROUP:
+                raise CheckpointError(
+                    f"{name} is NVFP4 with {shape[1]} columns, which is no multiple of {FP4_GROUP}. "
+                    "Use the config and the weights of one checkpoint."
+                )
+            taken.append(
+                self._quantised(scheme, name, shape) if scheme else self.take((name, shape))
+            )
+        return Packed(tuple(taken), _joined(parts))
+
+    def _quantised(self, scheme: Scheme, name: str, shape: Shape) -> Quantised:
+        return quantised.shaped(scheme, shape, jax.ShapeDtypeStruct)
+
+    def take_unless(self, name: str, shape: Shape, twin: Matrix) -> Any:
         self.take((name, shape))
         return None
 
@@ -59,16 +86,35 @@ def _random(shape: Shape, dtype: str, is_norm: bool, seed: Array, index: Array) 
     return 1 + noise / 8 if is_norm else noise * (3 / shape[-1]) ** 0.5
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _random_quantised(scheme: Scheme, shape: Shape, seed: Array, index: Array) -> Quantised:
+    key = jax.random.fold_in(jax.random.key(seed, impl="rbg"), index)
+
+    def array(own: Shape, dtype: Any) -> Array:
+        if dtype == jnp.uint8:
+            return jax.random.bits(key, own, jnp.uint8)
+        if dtype == jnp.float8_e4m3fn and own == shape:
+            return jax.random.uniform(key, own, jnp.bfloat16, -5, 5).astype(dtype)
+        # Either kind of code has a spread of about 3.
+        size = 1 if dtype == jnp.float8_e4m3fn else shape[1] ** -0.5 / 3
+        return (size * jax.random.uniform(key, own, jnp.float32, 0.5, 1.5)).astype(dtype)
+
+    return quantised.shaped(scheme, shape, array)
+
+
 class RandomWeights(AbstractWeights):
     """Weights made on the device, scaled so that activations keep their size."""
 
-    def __init__(self, dtype: str, seed: int) -> None:
-        super().__init__(dtype)
+    def __init__(self, dtype: str, seed: int, scheme: Expected) -> None:
+        super().__init__(dtype, scheme)
         self._seed, self._count = np.uint32(seed), itertools.count()
 
     def take(self, *parts: tuple[str, Shape]) -> Array:
         is_norm = "norm" in parts[0][0]
         return _random(_joined(parts), self.dtype, is_norm, self._seed, next(self._count))
+
+    def _quantised(self, scheme: Scheme, name: str, shape: Shape) -> Quantised:
+        return _random_quantised(scheme, shape, self._seed, next(self._count))
 
     def take_token_map(self, size: int, vocab_size: int) -> Array:
         return jnp.asarray(np.arange(size) * vocab_size // size, jnp.int32)
@@ -78,14 +124,14 @@ class _Audit(AbstractWeights):
     """A dry run that compares a model's needs with the files, before any weight is read."""
 
     def __init__(self, dtype: str, tensors: Tensors) -> None:
-        super().__init__(dtype)
+        super().__init__(dtype, lambda module: quantised.stored_scheme(module, tensors))
         self._tensors, self._used = tensors, set[str]()
         self._problems: list[str] = []
 
     def has(self, name: str, usual: bool) -> bool:
         return name in self._tensors
 
-    def _expect(self, name: str, shape: Shape, dtypes: tuple[str, ...]) -> None:
+    def _expect(self, name: str, dtypes: tuple[str, ...], shapes: tuple[Shape, ...]) -> None:
         self._used.add(name)
         tensor = self._tensors.get(name)
         if tensor is None:
@@ -94,23 +140,30 @@ class _Audit(AbstractWeights):
             self._problems.append(
                 f"{name} in {tensor.path.name} is {tensor.dtype}, not {' or '.join(dtypes)}"
             )
-        elif tensor.shape != shape:
+        elif tensor.shape not in shapes:
             self._problems.append(
-                f"{name} in {tensor.path.name} has the shape {list(tensor.shape)}, not {list(shape)}"
+                f"{name} in {tensor.path.name} has the shape {list(tensor.shape)}, not {list(shapes[0])}"
             )
 
     def take(self, *parts: tuple[str, Shape]) -> Any:
         for name, shape in parts:
-            self._expect(name, shape, _FLOATS)
+            self._expect(name, _FLOATS, (shape,))
         return super().take(*parts)
 
+    def _quantised(self, scheme: Scheme, name: str, shape: Shape) -> Quantised:
+        for suffix, options in quantised.layout(scheme, shape).items():
+            self._expect(f"{_module(name)}.{suffix}", *options)
+        return super()._quantised(scheme, name, shape)
+
     def take_token_map(self, size: int, vocab_size: int) -> Any:
-        self._expect("d2t", (size,), ("I64", "I32"))
+        self._expect("d2t", ("I64", "I32"), ((size,),))
         return super().take_token_map(size, vocab_size)
 
     def report(self, source: Source) -> None:
-        def redundant(name: str) -> bool:  # each follows from the config, or from d2t
-            return name in ("d2t", "t2d") or name.endswith("rotary_emb.inv_freq")
+        def redundant(name: str) -> bool:  # the first three follow from the config, or from d2t
+            return name in ("d2t", "t2d") or name.endswith(
+                ("rotary_emb.inv_freq", *quantised.ACTIVATION_SCALES)
+            )
 
         extra = [name for name in self._tensors if name not in self._used and not redundant(name)]
         problems = self._problems + [f"{name} is not part of this model" for name in extra]
@@ -119,15 +172,16 @@ class _Audit(AbstractWeights):
             raise CheckpointError(
                 f"The tensors of {source.name} do not match its config.json: "
                 f"{'; '.join(problems[:_PROBLEMS_SHOWN])}{f'; and {more} more' if more > 0 else ''}."
-                " Use the config and the weights of one complete, unquantised checkpoint."
+                " Use the config and the weights of one complete checkpoint, unquantised or in NVFP4 or FP8."
             )
 
 
-class _FileWeights:
+class _FileWeights(AbstractWeights):
     """Audited tensors, each moved to the device before the next is read."""
 
     def __init__(self, dtype: str, tensors: Tensors, advance: Callable[[int], None]):
-        self.dtype, self._tensors, self._advance = dtype, tensors, advance
+        super().__init__(dtype, lambda module: quantised.stored_scheme(module, tensors))
+        self._tensors, self._advance = tensors, advance
 
     def has(self, name: str, usual: bool) -> bool:
         return name in self._tensors
@@ -141,7 +195,13 @@ class _FileWeights:
         joined = arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
         return jax.device_put(joined).block_until_ready()
 
-    def take_unless(self, name: str, shape: Shape, twin: Array) -> Array | None:
+    def _quantised(self, scheme: Scheme, name: str, shape: Shape) -> Quantised:
+        arrays = (
+            self._read(f"{_module(name)}.{suffix}") for suffix in quantised.layout(scheme, shape)
+        )
+        return jax.block_until_ready(jax.device_put(quantised.assemble(scheme, *arrays)))
+
+    def take_unless(self, name: str, shape: Shape, twin: Matrix) -> Array | None:
         array = self.take((name, shape))
         return None if isinstance(twin, Array) and jnp.array_equal(array, twin) else array
 
@@ -155,12 +215,18 @@ class _FileWeights:
         return jnp.asarray(ids, jnp.int32)
 
 
-def list_tensors(source: Source) -> Tensors:
-    """Every tensor of a checkpoint. Safetensors files are preferred to a pickle."""
+def list_tensors(source: Source, rename: Rename = lambda name: name) -> Tensors:
+    """A checkpoint's tensors, but for those that `rename` gives no name."""
+    renamed = ((rename(name), tensor) for name, tensor in _stored_tensors(source, rename).items())
+    return {name: tensor for name, tensor in renamed if name is not None}
+
+
+def _stored_tensors(source: Source, rename: Rename) -> Tensors:
+    """Safetensors files are preferred to a pickle."""
     if manifest := read_manifest(source):
         return saved_tensors(source, manifest)
     if source.file(INDEX) and not source.file("model.safetensors"):
-        return read_shards(source)
+        return read_shards(source, lambda name: rename(name) is not None)
     for name, read in (("model.safetensors", read_header), ("pytorch_model.bin", read_pickle)):
         if (path := source.fetch([name]) / name).exists():
             return read(path)
@@ -186,27 +252,29 @@ def build(
     mode: WeightsMode,
     seed: int,
     progress: bool,
-    rename: Callable[[str], str] = lambda name: name,
+    find: Callable[[Source], Tensors] = list_tensors,
 ) -> Model:
-    """Make a model from the chosen supply of weights. `rename` maps the files' tensor names."""
+    """Make a model from the chosen supply of weights. `find` lists the tensors in the files."""
     if mode not in ("checkpoint", "random", "abstract"):
         raise CheckpointError(
             f"weights={mode!r} is unknown. Pass 'checkpoint', 'random' or 'abstract'."
         )
-    abstract = make(AbstractWeights(dtype))
+    scheme = quantised.expected_schemes(source.config, source.json(MODELOPT))
+    abstract = make(AbstractWeights(dtype, scheme))
     if mode == "abstract":
         return abstract
     _check_memory(source, abstract)
     if mode == "random":
-        return make(RandomWeights(dtype, whole_number("seed", seed, 0, 2**32 - 1)))
+        return make(RandomWeights(dtype, whole_number("seed", seed, 0, 2**32 - 1), scheme))
 
     from rich import progress as bars
     from rich.console import Console
 
-    tensors = {rename(name): tensor for name, tensor in list_tensors(source).items()}
+    tensors = find(source)
     audit = _Audit(dtype, tensors)
-    make(audit)
+    stored = make(audit)
     audit.report(source)
+    _check_memory(source, stored)  # the files may be quantised otherwise than the config says
     console = Console(stderr=True)
     columns = (
         bars.TextColumn("{task.description}", markup=False),

@@ -11,14 +11,16 @@ from jax import Array
 
 from jaxspec.devices import array_bytes, on_cpu
 from jaxspec.layers.cache import append, first_visible
-from jaxspec.layers.decoder import DecoderStack, Geometry, unflattened
+from jaxspec.layers.decoder import DecoderStack, Recur, unflattened
 from jaxspec.layers.dense import Keys, dense_attention, within
+from jaxspec.layers.geometry import Geometry
 from jaxspec.layers.tree import TreePass, commit_path
-from jaxspec.layers.weights import Weights, param, param_unless
+from jaxspec.layers.weights import Weights, is_packed, matrix, param, param_unless
 from jaxspec.origin import Origin
 from jaxspec.protocols import Activations, Arrays, Chunk, Nodes, TargetSpec
 from pallas_kernels import Kernels
 from pallas_kernels.attention import PromptView
+from pallas_kernels.packed import Matrix
 
 if TYPE_CHECKING:
     from jaxspec.loading.tokenizer import Tokenizer
@@ -48,19 +50,22 @@ class Transformer(nnx.Module):
         self.stack = DecoderStack(geometry, weights, "model.")
         self.lm_head = (
             param_unless(weights, "lm_head.weight", self.embedding)
-            if config.tied
-            else param(weights, "lm_head.weight", *table)
+            if config.tied and not weights.has("lm_head.weight_scale", usual=False)
+            else matrix(weights, ("lm_head.weight", table))
         )
+        delta, packed = geometry.delta, is_packed((self.stack, self.lm_head))
         self.spec = TargetSpec(
             vocab_size=config.vocab_size,
             hidden_size=geometry.hidden,
             layers=geometry.layers,
             max_context=config.max_context,
             dtype=dtype,
-            cache=(geometry.cache(dtype),),
-            records=(geometry.records(dtype),),
+            cache=(geometry.cache(dtype), *(delta.cache(dtype) if delta else ())),
+            records=(geometry.records(dtype), *(delta.records(dtype) if delta else ())),
             pass_bytes=array_bytes((self.stack, self.head)),
-            kernel_obstacle=geometry.kernel_obstacle(dtype),
+            kernel_obstacle="they take no quantised weights"
+            if packed
+            else geometry.kernel_obstacle(dtype),
         )
 
     @property
@@ -68,10 +73,15 @@ class Transformer(nnx.Module):
         return self.embed_tokens.get_value()
 
     @property
-    def head(self) -> Array:
+    def head(self) -> Matrix:
         return self.embedding if self.lm_head is None else self.lm_head.get_value()
 
     def read(self, kernels: Kernels, tokens: Array, taps: tuple[int, ...] = ()) -> Activations:
+        return self._read(kernels, tokens, taps, None)
+
+    def _read(
+        self, kernels: Kernels, tokens: Array, taps: tuple[int, ...], recur: Recur | None
+    ) -> Activations:
         positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
 
         def attend(layer: int, queries: Array, fresh: Array) -> Array:
@@ -79,14 +89,25 @@ class Transformer(nnx.Module):
             sees = within(first[..., None], positions[..., None], positions[0])
             return dense_attention(queries, Keys(unflattened(fresh, tokens.shape), sees))
 
-        return self.stack(kernels, self.embedding[tokens], positions, attend, taps)
+        return self.stack(kernels, self.embedding[tokens], positions, attend, taps, recur=recur)
 
     def prefill(
         self, kernels: Kernels, cache: Arrays, chunk: Chunk, taps: tuple[int, ...] = ()
     ) -> tuple[Activations, Arrays]:
+        return self._prefill(kernels, cache, chunk, taps, None)
+
+    def _prefill(
+        self,
+        kernels: Kernels,
+        cache: Arrays,
+        chunk: Chunk,
+        taps: tuple[int, ...],
+        recur: Recur | None,
+    ) -> tuple[Activations, Arrays]:
         kv, windows = cache["kv"], self.stack.geometry.windows
         # Padding rows look from the last real position, so that no real row meets their keys.
-        positions = chunk.start + jnp.minimum(jnp.arange(len(chunk.tokens)), chunk.count - 1)
+        last = jnp.maximum(chunk.count - 1, 0)
+        positions = chunk.start + jnp.minimum(jnp.arange(len(chunk.tokens)), last)
 
         def attend(layer: int, queries: Array, fresh: Array) -> Array:
             nonlocal kv
@@ -94,7 +115,9 @@ class Transformer(nnx.Module):
             view = PromptView(chunk.sequence, first_visible(positions, windows[layer]), positions)
             return kernels.prompt_attention(queries, kv, jnp.int32(layer), view)
 
-        activations = self.stack(kernels, self.embedding[chunk.tokens], positions, attend, taps)
+        activations = self.stack(
+            kernels, self.embedding[chunk.tokens], positions, attend, taps, recur=recur
+        )
         return activations, {"kv": kv}
 
     def verify(
@@ -105,9 +128,22 @@ class Transformer(nnx.Module):
         taps: tuple[int, ...] = (),
         earlier: tuple[Arrays, Array] | None = None,
     ) -> tuple[Activations, Arrays]:
+        return self._verify(kernels, cache, nodes, taps, earlier, None)
+
+    def _verify(
+        self,
+        kernels: Kernels,
+        cache: Arrays,
+        nodes: Nodes,
+        taps: tuple[int, ...],
+        earlier: tuple[Arrays, Array] | None,
+        recur: Recur | None,
+    ) -> tuple[Activations, Arrays]:
         grown = earlier and (earlier[0]["kv"], earlier[1])
         tree = TreePass(kernels, self.stack.geometry, cache["kv"], nodes, grown)
-        activations = self.stack(kernels, self.embedding[nodes.tokens], tree.positions, tree, taps)
+        activations = self.stack(
+            kernels, self.embedding[nodes.tokens], tree.positions, tree, taps, recur=recur
+        )
         return activations, {"kv": tree.records()}
 
     def commit(

@@ -45,18 +45,20 @@ class EaglePass:
         """Each step's logits, given the true tokens before it."""
         kernels, shape = self._kernels, batch.tokens.shape
         anchors = jnp.broadcast_to(jnp.arange(shape[1]), shape)
-        states = jnp.pad(draft.fuse(kernels, batch.features), ((0, 0), (1, 0), (0, 0)))[:, :-1]
+        states = jnp.pad(draft.fuse(kernels, target, batch.features), ((0, 0), (1, 0), (0, 0)))[
+            :, :-1
+        ]
         entries = []
         for step in range(steps or self._steps):
             tokens, positions = _later(batch.tokens, step), anchors + step
-            residual, queries, fresh = draft.project(kernels, target, tokens, states, positions)
-            entries.append(unflattened(fresh, shape))
+            rows = draft.project(kernels, target, tokens, states, positions)
+            entries.append(unflattened(rows.heads.fresh, shape))
             first = first_visible(positions, draft.config.geometry.windows[0], oldest=1)[..., None]
             context = Keys(entries[0], within(first, anchors[..., None] - 1, anchors[0]))
             chain = anchors[..., None, None] + jnp.arange(step + 1)
             own = Keys(jnp.stack(entries, axis=-2), within(first, positions[..., None], chain))
-            attended = dense_attention(queries, context, own)
-            logits, states = draft.finish(kernels, target, residual, attended)
+            attended = dense_attention(rows.heads.queries, context, own)
+            logits, _, states = draft.finish(kernels, target, rows, attended)
             states = unflattened(states, shape)
             yield unflattened(logits, shape)
 

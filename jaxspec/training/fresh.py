@@ -15,10 +15,10 @@ from jaxspec.layers.weights import Shape
 from jaxspec.loading import draft_formats
 from jaxspec.loading.config import Config
 from jaxspec.loading.draft import checked_taps, draft_maker
-from jaxspec.loading.geometry import read_theta
 from jaxspec.loading.weights import AbstractWeights
 from jaxspec.targets.transformer import Transformer
 from jaxspec.training.recipe import Recipe
+from pallas_kernels.packed import take_rows
 
 KINDS = ("dspark", "dflash", "eagle3")
 INITIAL_SPREAD = 0.02
@@ -63,7 +63,7 @@ def complete(recipe: Recipe, kind: str, target: Transformer) -> Recipe:
 
 def _layer_config(kind: str, recipe: Recipe, target: Transformer) -> dict[str, Any]:
     geometry, layers = target.stack.geometry, recipe.layers or 1
-    theta = read_theta(Config(target.origin.config, "config.json"))
+    theta = geometry.rope.theta
     return {
         "model_type": "llama" if kind == "eagle3" else "qwen3",
         "hidden_size": geometry.hidden,
@@ -141,7 +141,7 @@ class _InitialWeights(AbstractWeights):
     def take(self, *parts: tuple[str, Shape]) -> Array:
         name, shape = parts[0][0], super().take(*parts).shape
         if name == "lm_head.weight":
-            return self._head[self._ids]
+            return take_rows(self._head, jnp.asarray(self._ids), self.dtype)
         if "norm" in name or name.endswith("bias"):
             return jnp.full(shape, "norm" in name, self.dtype)
         noise = self._random.standard_normal(math.prod(shape), np.float32).reshape(shape)

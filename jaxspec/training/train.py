@@ -182,7 +182,7 @@ def _finish(
 def fingerprint(model: object) -> str:
     """A digest of the shapes, and of each tensor's last row. It tells fine-tuned models apart."""
     digest = hashlib.sha256()
-    rows = {name: (x.shape, x[-1:]) for name, x in named_tensors(model)}
+    rows = {name: (x.shape, x[-1:] if x.ndim else x) for name, x in named_tensors(model)}
     for name, (shape, row) in sorted(rows.items()):
         digest.update(f"{name}{shape}".encode() + np.asarray(row).astype("<f4").tobytes())
     return digest.hexdigest()
@@ -190,7 +190,7 @@ def fingerprint(model: object) -> str:
 
 def _checked_target(target: Target) -> Transformer:
     check_roles(target, None)
-    if not isinstance(target, Transformer) or not isinstance(target.head, jax.Array):
+    if not isinstance(target, Transformer) or not isinstance(target.embedding, jax.Array):
         raise PlanError(
             "The target has no weights. Pass one from load_target, not an abstract one."
         )

@@ -111,7 +111,7 @@ def test_tensors_must_match_the_config(tmp_path, tensors, message):
     [
         ({"model_type": "gpt2"}, 'model_type="gpt2" is not supported.*LlamaForCausalLM'),
         ({"architectures": ["Qwen3DSparkModel"]}, "load_draft"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq.*unquantised"),
+        ({"quantization_config": {"quant_method": "awq"}}, "awq.*NVFP4 or FP8"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"hidden_size": "32"}, "whole number"),
         ({"num_key_value_heads": 3}, "must divide"),

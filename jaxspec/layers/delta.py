@@ -1,0 +1,89 @@
+"""The Gated DeltaNet layer: a short convolution, then a recurrence in place of attention."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from jaxspec.layers.geometry import DeltaGeometry
+from jaxspec.layers.layer import Layer
+from jaxspec.layers.weights import Weights, joined, linear, matrix, param
+from pallas_kernels import Kernels
+from pallas_kernels.delta import Steps
+from pallas_kernels.matmul import swiglu
+from pallas_kernels.norm import rms_norm
+from pallas_kernels.ordered import ordered_sum, pinned, round_to
+
+_UNIT_EPS = 1e-6
+
+
+def _unit(x: Array) -> Array:
+    return x * lax.rsqrt(ordered_sum(pinned(x * x)) + _UNIT_EPS)[..., None]
+
+
+class DeltaLayer(Layer):
+    """The weights, and all that acts on a row alone. A pass supplies its history and the recurrence."""
+
+    @property
+    def shape(self) -> DeltaGeometry:
+        assert self.geometry.delta is not None
+        return self.geometry.delta
+
+    def _take_mixer(self, weights: Weights, prefix: str) -> None:
+        d, hidden, prefix = self.shape, self.geometry.hidden, prefix + "linear_attn."
+        self.inputs = matrix(
+            weights,
+            (prefix + "in_proj_qkv.weight", (d.channels, hidden)),
+            (prefix + "in_proj_z.weight", (d.heads * d.value, hidden)),
+        )
+        self.rates = matrix(
+            weights, *((f"{prefix}in_proj_{x}.weight", (d.heads, hidden)) for x in "ab")
+        )
+        self.filter = param(weights, prefix + "conv1d.weight", d.channels, 1, d.taps)
+        self.decay = joined(
+            weights, (prefix + "A_log", (d.heads,)), (prefix + "dt_bias", (d.heads,))
+        )
+        self.out_norm = param(weights, prefix + "norm.weight", d.value)
+        self.out = matrix(weights, (prefix + "out_proj.weight", (hidden, d.heads * d.value)))
+
+    def project(self, kernels: Kernels, x: Array) -> tuple[Array, Array, Array]:
+        """From normed rows to the convolution's input, the rates for `steps`, and the output's gate."""
+        unmixed, gate = jnp.split(
+            linear(kernels, x, self.inputs.get_value()), [self.shape.channels], -1
+        )
+        return round_to(unmixed, x.dtype), linear(kernels, x, self.rates.get_value()), gate
+
+    def steps(
+        self, history: Sequence[Float[Array, "*rows channels"]], rates: Array
+    ) -> tuple[Float[Array, "*rows key_heads key"], Steps]:
+        """The rows' queries and steps. `history` is each tap's input, with the row's own last."""
+        d, rows = self.shape, rates.shape[:-1]
+
+        def spread(vector: Array) -> Array:
+            return lax.broadcast(vector.astype(jnp.float32), rows)
+
+        taps = (
+            spread(self.filter[:, 0, tap]) * x.astype(jnp.float32) for tap, x in enumerate(history)
+        )
+        mixed = sum(map(pinned, taps), jnp.float32(0))
+        queries, keys, values = jnp.split(
+            swiglu(mixed, 1), [n * d.key_heads * d.key for n in (1, 2)], -1
+        )
+        queries, keys = (_unit(x.reshape(*rows, d.key_heads, d.key)) for x in (queries, keys))
+        (rate, strength), (log_scale, bias) = jnp.split(rates, 2, -1), jnp.split(self.decay[...], 2)
+        log_decay = -jnp.exp(spread(log_scale)) * jax.nn.softplus(rate + spread(bias))
+        step = Steps(
+            keys, values.reshape(*rows, d.heads, d.value), log_decay, jax.nn.sigmoid(strength)
+        )
+        # Verify then meets the very numbers that commit reads from the records.
+        return lax.optimization_barrier((queries * d.key**-0.5, step))
+
+    def output(
+        self, kernels: Kernels, read: Float[Array, "*rows heads value"], gate: Array
+    ) -> Array:
+        """The parts that the layer adds to the residual, for flat rows."""
+        normed = rms_norm(read, self.out_norm[...], self.geometry.eps).reshape(gate.shape)
+        x = round_to(swiglu(gate, normed), self.out_norm.dtype)
+        return kernels.matmul(x.reshape(-1, x.shape[-1]), self.out.get_value())
