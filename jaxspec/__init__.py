@@ -16,6 +16,7 @@ from jaxspec.loading.target import load_target
 from jaxspec.plan import Plan, Tree, make_plan
 from jaxspec.sampling import Sampling
 from jaxspec.saving import save
+from jaxspec.streaming import Piece, stream
 from jaxspec.training.recipe import Recipe
 from jaxspec.training.train import train_draft
 from jaxspec.tuning import tune
@@ -23,6 +24,7 @@ from jaxspec.tuning import tune
 __all__ = [
     "CheckpointError",
     "Completion",
+    "Piece",
     "Plan",
     "PlanError",
     "Recipe",
@@ -37,6 +39,7 @@ __all__ = [
     "prefill",
     "save",
     "step",
+    "stream",
     "train_draft",
     "tune",
 ]

@@ -14,11 +14,12 @@ from jax import lax
 from jaxspec import devices
 from jaxspec.decoding.inputs import make_rules
 from jaxspec.errors import PlanError, whole_number
-from jaxspec.generation import plan_for, run
+from jaxspec.generation import plan_for
 from jaxspec.plan import Plan, Tree
 from jaxspec.prompts import Prompt, encode_prompts
 from jaxspec.protocols import Draft, Target
 from jaxspec.sampling import Sampling
+from jaxspec.scheduler import Work, run
 
 
 @functools.cache
@@ -73,7 +74,7 @@ def measure(
     """Time whole decoding loops, after one to warm up. Stop tokens are off, so the work is equal."""
     rules = make_rules(plan, target, sampling, seed, stop_ids=())
     warm, *runs = (
-        run(plan, target, draft, prompts, max_new_tokens, rules) for _ in range(repeats + 1)
+        run(Work(plan, target, draft, prompts, max_new_tokens, rules)) for _ in range(repeats + 1)
     )
     if any(completion.finish_reason == "error" for completion in warm):
         raise PlanError(

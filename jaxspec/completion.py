@@ -1,14 +1,15 @@
 """What `generate` returns, read off a finished state."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxspec.decoding.state import State
 from jaxspec.loading.tokenizer import Tokenizer
+from jaxspec.pictures import completion_html, round_html
 from jaxspec.stop_strings import Cut
+from jaxspec.text import GrowingText, Span, id_spans
 
 
 class Timings(NamedTuple):
@@ -20,19 +21,50 @@ class Timings(NamedTuple):
     decode: float
 
 
-class Round(NamedTuple):
-    """One verify pass: its live nodes, with the anchor as node 0."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Result:
+    """It keeps a tokenizer to show its tokens with, but not as a field: the fields are plain values."""
+
+    _tokenizer: dataclasses.InitVar[Tokenizer | None] = None
+
+    def __post_init__(self, tokenizer: Tokenizer | None) -> None:
+        vars(self)["_tokenizer"] = tokenizer
+
+    @property
+    def _decoder(self) -> Tokenizer | None:
+        return vars(self)["_tokenizer"]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickled result leaves its tokenizer behind, and then shows ids."""
+        return vars(self) | {"_tokenizer": None}
+
+
+@dataclasses.dataclass(frozen=True)
+class Round(_Result):
+    """One verify pass: its live nodes, with the anchor as node 0. A notebook draws the tree."""
 
     tokens: list[int]
     parents: list[int]
     """The anchor's is -1."""
     accepted: int
     """The draft tokens that the round put into the output."""
+    path: list[int]
+    """The anchor and the nodes of those tokens."""
+
+    @property
+    def texts(self) -> list[str]:
+        """Each node's token as text, or as its id if the model has no tokenizer."""
+        if self._decoder is None:
+            return list(map(str, self.tokens))
+        return [self._decoder.decode([token], skip_special_tokens=False) for token in self.tokens]
+
+    def _repr_html_(self) -> str:
+        return round_html(self)
 
 
 @dataclasses.dataclass(frozen=True)
-class Completion:
-    """The output for one prompt."""
+class Completion(_Result):
+    """The output for one prompt. A notebook colours its text by who supplied each part."""
 
     tokens: list[int]
     """The new ids, a stop token included."""
@@ -40,6 +72,8 @@ class Completion:
     """Their text, without a stop token or special tokens. None if the model has no tokenizer."""
     logprobs: list[float] = dataclasses.field(repr=False)
     """The target's log-probability of each token."""
+    drafted: list[bool] = dataclasses.field(repr=False)
+    """Whether the draft proposed each token."""
     finish_reason: str
     """`"stop"`, `"length"`, or `"error"` if the logits turned non-finite."""
     accepted_length: float
@@ -52,6 +86,19 @@ class Completion:
     rounds: list[Round] | None = dataclasses.field(default=None, repr=False)
     """Each round's tree, with `trace=True`."""
 
+    @property
+    def spans(self) -> list[Span]:
+        """The text, or else the ids, in parts that were drafted or not."""
+        if self._decoder is None or self.text is None:
+            return id_spans(self.tokens, self.drafted)
+        text = GrowingText(self._decoder)
+        text.add(self.tokens, self.drafted)
+        text.finish(self.text)
+        return text.spans()
+
+    def _repr_html_(self) -> str:
+        return completion_html(self)
+
 
 def _live_nodes(tokens: np.ndarray, parents: np.ndarray) -> tuple[list[int], list[int]]:
     live = tokens >= 0
@@ -59,39 +106,51 @@ def _live_nodes(tokens: np.ndarray, parents: np.ndarray) -> tuple[list[int], lis
     return tokens[live].tolist(), [-1, *renumbered[parents[live][1:]].tolist()]
 
 
-def _trace(state: State, row: int, tokens: int) -> list[Round]:
+def _path(tokens: list[int], parents: list[int], wanted: list[int]) -> list[int]:
+    """The nodes that spell `wanted` from the anchor. Siblings may hold the same token."""
+    paths = [[0]]
+    for token in wanted:
+        paths = [
+            [*path, node]
+            for path in paths
+            for node, parent in enumerate(parents)
+            if parent == path[-1] and tokens[node] == token
+        ]
+    return paths[0]
+
+
+def _trace(state: State, row: int, output: list[int], tokenizer: Tokenizer | None) -> list[Round]:
     """The rounds that made a sequence's tokens. After a stop string a few more may have run."""
-    rounds, left = [], tokens - 1
+    rounds, known = [], 1
     for index in range(state.rounds[row]):
-        if left > 0:
-            accepted = min(int(state.traced_accepted[row, index]), left)
-            tree = (np.asarray(x[row, index]) for x in (state.traced_tokens, state.traced_parents))
-            rounds.append(Round(*_live_nodes(*tree), accepted))
-            left -= accepted + 1
+        if known < len(output):
+            accepted = output[known : known + int(state.traced_accepted[row, index])]
+            tree = _live_nodes(
+                *(np.asarray(x[row, index]) for x in (state.traced_tokens, state.traced_parents))
+            )
+            rounds.append(Round(*tree, len(accepted), _path(*tree, accepted), _tokenizer=tokenizer))
+            known += len(accepted) + 1
     return rounds
 
 
-def read_completions(
-    state: State, tokenizer: Tokenizer | None, timings: Timings, cuts: Mapping[int, Cut]
-) -> list[Completion]:
-    state = state.to_host()
-    completions = []
-    for row, reason in enumerate(state.finish_reasons()):
-        assert reason is not None
-        new = state.output(row)
-        tokens, rounds = state.tokens[row, new].tolist(), int(state.rounds[row])
-        text = tokenizer.decode(tokens[:-1] if reason == "stop" else tokens) if tokenizer else None
-        completions.append(
-            Completion(
-                tokens=tokens,
-                text=cuts[row].text if row in cuts else text,
-                logprobs=state.logprobs[row, new].tolist(),
-                finish_reason="stop" if row in cuts else reason,
-                accepted_length=(int(state.picked[row]) - 1) / rounds if rounds else 1.0,
-                num_rounds=rounds,
-                accepted_at=state.accepted_at[row].tolist(),
-                timings=timings,
-                rounds=_trace(state, row, len(tokens)) if state.plan.trace else None,
-            )
-        )
-    return completions
+def read_completion(
+    state: State, row: int, tokenizer: Tokenizer | None, timings: Timings, cut: Cut | None
+) -> Completion:
+    """From a state on the host in which this sequence has ended."""
+    new, reason = state.output(row), state.finish_reason(row)
+    assert reason is not None
+    tokens, rounds = state.tokens[row, new].tolist(), int(state.rounds[row])
+    text = tokenizer.decode(tokens[:-1] if reason == "stop" else tokens) if tokenizer else None
+    return Completion(
+        tokens=tokens,
+        text=cut.text if cut else text,
+        logprobs=state.logprobs[row, new].tolist(),
+        drafted=state.drafted[row, new].tolist(),
+        finish_reason="stop" if cut else reason,
+        accepted_length=(int(state.picked[row]) - 1) / rounds if rounds else 1.0,
+        num_rounds=rounds,
+        accepted_at=state.accepted_at[row].tolist(),
+        timings=timings,
+        rounds=_trace(state, row, tokens, tokenizer) if state.plan.trace else None,
+        _tokenizer=tokenizer,
+    )

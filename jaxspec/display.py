@@ -24,23 +24,31 @@ def format_table(rows: Sequence[Sequence[object]], align: str) -> str:
     return "\n".join("  ".join(map(format, row, specs)).rstrip() for row in cells)
 
 
-def format_plan(plan: Plan) -> str:
+def plan_title(plan: Plan) -> str:
     draft = "plain decoding"
     if plan.draft:
         block = f" (block_size={plan.draft.block_size}, {plan.draft.layout})"
         draft = f"{plan.draft.name}{block if plan.draft.block_size else ''}, {plan.tree}"
+    return f"Plan for {draft}, on the {plan.backend} backend"
+
+
+def plan_totals(plan: Plan) -> str:
+    totals = (plan.buffer_bytes, plan.weight_bytes, plan.buffer_bytes + plan.weight_bytes)
+    return "buffers {} + weights {} = {}".format(*map(format_bytes, totals))
+
+
+def format_plan(plan: Plan) -> str:
     sizes = [(name, *size) for name, size in plan.sizes.items()]
     buffers = [
         (name, f"{b.dtype}{list(b.shape)}", format_bytes(b.bytes), b.formula)
         for name, b in plan.buffers.items()
         if b.bytes
     ]
-    totals = (plan.buffer_bytes, plan.weight_bytes, plan.buffer_bytes + plan.weight_bytes)
     return "\n\n".join(
         [
-            f"Plan for {draft}, on the {plan.backend} backend",
+            plan_title(plan),
             format_table([("size", "value", "formula"), *sizes], "<><"),
             format_table([("buffer", "shape", "bytes", "formula"), *buffers], "<<><"),
-            "buffers {} + weights {} = {}".format(*map(format_bytes, totals)),
+            plan_totals(plan),
         ]
     )

@@ -1,22 +1,15 @@
 """`generate`: prompts in, completions out."""
 
-import functools
-import time
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import jax
-import numpy as np
-
 from jaxspec import devices
-from jaxspec.compiled import programs
-from jaxspec.completion import Completion, Timings, read_completions
-from jaxspec.decoding.inputs import Rules, budgets, make_rules
-from jaxspec.decoding.state import State
+from jaxspec.completion import Completion
+from jaxspec.decoding.inputs import make_rules
 from jaxspec.errors import PlanError, whole_number
 from jaxspec.plan import (
-    MAX_CONTEXT,
+    MAX_BATCH,
     Plan,
     Tree,
     check_roles,
@@ -25,10 +18,12 @@ from jaxspec.plan import (
     default_tree,
     make_plan,
 )
+from jaxspec.progress import progress_bar
 from jaxspec.prompts import Prompt, encode_prompts
 from jaxspec.protocols import Draft, Target
 from jaxspec.sampling import Sampling
-from jaxspec.stop_strings import STRETCH, Cut, StopStrings
+from jaxspec.scheduler import Work, run
+from jaxspec.stop_strings import StopStrings
 from pallas_kernels import Kernels
 
 
@@ -47,8 +42,10 @@ def generate(
     chat_template: bool = True,
     template_variables: Mapping[str, Any] | None = None,
     backend: str | Kernels = "auto",
+    batch: int | None = None,
+    progress: bool = True,
 ) -> Any:
-    """Continue the prompts as one batch. The draft changes the speed, never the output.
+    """Continue the prompts. The draft changes the speed, never the output.
 
     Args:
         target: From `load_target`.
@@ -66,6 +63,8 @@ def generate(
         chat_template: Whether a string is sent as a user turn, where the model has a template.
         template_variables: Extra values for the template, such as `{"enable_thinking": False}`.
         backend: As for `make_plan`.
+        batch: The most prompts that run at once. When one ends, the next takes its slot. Left out, all.
+        progress: Whether standard error shows the progress, when prompts wait for slots.
 
     Returns:
         A `Completion` for each prompt, in order; for a lone string, a lone `Completion`.
@@ -76,7 +75,40 @@ def generate(
     Example:
         >>> generate(target, "Why is the sky blue?", draft=draft, max_new_tokens=64).text
     """
+    arguments = {name: value for name, value in locals().items() if name != "progress"}
+    if (work := prepare(**arguments)) is None:
+        return []
+    count, finished, tokens = len(work.prompts), 0, 0
+    with progress_bar("Generating", progress and count > work.plan.batch) as show:
+
+        def on_finish(completion: Completion) -> None:
+            nonlocal finished, tokens
+            finished, tokens = finished + 1, tokens + len(completion.tokens)
+            show(finished / count, f"{finished:,} of {count:,} prompts, {tokens:,} tokens")
+
+        completions = run(work, on_finish)
+    return completions[0] if isinstance(prompts, str) else completions
+
+
+def prepare(
+    target: Target,
+    prompts: str | Sequence[Prompt],
+    draft: Draft | None,
+    tree: Tree | None,
+    sampling: Sampling | None,
+    seed: int | Sequence[int],
+    max_new_tokens: int | None,
+    stop_ids: Iterable[int] | None,
+    stop_strings: str | Sequence[str],
+    trace: bool,
+    chat_template: bool,
+    template_variables: Mapping[str, Any] | None,
+    backend: str | Kernels,
+    batch: int | None,
+) -> Work | None:
+    """Check the arguments of `generate` and `stream`. Without a prompt, there is no work."""
     check_roles(target, draft)
+    most = MAX_BATCH if batch is None else whole_number("batch", batch, 1, MAX_BATCH)
     ids = encode_prompts(
         target,
         [prompts] if isinstance(prompts, str) else prompts,
@@ -84,11 +116,23 @@ def generate(
         template_variables,
     )
     if not ids:
-        return []
+        return None
+    if batch is None and len(ids) > most:
+        raise PlanError(
+            f"{len(ids):,} prompts are too many for one batch. Pass batch={most:,} or less."
+        )
     plan = plan_for(
-        target, draft, tree, ids, max_new_tokens, backend, sampling=sampling, trace=trace
+        target,
+        draft,
+        tree,
+        ids,
+        max_new_tokens,
+        backend,
+        batch=min(most, len(ids)),
+        sampling=sampling,
+        trace=trace,
     )
-    rules = make_rules(plan, target, sampling, seed, stop_ids)
+    rules = make_rules(plan, target, sampling, seed, stop_ids, len(ids))
     least = 0 if sampling is None else int(sampling.min_new_tokens)
     strings = (
         StopStrings(stop_strings, target.tokenizer, least)
@@ -100,10 +144,9 @@ def generate(
             f"The Pallas kernels cannot run here: {devices.pallas_obstacle(target.spec)}. On the "
             "XLA backend a draft or a batch can change the output's rounding, and so its tokens; "
             "`jaxspec check` tests that. Pass backend='xla' to accept this.",
-            stacklevel=2,
+            stacklevel=3,
         )
-    completions = run(plan, target, draft, ids, max_new_tokens, rules, strings)
-    return completions[0] if isinstance(prompts, str) else completions
+    return Work(plan, target, draft, ids, max_new_tokens, rules, strings)
 
 
 def plan_for(
@@ -152,63 +195,3 @@ def _context_for(
             f"beyond {owner} context of {limit}. Shorten the prompt{fix}."
         )
     return limit if max_new_tokens is None else min(context_bucket(length + budget), limit)
-
-
-def pack(plan: Plan, prompts: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
-    """Checked prompts as the plan's token buffer, and their lengths."""
-    tokens = np.zeros(plan.buffers["loop.tokens"].shape, np.int32)
-    for row, ids in zip(tokens, prompts, strict=True):
-        row[: len(ids)] = ids
-    return tokens, np.array([len(ids) for ids in prompts], np.int32)
-
-
-def _decode_to_strings(
-    decode: Callable[..., State], state: State, allowed: np.ndarray, strings: StopStrings
-) -> tuple[State, dict[int, Cut]]:
-    """Decode in stretches, and end each sequence by its budget once it shows a stop string."""
-    cuts: dict[int, Cut] = {}
-    while True:
-        state = decode(state, allowed, np.int32(STRETCH))
-        host, allowed = state.to_host(), allowed.copy()
-        for row in range(len(allowed)):
-            if row not in cuts and (
-                cut := strings.find(host.tokens[row, host.output(row)].tolist())
-            ):
-                cuts[row], allowed[row] = cut, cut.tokens
-        if not host.replace(budgets=allowed).remaining.any():
-            return state.replace(budgets=allowed), cuts
-
-
-def run(
-    plan: Plan,
-    target: Target,
-    draft: Draft | None,
-    prompts: list[list[int]],
-    max_new_tokens: int | None,
-    rules: Rules,
-    strings: StopStrings | None = None,
-) -> list[Completion]:
-    """Decode checked prompts under a plan, with one copy of the cache in memory."""
-    inputs = (*pack(plan, prompts), rules)
-    compiled, compile_time = programs(plan, target, draft, *inputs)
-    started = time.perf_counter()
-    state = jax.block_until_ready(compiled.prefill(target, draft, *inputs))
-    prefilled = time.perf_counter()
-    decode, allowed = (
-        functools.partial(compiled.decode, target, draft),
-        budgets(plan, max_new_tokens),
-    )
-    if strings is None:
-        state, cuts = decode(state, allowed, np.int32(MAX_CONTEXT)), dict[int, Cut]()
-    else:
-        state, cuts = _decode_to_strings(decode, state, allowed, strings)
-    jax.block_until_ready(state)
-    timings = Timings(compile_time, prefilled - started, time.perf_counter() - prefilled)
-    if draft is not None and (dropped := np.asarray(state.malformed).sum()):
-        warnings.warn(
-            f"The {draft.spec.name} draft proposed {dropped} nodes with an id outside the vocabulary, "
-            "a parent that does not precede them, or a depth beyond the plan's. They were dropped: "
-            "the output is right, but the draft needs mending.",
-            stacklevel=3,
-        )
-    return read_completions(state, target.tokenizer, timings, cuts)

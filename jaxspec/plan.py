@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from jaxspec import devices
 from jaxspec.display import format_bytes, format_plan
 from jaxspec.errors import PlanError, whole_number
+from jaxspec.pictures import plan_html
 from jaxspec.protocols import Arrays, BufferSpec, Draft, DraftSpec, Target, TargetSpec
 from pallas_kernels import Kernels
 from pallas_kernels.attention import MAX_PATH
@@ -68,6 +69,7 @@ class Buffer(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     formula: str
+    batch_axis: int | None
 
     @property
     def bytes(self) -> int:
@@ -77,6 +79,7 @@ class Buffer(NamedTuple):
 _LOOP = (
     BufferSpec("tokens", ("batch", "capacity"), "int32"),
     BufferSpec("logprobs", ("batch", "capacity"), "float32"),
+    BufferSpec("drafted", ("batch", "capacity"), "bool"),
     BufferSpec("prompt_lengths", ("batch",), "int32"),
     BufferSpec("lengths", ("batch",), "int32"),
     BufferSpec("budgets", ("batch",), "int32"),
@@ -211,7 +214,10 @@ class Plan:
 
     def _resolve(self, spec: BufferSpec) -> Buffer:
         shape = tuple(self.size(axis) if isinstance(axis, str) else axis for axis in spec.axes)
-        return Buffer(shape, jnp.dtype(spec.dtype).name, " * ".join(map(str, spec.axes)))
+        batch_axis = spec.axes.index("batch") if "batch" in spec.axes else None
+        return Buffer(
+            shape, jnp.dtype(spec.dtype).name, " * ".join(map(str, spec.axes)), batch_axis
+        )
 
     def size(self, name: str) -> int:
         if name not in self.sizes:
@@ -239,13 +245,13 @@ class Plan:
     def buffer_bytes(self) -> int:
         return sum(buffer.bytes for buffer in self.buffers.values())
 
-    def _group(self, group: str) -> dict[str, Buffer]:
+    def group(self, group: str) -> dict[str, Buffer]:
         prefix = f"{group}."
         return {n.removeprefix(prefix): b for n, b in self.buffers.items() if n.startswith(prefix)}
 
     def allocate(self, group: str) -> Arrays:
         """Zeros for each buffer of a group."""
-        return {name: jnp.zeros(b.shape, b.dtype) for name, b in self._group(group).items()}
+        return {name: jnp.zeros(b.shape, b.dtype) for name, b in self.group(group).items()}
 
     def check(self, name: str, array: Any) -> None:
         """Refuse an array that is not exactly the buffer `name`."""
@@ -260,7 +266,7 @@ class Plan:
             )
 
     def check_group(self, group: str, arrays: Arrays) -> None:
-        wanted = sorted(self._group(group))
+        wanted = sorted(self.group(group))
         found = sorted(arrays) if isinstance(arrays, Mapping) else type(arrays).__name__
         if found != wanted:
             raise PlanError(
@@ -294,6 +300,9 @@ class Plan:
 
     def __repr__(self) -> str:
         return format_plan(self)
+
+    def _repr_html_(self) -> str:
+        return plan_html(self)
 
 
 def with_rows(spec: BufferSpec, size: str) -> BufferSpec:
@@ -493,7 +502,7 @@ def make_plan(
             f"The plan does not fit in {format_bytes(limit)} of device memory: the weights take "
             f"{format_bytes(plan.weight_bytes)} and the buffers {format_bytes(plan.buffer_bytes)}, "
             f"of which {name} ({largest.formula}) takes {format_bytes(largest.bytes)}. Lower "
-            f"batch={batch}, nodes={nodes} or max_context={max_context} (in generate, pass fewer "
-            "prompts or a smaller max_new_tokens)."
+            f"batch={batch}, nodes={nodes} or max_context={max_context} (in generate, pass a "
+            "smaller batch or max_new_tokens)."
         )
     return plan

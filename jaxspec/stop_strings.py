@@ -40,6 +40,11 @@ class StopStrings:
                     "Pass that token's id in stop_ids."
                 )
 
+    def begun(self, text: str) -> int:
+        """How many of a text's last characters may be the start of a stop string."""
+        starts = (n for s in self._strings for n in range(1, len(s)) if text.endswith(s[:n]))
+        return max(starts, default=0)
+
     def find(self, tokens: list[int]) -> Cut | None:
         # A string counts only if it ends after the minimum length, and so after a whole character.
         exempt = len(self._tokenizer.decode(tokens[: self._least]).rstrip("\ufffd"))

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 from jaxspec.decoding.inputs import make_rules
 from jaxspec.errors import PlanError, whole_number
-from jaxspec.generation import plan_for, run
+from jaxspec.generation import plan_for
 from jaxspec.plan import DEFAULT_TOPK, MAX_BATCH, MAX_NODES, Plan, Tree, check_roles
 from jaxspec.prompts import Prompt, encode_prompts
 from jaxspec.protocols import Draft, Target
 from jaxspec.sampling import Sampling
+from jaxspec.scheduler import Work, run
 from jaxspec.verification import mean_accepted_length
 from pallas_kernels import Kernels
 
@@ -122,14 +123,13 @@ def try_plan(
     sampling: Sampling | None,
 ) -> Trial:
     """Decode every prompt once, in full batches. Stop tokens are on, as in real use."""
-    run(plan, target, draft, prompts[:1] * plan.batch, 2, make_rules(plan, target, sampling))
+    run(Work(plan, target, draft, prompts[:1] * plan.batch, 2, make_rules(plan, target, sampling)))
     completions, seconds, rounds = [], 0.0, 0
     for start in range(0, len(prompts), plan.batch):
         seeds = range(start, start + plan.batch)
         group = [prompts[index % len(prompts)] for index in seeds]
-        out = run(
-            plan, target, draft, group, max_new_tokens, make_rules(plan, target, sampling, seeds)
-        )
+        rules = make_rules(plan, target, sampling, seeds)
+        out = run(Work(plan, target, draft, group, max_new_tokens, rules))
         completions += out[: len(prompts) - start]
         seconds, rounds = seconds + out[0].timings.decode, rounds + max(c.num_rounds for c in out)
     if any(c.finish_reason == "error" for c in completions):

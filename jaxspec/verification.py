@@ -10,11 +10,12 @@ from jaxspec.completion import Completion
 from jaxspec.decoding.inputs import make_rules
 from jaxspec.decoding.prefill import run_prompts
 from jaxspec.errors import PlanError, whole_number
-from jaxspec.generation import pack, plan_for, run
+from jaxspec.generation import plan_for
 from jaxspec.plan import Plan, Tree
 from jaxspec.prompts import Prompt, encode_prompts
 from jaxspec.protocols import Draft, Target
 from jaxspec.sampling import Sampling
+from jaxspec.scheduler import Work, pack, run
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,12 +95,10 @@ def check(
         target, draft, tree, ids, max_new_tokens, backend, batch=batch, sampling=sampling
     )
     solo = plan_for(target, None, None, ids, max_new_tokens, backend, batch=1)
-    solo_rules, rules = (make_rules(p, target, sampling, seed, stop_ids) for p in (solo, plan))
-    plain = [run(solo, target, None, [prompt], max_new_tokens, solo_rules)[0] for prompt in ids]
-    drafted: list[Completion] = []
-    for start in range(0, len(ids), batch):
-        group = (ids + ids)[start : start + batch]  # the last is filled up from the first prompts
-        drafted += run(plan, target, draft, group, max_new_tokens, rules)[: len(ids) - start]
+    rules = make_rules(solo, target, sampling, seed, stop_ids)
+    plain = [run(Work(solo, target, None, [prompt], max_new_tokens, rules))[0] for prompt in ids]
+    rules = make_rules(plan, target, sampling, seed, stop_ids, len(ids))
+    drafted = run(Work(plan, target, draft, ids, max_new_tokens, rules))
     rows = enumerate(zip(ids, plain, drafted, strict=True))
     mismatches = [_compare(solo, target, index, *row) for index, row in rows]
     return Check(

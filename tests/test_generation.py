@@ -9,7 +9,7 @@ import jaxspec
 from jaxspec import PlanError, generate, make_plan
 from jaxspec.compiled import programs
 from jaxspec.decoding.inputs import budgets, make_rules
-from jaxspec.generation import pack
+from jaxspec.scheduler import pack
 from tests.support import add_tokenizer, block_draft, golden_copy, padded, prompt, tiny_target
 
 
@@ -45,10 +45,10 @@ def test_the_core_keeps_its_inputs_and_generate_holds_one_cache():
     compiled, _ = programs(plan, target, None, *pack(plan, [prompt(5)]), make_rules(plan, target))
     cache = state.target["kv"]
     address = cache.unsafe_buffer_pointer()
-    after = compiled.decode(target, None, state, budgets(plan, 6), np.int32(6))
+    after = compiled.decode(state, budgets(plan, 6), np.int32(6), np.int32(1))
     assert cache.is_deleted()
     assert after.target["kv"].unsafe_buffer_pointer() == address
-    assert compiled.decode.memory_analysis().temp_size_in_bytes < after.target["kv"].nbytes
+    assert compiled.decode.func.memory_analysis().temp_size_in_bytes < after.target["kv"].nbytes
 
 
 def test_the_loop_is_one_while_with_no_callback():

@@ -25,7 +25,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_, **__: _say("warning", message)
             _keep_compiled_programs()
             report = arguments.command(arguments)
-        print(json.dumps(report.data) if arguments.json else report.text, flush=True)
+        if arguments.json or report.text is not None:
+            print(json.dumps(report.data) if arguments.json else report.text, flush=True)
     except BrokenPipeError:  # as under `| head`; without this, Python's last flush would fail too
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

@@ -112,6 +112,9 @@ def parser() -> argparse.ArgumentParser:
     generate.add_argument(
         "--stop", metavar="TEXT", action="append", default=[], help="end at this text"
     )
+    generate.add_argument(
+        "--batch", type=int, default=32, help="the most prompts at once (default: 32)"
+    )
     generate.add_argument("--trace", action="store_true", help="with --json, list every round")
 
     plan = command(commands.plan)

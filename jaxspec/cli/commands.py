@@ -12,6 +12,7 @@ import numpy as np
 
 import jaxspec
 from jaxspec import benchmark, verification
+from jaxspec.cli.printing import print_pieces
 from jaxspec.display import format_bytes, format_table
 from jaxspec.errors import whole_number
 from jaxspec.loading.source import TRAINING_RECORD
@@ -32,7 +33,8 @@ _SAMPLE_PROMPTS = (
 
 class Report(NamedTuple):
     data: Any
-    text: str
+    text: str | None
+    """None if the command has printed it."""
     failed: bool = False
 
 
@@ -106,20 +108,14 @@ def generate(args: Namespace) -> Report:
     if not (prompts := _given_prompts(args)):
         raise ValueError('No prompt was given. Pass one, as in: jaxspec generate "Hello"')
     target, ids, options = _prepare(args, prompts)
-    completions = jaxspec.generate(target, ids, trace=args.trace, stop_strings=args.stop, **options)
-    data = [
-        dataclasses.asdict(c)
-        | {"timings": c.timings._asdict(), "rounds": c.rounds and [r._asdict() for r in c.rounds]}
-        for c in completions
-    ]
-    texts = [
-        (" ".join(map(str, c.tokens)) if c.text is None else c.text)
-        + ("\n[ended early: the logits turned non-finite]" if c.finish_reason == "error" else "")
-        for c in completions
-    ]
-    if len(texts) > 1:
-        texts = [f"--- prompt {index} ---\n{text}" for index, text in enumerate(texts)]
-    return Report(data, "\n\n".join(texts), any(c.finish_reason == "error" for c in completions))
+    options |= {"trace": args.trace, "stop_strings": args.stop, "batch": args.batch}
+    if args.json:
+        completions = jaxspec.generate(target, ids, **options)
+        failed = any(c.finish_reason == "error" for c in completions)
+        data = [dataclasses.asdict(c) | {"timings": c.timings._asdict()} for c in completions]
+        return Report(data, None, failed)
+    pieces = jaxspec.stream(target, ids, **options)
+    return Report(None, None, print_pieces(pieces, len(ids), coloured=options["draft"] is not None))
 
 
 def plan(args: Namespace) -> Report:
@@ -138,7 +134,10 @@ def plan(args: Namespace) -> Report:
     data = {
         "backend": made.backend,
         "sizes": {name: size._asdict() for name, size in made.sizes.items()},
-        "buffers": {name: b._asdict() | {"bytes": b.bytes} for name, b in made.buffers.items()},
+        "buffers": {
+            name: {"shape": b.shape, "dtype": b.dtype, "formula": b.formula, "bytes": b.bytes}
+            for name, b in made.buffers.items()
+        },
         "buffer_bytes": made.buffer_bytes,
         "weight_bytes": made.weight_bytes,
     }

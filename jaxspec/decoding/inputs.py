@@ -42,24 +42,24 @@ def _integers(name: str, values: Any) -> Any:
     return array
 
 
-def _for_each_sequence(plan: Plan, name: str, values: Any, most: int | None = None) -> Any:
+def _for_each_sequence(count: int, name: str, values: Any, most: int | None = None) -> Any:
     array = _integers(name, values)
-    if array.shape not in ((), (plan.batch,)):
+    if array.shape not in ((), (count,)):
         raise PlanError(
             f"{name} has the shape {list(array.shape)}. Pass one whole number, or one for each of "
-            f"the {plan.batch} prompts."
+            f"the {count} prompts."
         )
     if not isinstance(array, np.ndarray):
-        return jnp.broadcast_to(array, plan.batch)
+        return jnp.broadcast_to(array, count)
     for extreme in (array.min(), array.max()):
         whole_number(name, extreme.item(), 0, most)
-    return np.broadcast_to(array, plan.batch)
+    return np.broadcast_to(array, count)
 
 
 def budgets(plan: Plan, max_new_tokens: Any) -> Any:
     """A budget for each sequence. One beyond `max_context` allows no more than `max_context`."""
     given = plan.max_context if max_new_tokens is None else max_new_tokens
-    array = _for_each_sequence(plan, "max_new_tokens", given)
+    array = _for_each_sequence(plan.batch, "max_new_tokens", given)
     return array.clip(max=plan.max_context).astype(np.int32)
 
 
@@ -113,13 +113,13 @@ def _stop_mask(target: Target, stop_ids: Any) -> tuple[Any, Any]:
     return np.isin(np.arange(vocab_size), ids), True
 
 
-def _seeds(plan: Plan, seed: Any) -> Any:
+def _seeds(count: int, seed: Any) -> Any:
     if isinstance(seed, Array) and (
         jnp.issubdtype(seed.dtype, jax.dtypes.prng_key)
         or (seed.dtype, seed.shape) == (np.uint32, (2,))
     ):
         raise PlanError("seed looks like a PRNG key. Pass a whole number, or a list of them.")
-    return _for_each_sequence(plan, "seed", seed, MAX_SEED)
+    return _for_each_sequence(count, "seed", seed, MAX_SEED)
 
 
 def check_sampling(plan: Plan, sampling: Sampling | None) -> None:
@@ -140,9 +140,11 @@ def make_rules(
     sampling: Sampling | None = None,
     seed: Any = 0,
     stop_ids: Any = None,
+    prompts: int | None = None,
 ) -> Rules:
+    """With a seed for each of the plan's sequences, or for each of so many `prompts`."""
     check_sampling(plan, sampling)
-    seeds, (stop_mask, valid) = _seeds(plan, seed), _stop_mask(target, stop_ids)
+    seeds, (stop_mask, valid) = _seeds(prompts or plan.batch, seed), _stop_mask(target, stop_ids)
     if sampling is not None:
         sampling = with_fixed_dtypes(sampling)
         if not isinstance(sampling.top_k, jax.core.Tracer):

@@ -70,10 +70,11 @@ def run_rounds(
     state: State,
     allowed: Array,
     most: Array | int = MAX_CONTEXT,
+    running: Array | int = 1,
 ) -> State:
-    """`decode` after its checks, for at most `most` rounds."""
+    """`decode` after its checks, for at most `most` rounds and while `running` sequences run."""
     return lax.while_loop(
-        lambda carry: carry[0].remaining.any() & (carry[1] > 0),
+        lambda carry: ((carry[0].remaining > 0).sum() >= running) & (carry[1] > 0),
         lambda carry: (_round(plan, target, draft, carry[0])[0], carry[1] - 1),
         (_with_budgets(state, allowed), most),
     )[0]
@@ -164,14 +165,15 @@ def _emit(state: State, new: Array, logprobs: Array, length: Array) -> tuple[Sta
     kept = wanted & (jnp.cumsum(broken, axis=1) == 0)
     count = kept.sum(-1)
     step = jnp.arange(state.tokens.shape[1])[None] - state.lengths[:, None] - 1
+    inside = (step >= 0) & (step < count[:, None])
 
     def appended(buffer: Array, values: Array) -> Array:
-        inside = (step >= 0) & (step < count[:, None])
         return jnp.where(inside, pick(values, jnp.where(inside, step, 0)), buffer)
 
     after = state.replace(
         tokens=appended(state.tokens, new),
         logprobs=appended(state.logprobs, logprobs),
+        drafted=jnp.where(inside, step < length[:, None] - 1, state.drafted),
         sampler=remember(state.sampler, new, kept),
         lengths=state.lengths + count,
         stopped=state.stopped | (kept & stops).any(-1),

@@ -34,6 +34,8 @@ class State:
     """The seeds and the token counts that sampling needs. Empty under greedy decoding."""
     tokens: Int[Array, "batch capacity"]
     logprobs: Float[Array, "batch capacity"]
+    drafted: Bool[Array, "batch capacity"]
+    """Whether the draft proposed the token at each place."""
     prompt_lengths: Int[Array, " batch"]
     lengths: Int[Array, " batch"]
     """The positions that the target has run. The newest token stands at this index."""
@@ -80,18 +82,18 @@ class State:
         start = int(self.prompt_lengths[row])
         return slice(start, start + int(self.generated[row]))
 
+    def finish_reason(self, row: int) -> str | None:
+        """`"stop"`, `"length"`, `"error"`, or None while the sequence runs. Not for use under jit."""
+        picked, allowed = self.picked[row], self._allowed[row]
+        if self.stopped[row] and picked <= allowed:
+            return "stop"
+        if picked >= allowed:
+            return "length"
+        return "error" if self.failed[row] else None
+
     def finish_reasons(self) -> list[str | None]:
-        """`"stop"`, `"length"`, `"error"`, or None while a sequence runs. Not for use under jit."""
         state = self.to_host()
-        reasons: list[str | None] = []
-        for row, (picked, allowed) in enumerate(zip(state.picked, state._allowed, strict=True)):
-            if state.stopped[row] and picked <= allowed:
-                reasons.append("stop")
-            elif picked >= allowed:
-                reasons.append("length")
-            else:
-                reasons.append("error" if state.failed[row] else None)
-        return reasons
+        return [state.finish_reason(row) for row in range(self.plan.batch)]
 
     def replace(self, **changes: Any) -> State:
         return dataclasses.replace(self, **changes)

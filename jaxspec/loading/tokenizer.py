@@ -29,7 +29,7 @@ class Tokenizer:
         else:
             backend.no_truncation()
             backend.no_padding()
-        self._backend = backend
+        self._backend, self._has_bytes = backend, '"ByteFallback"' in definition
         identity = json.dumps([definition, template, self._special])
         self._digest = hashlib.sha256(identity.encode()).digest()
 
@@ -53,6 +53,19 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens)
+
+    def ends_in_bytes(self, ids: Sequence[int]) -> bool:
+        """Whether the text ends in raw byte tokens. One more can turn their whole run invalid."""
+        if not self._has_bytes:
+            return False
+        shown = (
+            token for token in reversed(ids) if token in self._byte_ids or self.decode([token])
+        )
+        return next(shown, None) in self._byte_ids
+
+    @functools.cached_property
+    def _byte_ids(self) -> set[int]:
+        return {i for i, token in self.tokens().items() if re.fullmatch("<0x[0-9A-F]{2}>", token)}
 
     def tokens(self) -> dict[int, str]:
         return {index: token for token, index in self._backend.get_vocab().items()}

@@ -11,6 +11,7 @@ import jax
 
 from jaxspec.errors import PlanError
 from jaxspec.plan import Plan
+from jaxspec.progress import progress_bar
 from jaxspec.protocols import Target
 from jaxspec.sampling import Sampling
 from jaxspec.training import writer
@@ -18,7 +19,6 @@ from jaxspec.training.conversations import GivenPrompts, InventedPrompts
 from jaxspec.training.corpus import Corpus, Texts, shuffled
 from jaxspec.training.fresh import Trainable
 from jaxspec.training.learner import Learner, initial, with_learned
-from jaxspec.training.progress import progress_bar
 from jaxspec.training.recipe import Recipe
 from jaxspec.training.run_folder import Position, RunFolder
 from jaxspec.training.schedule import Clock, advance, rate_factor

@@ -1,4 +1,4 @@
-"""A run's progress on standard error: a bar in a terminal or a notebook, and lines in a log."""
+"""Progress on standard error: a bar in a terminal or a notebook, and lines in a log."""
 
 import contextlib
 import time
@@ -24,7 +24,7 @@ def progress_bar(title: str, enabled: bool) -> Iterator[Show]:
         bars.TimeRemainingColumn(elapsed_when_finished=True),
         bars.TextColumn("{task.description}", markup=False),
     )
-    logged = time.monotonic()
+    logged, logs = time.monotonic(), False
     with (
         bars.Progress(*columns, console=console)
         if enabled and live
@@ -33,11 +33,11 @@ def progress_bar(title: str, enabled: bool) -> Iterator[Show]:
         task = bar and bar.add_task("compiling", total=1)
 
         def show(done: float, figures: str) -> None:
-            nonlocal logged
+            nonlocal logged, logs
             if bar is not None:
                 bar.update(task, completed=done, description=figures)  # type: ignore[arg-type]
-            elif enabled and (done >= 1 or time.monotonic() - logged > LOG_SECONDS):
+            elif enabled and time.monotonic() - logged > (0 if done >= 1 and logs else LOG_SECONDS):
                 console.out(f"{title} {done:4.0%}  {figures}", highlight=False)
-                logged = time.monotonic()
+                logged, logs = time.monotonic(), True
 
         yield show

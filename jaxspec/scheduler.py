@@ -1,0 +1,145 @@
+"""Prompts through a plan's slots: the host's part of `generate` and `stream`."""
+
+import dataclasses
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxspec.compiled import programs
+from jaxspec.completion import Completion, Timings, read_completion
+from jaxspec.decoding.inputs import Rules, budgets
+from jaxspec.decoding.state import State
+from jaxspec.plan import MAX_CONTEXT, Plan
+from jaxspec.protocols import Draft, Target
+from jaxspec.stop_strings import STRETCH, StopStrings
+
+
+class Work(NamedTuple):
+    """Checked prompts, which are at least as many as the plan's batch. `rules` has a seed for each."""
+
+    plan: Plan
+    target: Target
+    draft: Draft | None
+    prompts: list[list[int]]
+    max_new_tokens: int | None
+    rules: Rules
+    strings: StopStrings | None = None
+
+
+class Sighting(NamedTuple):
+    """A prompt's output so far. It has a completion once it has ended, and is then not seen again."""
+
+    prompt: int
+    tokens: np.ndarray
+    drafted: np.ndarray
+    completion: Completion | None
+
+
+def pack(plan: Plan, prompts: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
+    """Checked prompts as the plan's token buffer, and their lengths."""
+    tokens = np.zeros(plan.buffers["loop.tokens"].shape, np.int32)
+    for row, ids in zip(tokens, prompts, strict=True):
+        row[: len(ids)] = ids
+    return tokens, np.array([len(ids) for ids in prompts], np.int32)
+
+
+class Scheduler:
+    """Keeps the slots busy, with one copy of the cache in memory. A finished slot takes the next prompt."""
+
+    def __init__(self, work: Work) -> None:
+        self._work, batch = work, work.plan.batch
+        self._owners = dict(enumerate(range(batch)))  # each busy slot's prompt
+        self._waiting = range(batch, len(work.prompts))
+        self._malformed = 0
+        self.timings = Timings(0.0, 0.0, 0.0)
+
+    def _inputs(self, slots: list[int]) -> tuple[np.ndarray, np.ndarray, Rules]:
+        """The prompts of these slots, with a stand-in for each other slot."""
+        plan, rules = self._work.plan, self._work.rules
+        owners, prompts = np.zeros(plan.batch, int), [[0]] * plan.batch
+        for slot in slots:
+            owners[slot], prompts[slot] = self._owners[slot], self._work.prompts[self._owners[slot]]
+        return *pack(plan, prompts), rules._replace(
+            seeds=rules.seeds[owners], valid=rules.valid[owners]
+        )
+
+    def _timed(self, field: str, program: Callable[..., State], *arguments: Any) -> State:
+        started = time.perf_counter()
+        state = program(*arguments)
+        jax.block_until_ready(state.tokens)
+        seconds = getattr(self.timings, field) + time.perf_counter() - started
+        self.timings = self.timings._replace(**{field: seconds})
+        return state
+
+    def sightings(self, rounds: int = MAX_CONTEXT) -> Iterator[Sighting]:
+        """Decode, and look at the busy slots at least every so many rounds."""
+        plan, target, draft, _, max_new_tokens, _, strings = self._work
+        rounds = rounds if strings is None else min(rounds, STRETCH)
+        inputs = self._inputs(list(self._owners))
+        compiled, seconds = programs(plan, target, draft, *inputs, refilling=bool(self._waiting))
+        self.timings = self.timings._replace(compile=seconds)
+        state = self._timed("prefill", compiled.prefill, *inputs)
+        budget = budgets(plan, max_new_tokens)
+        allowed = budget.copy()
+        while True:
+            yield from self._look(state.to_host().replace(budgets=allowed))
+            free = [slot for slot in range(plan.batch) if slot not in self._owners]
+            if taken := dict(zip(free, self._waiting, strict=False)):
+                self._owners |= taken
+                self._waiting = self._waiting[len(taken) :]
+                fresh = np.isin(np.arange(plan.batch), list(taken))
+                allowed = np.where(fresh, budget, allowed)
+                state = self._timed(
+                    "decode", compiled.refill, state, fresh, *self._inputs(list(taken))
+                )
+            elif self._owners:
+                # While prompts wait, the loop returns as soon as one slot is free.
+                limits = np.int32(rounds), np.int32(plan.batch if self._waiting else 1)
+                state = self._timed("decode", compiled.decode, state, allowed.copy(), *limits)
+            else:
+                return self._warn()
+
+    def _look(self, host: State) -> Iterator[Sighting]:
+        """A stop string ends a sequence by lowering its entry of `host.budgets`, in place."""
+        strings, running = self._work.strings, host.remaining > 0
+        for slot, index in list(self._owners.items()):
+            cut = strings.find(host.tokens[slot, host.output(slot)].tolist()) if strings else None
+            completion = None
+            if cut:
+                np.asarray(host.budgets)[slot] = cut.tokens
+            if cut or not running[slot]:
+                completion = read_completion(
+                    host, slot, self._work.target.tokenizer, self.timings, cut
+                )
+                self._malformed += int(host.malformed[slot])
+                del self._owners[slot]
+            new = host.output(slot)
+            yield Sighting(
+                index,
+                np.asarray(host.tokens[slot, new]),
+                np.asarray(host.drafted[slot, new]),
+                completion,
+            )
+
+    def _warn(self) -> None:
+        if self._work.draft is not None and self._malformed:
+            warnings.warn(
+                f"The {self._work.draft.spec.name} draft proposed {self._malformed} nodes with an id "
+                "outside the vocabulary, a parent that does not precede them, or a depth beyond the "
+                "plan's. They were dropped: the output is right, but the draft needs mending.",
+                stacklevel=2,
+            )
+
+
+def run(work: Work, on_finish: Callable[[Completion], None] = lambda _: None) -> list[Completion]:
+    """Every prompt's completion, in the prompts' order."""
+    scheduler, finished = Scheduler(work), {}
+    for index, _, _, completion in scheduler.sightings():
+        if completion is not None:
+            finished[index] = completion
+            on_finish(completion)
+    return [dataclasses.replace(finished[i], timings=scheduler.timings) for i in sorted(finished)]
