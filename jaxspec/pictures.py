@@ -33,7 +33,7 @@ def _block(*parts: str) -> str:
 
 
 def _legend(figures: str) -> str:
-    key = f"{_marked(' drafted ', True)} {_marked(' from the target ', False)}"
+    key = f"{_marked('drafted', True)}&ensp;{_marked('from the target', False)}"
     return f'<div style="{_NOTE}">{key} &ensp;{escape(figures)}</div>'
 
 

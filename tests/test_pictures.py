@@ -70,7 +70,7 @@ def test_a_plan_lists_its_buffers_largest_first():
     plan = make_plan(tiny_target(), draft, batch=2, max_context=200)
     picture = parsed(plan)
     assert "<mine>" in picture.find(".//b").text
-    sizes = [plan.buffers[row[0].text].bytes for row in picture.find("table")[1:]]
+    sizes = [plan.buffers[row[0].text].bytes for row in picture.find(".//table")[1:]]
     assert sizes == sorted(sizes, reverse=True)
     assert sum(sizes) == plan.buffer_bytes
 
