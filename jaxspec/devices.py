@@ -24,12 +24,14 @@ def prefill_chunk() -> int:
     return 64 if on_cpu() else 256
 
 
-def cache_dtype(dtype: str) -> str:
-    """The dtype in which a cache stores values of `dtype`. It never changes the values.
+def widens_slices() -> bool:
+    """On the CPU, jax 0.10 converts a whole bfloat16 array for each slice that it reads or writes."""
+    return on_cpu() and jax.__version_info__ < (0, 11)
 
-    On the CPU, jax 0.10 converts a whole bfloat16 array for each slice that it reads or writes.
-    """
-    return "float32" if on_cpu() and jax.__version_info__ < (0, 11) else dtype
+
+def cache_dtype(dtype: str) -> str:
+    """The dtype in which a cache stores values of `dtype`. It never changes the values."""
+    return "float32" if widens_slices() else dtype
 
 
 def memory_bytes() -> float:

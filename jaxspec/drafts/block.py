@@ -22,7 +22,7 @@ from jaxspec.drafts.search import Children, Expand, Frontier, grow
 from jaxspec.layers.cache import append, first_visible, flat_rows
 from jaxspec.layers.decoder import Attend, DecoderStack, flat_and_padded, unflattened
 from jaxspec.layers.geometry import Geometry
-from jaxspec.layers.weights import Weights, linear, param, value
+from jaxspec.layers.weights import Weights, linear, lookup, param, value
 from jaxspec.origin import Origin
 from jaxspec.plan import Plan, largest_depth
 from jaxspec.protocols import Arrays, Committed, Context, DraftSpec, Proposal, Target
@@ -195,7 +195,7 @@ class BlockDraft(nnx.Module):
         """Each token's confidence depends on the tokens before it, never on itself."""
         assert self.confidence is not None
         if self.markov is not None and self.config.confidence == "hidden+markov":
-            rows = jnp.concatenate([rows, self.markov.table[...][previous]], axis=-1)
+            rows = jnp.concatenate([rows, lookup(self.markov.table[...], previous)], axis=-1)
         return self.confidence(rows)
 
     def propose(

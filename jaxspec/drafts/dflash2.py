@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 
 from jaxspec.drafts.search import best_columns
 from jaxspec.layers.decoder import flat_and_padded, unflattened
-from jaxspec.layers.weights import Weights, linear, param
+from jaxspec.layers.weights import Weights, linear, lookup, param
 from pallas_kernels import Kernels
 from pallas_kernels.ordered import ordered_sum, pinned, round_to, sum_parts
 
@@ -80,6 +80,6 @@ class Selector(nnx.Module):
         previous: Int[Array, "batch frontier"],
         candidates: Int[Array, "batch candidates"],
     ) -> Float[Array, "batch frontier candidates"]:
-        before = self.predecessors[...][previous].astype(jnp.float32) * projected[:, None]
-        after = self.successors[...][candidates].astype(jnp.float32)
+        before = lookup(self.predecessors[...], previous).astype(jnp.float32) * projected[:, None]
+        after = lookup(self.successors[...], candidates).astype(jnp.float32)
         return ordered_sum(pinned(before[:, :, None] * after[:, None]))

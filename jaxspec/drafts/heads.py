@@ -8,7 +8,7 @@ from flax import nnx
 from jax import Array
 from jaxtyping import Float, Int
 
-from jaxspec.layers.weights import Weights, linear, param, param_unless, value
+from jaxspec.layers.weights import Weights, linear, lookup, param, param_unless, value
 from jaxspec.protocols import Target
 from pallas_kernels import Kernels
 from pallas_kernels.ordered import ordered_sum, pinned, round_to
@@ -33,7 +33,8 @@ class Vocabulary(nnx.Module):
         self.token_map = nnx.Variable(weights.take_token_map(size, full)) if reduced else None
 
     def embed(self, target: Target, tokens: Array) -> Array:
-        return (target.embedding if self.own_embedding is None else self.own_embedding[...])[tokens]
+        table = target.embedding if self.own_embedding is None else self.own_embedding[...]
+        return lookup(table, tokens)
 
     def head(self, target: Target) -> Matrix:
         return target.head if self.own_head is None else self.own_head.get_value()
@@ -65,7 +66,7 @@ class MarkovHead(nnx.Module):
         memory: Float[Array, "*rows rank"] | None,
     ) -> tuple[Float[Array, "*rows size"], Float[Array, "*rows rank"] | None]:
         """The bias, and the recurrent head's next memory, which the other heads lack."""
-        code = self.table[...][previous]
+        code = lookup(self.table[...], previous)
         if self.mix is not None:
             inputs = [hidden, code]
             if memory is not None:

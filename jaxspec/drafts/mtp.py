@@ -10,7 +10,7 @@ from jaxspec.drafts.search import Children
 from jaxspec.drafts.stepwise import Projected, StepwiseDraft, stepwise_state
 from jaxspec.layers.decoder import DecoderLayer, flat_and_padded
 from jaxspec.layers.layer import add_norm, norm_scale
-from jaxspec.layers.weights import Weights, linear, matrix, param
+from jaxspec.layers.weights import Weights, linear, lookup, matrix, param
 from jaxspec.protocols import DraftSpec, Target
 from jaxspec.targets.hybrid import Hybrid
 from pallas_kernels import Kernels
@@ -54,7 +54,10 @@ class MtpDraft(StepwiseDraft):
     def project(
         self, kernels: Kernels, target: Target, tokens: Array, states: Array, positions: Array
     ) -> Projected:
-        geometry, embedded = self.layer.geometry, target.embedding[tokens].astype(jnp.float32)
+        geometry, embedded = (
+            self.layer.geometry,
+            lookup(target.embedding, tokens).astype(jnp.float32),
+        )
         embedded, states, positions = (
             flat_and_padded(kernels, x, 2) for x in (embedded, states, positions)
         )

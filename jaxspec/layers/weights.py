@@ -6,8 +6,9 @@ from typing import Any, Protocol, TypeVar
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 
+from jaxspec.devices import widens_slices
 from pallas_kernels import Kernels
 from pallas_kernels.ordered import sum_parts
 from pallas_kernels.packed import Fp4, Fp8, Fp8Blocks, Matrix, Packed
@@ -109,6 +110,15 @@ def is_packed(model: object) -> bool:
 
 def value(weight: nnx.Variable | None) -> Array | None:
     return None if weight is None else weight.get_value()
+
+
+def lookup(table: Array, ids: Array) -> Array:
+    """`table[ids]`, without touching the table's other rows."""
+    if table.dtype != jnp.bfloat16 or not widens_slices():
+        return table[ids]
+    # Integers are not widened. The barrier keeps their cast beside the gather, where it is free.
+    table, ids = lax.optimization_barrier((table, ids))
+    return lax.bitcast_convert_type(lax.bitcast_convert_type(table, jnp.uint16)[ids], table.dtype)
 
 
 def linear(kernels: Kernels, x: Array, weight: Matrix, bias: Array | None = None) -> Array:

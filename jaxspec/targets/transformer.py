@@ -15,7 +15,7 @@ from jaxspec.layers.decoder import DecoderStack, Recur, unflattened
 from jaxspec.layers.dense import Keys, dense_attention, within
 from jaxspec.layers.geometry import Geometry
 from jaxspec.layers.tree import TreePass, commit_path
-from jaxspec.layers.weights import Weights, is_packed, matrix, param, param_unless
+from jaxspec.layers.weights import Weights, is_packed, lookup, matrix, param, param_unless
 from jaxspec.origin import Origin
 from jaxspec.protocols import Activations, Arrays, Chunk, Nodes, TargetSpec
 from pallas_kernels import Kernels
@@ -89,7 +89,9 @@ class Transformer(nnx.Module):
             sees = within(first[..., None], positions[..., None], positions[0])
             return dense_attention(queries, Keys(unflattened(fresh, tokens.shape), sees))
 
-        return self.stack(kernels, self.embedding[tokens], positions, attend, taps, recur=recur)
+        return self.stack(
+            kernels, lookup(self.embedding, tokens), positions, attend, taps, recur=recur
+        )
 
     def prefill(
         self, kernels: Kernels, cache: Arrays, chunk: Chunk, taps: tuple[int, ...] = ()
@@ -116,7 +118,7 @@ class Transformer(nnx.Module):
             return kernels.prompt_attention(queries, kv, jnp.int32(layer), view)
 
         activations = self.stack(
-            kernels, self.embedding[chunk.tokens], positions, attend, taps, recur=recur
+            kernels, lookup(self.embedding, chunk.tokens), positions, attend, taps, recur=recur
         )
         return activations, {"kv": kv}
 
@@ -142,7 +144,7 @@ class Transformer(nnx.Module):
         grown = earlier and (earlier[0]["kv"], earlier[1])
         tree = TreePass(kernels, self.stack.geometry, cache["kv"], nodes, grown)
         activations = self.stack(
-            kernels, self.embedding[nodes.tokens], tree.positions, tree, taps, recur=recur
+            kernels, lookup(self.embedding, nodes.tokens), tree.positions, tree, taps, recur=recur
         )
         return activations, {"kv": tree.records()}
 
