@@ -19,6 +19,7 @@ from jaxspec.saving import save
 from jaxspec.streaming import Piece, stream
 from jaxspec.training.recipe import Recipe
 from jaxspec.training.train import train_draft
+from jaxspec.trials import sweep
 from jaxspec.tuning import tune
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "save",
     "step",
     "stream",
+    "sweep",
     "train_draft",
     "tune",
 ]

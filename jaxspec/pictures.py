@@ -108,9 +108,8 @@ def _table(rows: Sequence[Sequence[str]], numeric: int) -> str:
         return f"<tr>{''.join(cells)}</tr>"
 
     body = line("th", rows[0]) + "".join(line("td", row) for row in rows[1:])
-    return (
-        f'<table style="font:12px monospace;color:inherit;border-collapse:collapse">{body}</table>'
-    )
+    style = "font:12px monospace;color:inherit;border-collapse:collapse;white-space:nowrap"
+    return f'<div style="overflow-x:auto"><table style="{style}">{body}</table></div>'
 
 
 def plan_html(plan: Plan) -> str:

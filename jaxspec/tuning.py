@@ -3,31 +3,18 @@
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from jaxspec.decoding.inputs import make_rules
 from jaxspec.errors import PlanError, whole_number
-from jaxspec.generation import plan_for
-from jaxspec.plan import DEFAULT_TOPK, MAX_BATCH, MAX_NODES, Plan, Tree, check_roles
-from jaxspec.prompts import Prompt, encode_prompts
+from jaxspec.plan import DEFAULT_TOPK, MAX_NODES, Tree
+from jaxspec.prompts import Prompt
 from jaxspec.protocols import Draft, Target
 from jaxspec.sampling import Sampling
-from jaxspec.scheduler import Work, run
-from jaxspec.verification import mean_accepted_length
+from jaxspec.trials import Trials
 from pallas_kernels import Kernels
 
 WORTHWHILE = 1.01
 """A smaller gain is noise, and is not followed."""
-
-
-class Trial(NamedTuple):
-    accepted_length: float
-    round_ms: float
-
-    @property
-    def tokens_per_second(self) -> float:
-        """For each sequence, while the batch is full."""
-        return 1e3 * self.accepted_length / self.round_ms
 
 
 def tune(
@@ -69,30 +56,19 @@ def tune(
         >>> tree = tune(target, draft, prompts)
         >>> generate(target, prompts, draft=draft if tree else None, tree=tree)
     """
-    check_roles(target, draft)
-    if draft is None:
-        raise PlanError("draft=None has no tree to tune. Pass one from load_draft.")
-    batch, trials = whole_number("batch", batch, 1, MAX_BATCH), whole_number("trials", trials, 1)
-    whole_number("max_new_tokens", max_new_tokens, 2)
-    listed = [prompts] if isinstance(prompts, str) else prompts
-    ids = encode_prompts(target, listed, chat_template, template_variables)
-
-    def planned(draft: Draft | None, tree: Tree | None) -> Plan:
-        plan = plan_for(
-            target, draft, tree, ids, max_new_tokens, backend, batch=batch, sampling=sampling
-        )
-        make_rules(plan, target, sampling)
-        return plan
+    trials = whole_number("trials", trials, 1)
+    bench = Trials(
+        target, draft, prompts, sampling, max_new_tokens, chat_template, template_variables, backend
+    )
 
     def allowed(tree: Tree) -> bool:
         try:
-            return planned(draft, tree).tree == tree
+            return bench.plan(batch, tree).tree == tree
         except PlanError:  # beyond the draft's limits, the rule's or the memory
             return False
 
     def speed(tree: Tree | None) -> float:
-        model = None if tree is None else draft
-        result = try_plan(planned(model, tree), target, model, ids, max_new_tokens, sampling)
+        result = bench.run(bench.plan(batch, tree, plain=tree is None))
         if progress:
             print(
                 f"{tree or 'Plain decoding'}: {result.accepted_length:.2f} tokens in "
@@ -101,7 +77,7 @@ def tune(
             )
         return result.tokens_per_second
 
-    start = planned(draft, None).tree
+    start = bench.plan(batch).tree
     plain = speed(None)
     best, fastest = climb(start, speed, allowed, trials)
     if fastest > plain:
@@ -112,33 +88,6 @@ def tune(
         stacklevel=2,
     )
     return None
-
-
-def try_plan(
-    plan: Plan,
-    target: Target,
-    draft: Draft | None,
-    prompts: list[list[int]],
-    max_new_tokens: int,
-    sampling: Sampling | None,
-) -> Trial:
-    """Decode every prompt once, in full batches. Stop tokens are on, as in real use."""
-    run(Work(plan, target, draft, prompts[:1] * plan.batch, 2, make_rules(plan, target, sampling)))
-    completions, seconds, rounds = [], 0.0, 0
-    for start in range(0, len(prompts), plan.batch):
-        seeds = range(start, start + plan.batch)
-        group = [prompts[index % len(prompts)] for index in seeds]
-        rules = make_rules(plan, target, sampling, seeds)
-        out = run(Work(plan, target, draft, group, max_new_tokens, rules))
-        completions += out[: len(prompts) - start]
-        seconds, rounds = seconds + out[0].timings.decode, rounds + max(c.num_rounds for c in out)
-    if any(c.finish_reason == "error" for c in completions):
-        raise PlanError(
-            "The logits turned non-finite, so there is nothing to time. Mend the weights."
-        )
-    if not rounds:
-        raise PlanError("Every prompt ended with its first token. Pass some with longer answers.")
-    return Trial(mean_accepted_length(completions), 1e3 * seconds / rounds)
 
 
 def _trees(shapes: list[tuple[int, int, int]]) -> Iterator[Tree]:

@@ -5,6 +5,7 @@ import pytest
 
 import jaxspec
 from jaxspec import PlanError, Sampling, Tree, tuning
+from jaxspec.trials import Trial, Trials
 from tests.support import ScriptedDraft, any_draft, prompt, tiny_target, true_texts
 
 TREES = [Tree(d, 1, d + 1) for d in range(1, 8)] + [
@@ -44,13 +45,13 @@ def test_the_search_comes_near_a_full_sweep_of_a_modelled_device(start, first, r
 @pytest.fixture
 def clock(monkeypatch):
     """Acceptance is measured, but a round costs one unit and a tenth for each node."""
-    real, plans = tuning.try_plan, []
+    real, plans = Trials.run, []
 
-    def try_plan(plan, *arguments):
+    def run(self, plan):
         plans.append(plan)
-        return real(plan, *arguments)._replace(round_ms=1 + plan.nodes / 10)
+        return real(self, plan)._replace(round_ms=1 + plan.nodes / 10)
 
-    monkeypatch.setattr(tuning, "try_plan", try_plan)
+    monkeypatch.setattr(Trials, "run", run)
     return plans
 
 
@@ -79,11 +80,11 @@ def test_it_says_when_plain_decoding_is_faster(clock):
 def test_only_trees_that_the_rule_and_the_draft_allow_are_tried(monkeypatch):
     tried = []
 
-    def try_plan(plan, *_):
+    def run(_, plan):
         tried.append(plan.tree)
-        return tuning.Trial(plan.nodes, 1)
+        return Trial(plan.nodes, 1)
 
-    monkeypatch.setattr(tuning, "try_plan", try_plan)
+    monkeypatch.setattr(Trials, "run", run)
     draft, sampling = any_draft("dflash", tiny_target()), Sampling(rule="rejection")
     assert jaxspec.tune(tiny_target(), draft, [[1]], sampling=sampling) == Tree(6, 1, 7)
     assert {tree.topk for tree in tried} == {1}
@@ -93,7 +94,7 @@ def test_only_trees_that_the_rule_and_the_draft_allow_are_tried(monkeypatch):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"draft": None}, "no tree to tune"),
+        ({"draft": None}, "no tree to try"),
         ({"prompts": []}, "prompts is empty"),
         ({"batch": 0}, "batch=0"),
         ({"trials": 0}, "trials=0"),
