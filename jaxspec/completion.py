@@ -1,7 +1,9 @@
 """What `generate` returns, read off a finished state."""
 
+import copy
 import dataclasses
-from typing import Any, NamedTuple
+import itertools
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -33,6 +35,15 @@ class _Result:
     @property
     def _decoder(self) -> Tokenizer | None:
         return vars(self)["_tokenizer"]
+
+    def __copy__(self) -> Self:
+        return dataclasses.replace(self)
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        fields = {
+            f.name: copy.deepcopy(getattr(self, f.name), memo) for f in dataclasses.fields(self)
+        }
+        return dataclasses.replace(self, **fields)
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickled result leaves its tokenizer behind, and then shows ids."""
@@ -79,7 +90,6 @@ class Completion(_Result):
     accepted_length: float
     """The mean tokens committed in a round, the target's own included. Plain decoding has 1."""
     num_rounds: int
-    """With stop strings, this and the other counts include the few rounds that ran past one."""
     accepted_at: list[int] = dataclasses.field(repr=False)
     """In how many rounds the draft's token at depth 1, 2, ... went into the output."""
     timings: Timings = dataclasses.field(compare=False)
@@ -133,6 +143,13 @@ def _trace(state: State, row: int, output: list[int], tokenizer: Tokenizer | Non
     return rounds
 
 
+def _accepted_counts(drafted: list[bool]) -> list[int]:
+    """Each round's accepted tokens. A round ends with a token of the target's, unless it is cut short."""
+    ends = [index for index, flag in enumerate([*drafted, False]) if not flag]
+    counts = [after - before - 1 for before, after in itertools.pairwise(ends)]
+    return counts if counts[-1] else counts[:-1]
+
+
 def read_completion(
     state: State, row: int, tokenizer: Tokenizer | None, timings: Timings, cut: Cut | None
 ) -> Completion:
@@ -140,16 +157,22 @@ def read_completion(
     new, reason = state.output(row), state.finish_reason(row)
     assert reason is not None
     tokens, rounds = state.tokens[row, new].tolist(), int(state.rounds[row])
+    drafted, committed = state.drafted[row, new].tolist(), int(state.picked[row]) - 1
+    accepted_at = state.accepted_at[row].tolist()
+    if cut:  # the rounds that ran past the stop string do not count
+        counts = _accepted_counts(drafted)
+        rounds, committed = len(counts), len(tokens) - 1
+        accepted_at = [sum(count > depth for count in counts) for depth in range(state.plan.depth)]
     text = tokenizer.decode(tokens[:-1] if reason == "stop" else tokens) if tokenizer else None
     return Completion(
         tokens=tokens,
         text=cut.text if cut else text,
         logprobs=state.logprobs[row, new].tolist(),
-        drafted=state.drafted[row, new].tolist(),
+        drafted=drafted,
         finish_reason="stop" if cut else reason,
-        accepted_length=(int(state.picked[row]) - 1) / rounds if rounds else 1.0,
+        accepted_length=committed / rounds if rounds else 1.0,
         num_rounds=rounds,
-        accepted_at=state.accepted_at[row].tolist(),
+        accepted_at=accepted_at,
         timings=timings,
         rounds=_trace(state, row, tokens, tokenizer) if state.plan.trace else None,
         _tokenizer=tokenizer,

@@ -203,6 +203,7 @@ class Plan:
                 BufferSpec("paths", ("batch", "nodes", "path"), "int32"),
                 BufferSpec("features", ("batch", "nodes", "features"), dtype),
                 BufferSpec("logits", ("batch", "nodes", "vocab"), "float32"),
+                *(self.target.scratch if self.draft else ()),
             ),
             "prefill": (BufferSpec("features", ("chunk", "features"), dtype),),
         }

@@ -30,7 +30,7 @@ def progress_bar(title: str, enabled: bool) -> Iterator[Show]:
         if enabled and live
         else contextlib.nullcontext() as bar
     ):
-        task = bar and bar.add_task("compiling", total=1)
+        task = bar and bar.add_task("starting", total=1)
 
         def show(done: float, figures: str) -> None:
             nonlocal logged, logs

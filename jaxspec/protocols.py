@@ -48,6 +48,8 @@ class TargetSpec:
     """The weight bytes that one pass reads."""
     kernel_obstacle: str | None
     """Why the Pallas kernels cannot run this model, if they cannot."""
+    scratch: tuple[BufferSpec, ...] = ()
+    """Large temporaries of a round with a draft, which the plan counts and does not allocate."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,7 +15,7 @@ from jaxspec.decoding.inputs import Rules, budgets
 from jaxspec.decoding.state import State
 from jaxspec.plan import MAX_CONTEXT, Plan
 from jaxspec.protocols import Draft, Target
-from jaxspec.stop_strings import STRETCH, StopStrings
+from jaxspec.stop_strings import STRETCH, Cut, StopStrings
 
 
 class Work(NamedTuple):
@@ -54,6 +54,7 @@ class Scheduler:
         self._work, batch = work, work.plan.batch
         self._owners = dict(enumerate(range(batch)))  # each busy slot's prompt
         self._waiting = range(batch, len(work.prompts))
+        self._watchers: dict[int, Callable[[np.ndarray], Cut | None]] = {}
         self._malformed = 0
         self.timings = Timings(0.0, 0.0, 0.0)
 
@@ -107,8 +108,11 @@ class Scheduler:
         """A stop string ends a sequence by lowering its entry of `host.budgets`, in place."""
         strings, running = self._work.strings, host.remaining > 0
         for slot, index in list(self._owners.items()):
-            cut = strings.find(host.tokens[slot, host.output(slot)].tolist()) if strings else None
-            completion = None
+            cut = completion = None
+            if strings is not None:
+                if index not in self._watchers:
+                    self._watchers[index] = strings.watcher()
+                cut = self._watchers[index](np.asarray(host.tokens[slot, host.output(slot)]))
             if cut:
                 np.asarray(host.budgets)[slot] = cut.tokens
             if cut or not running[slot]:
@@ -117,6 +121,7 @@ class Scheduler:
                 )
                 self._malformed += int(host.malformed[slot])
                 del self._owners[slot]
+                self._watchers.pop(index, None)
             new = host.output(slot)
             yield Sighting(
                 index,

@@ -1,11 +1,14 @@
 """Stop strings, matched on the host between stretches of the compiled loop."""
 
 import bisect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from jaxspec.errors import PlanError
 from jaxspec.loading.tokenizer import Tokenizer
+from jaxspec.text import GrowingText
 
 STRETCH = 8
 """The rounds between two looks at the text."""
@@ -44,6 +47,27 @@ class StopStrings:
         """How many of a text's last characters may be the start of a stop string."""
         starts = (n for s in self._strings for n in range(1, len(s)) if text.endswith(s[:n]))
         return max(starts, default=0)
+
+    def watcher(self) -> Callable[[np.ndarray], Cut | None]:
+        """`find` for one growing output. It reads the whole text only where its end shows a string."""
+        text, known, longest = (
+            GrowingText(self._tokenizer),
+            0,
+            max(map(len, self._strings), default=0),
+        )
+
+        def look(tokens: np.ndarray) -> Cut | None:
+            nonlocal known
+            start, new, known = (
+                max(len(text.text) - longest, 0),
+                tokens[known:].tolist(),
+                len(tokens),
+            )
+            text.add(new, [False] * len(new))
+            end = text.text[start:] + text.unsettled
+            return self.find(tokens.tolist()) if any(s in end for s in self._strings) else None
+
+        return look
 
     def find(self, tokens: list[int]) -> Cut | None:
         # A string counts only if it ends after the minimum length, and so after a whole character.

@@ -33,15 +33,23 @@ class GrowingText:
 
     def _settle(self) -> None:
         # The window begins with settled tokens, since a decoder may drop a text's first space.
-        decode, window = self._tokenizer.decode, self._window
-        whole = decode(window)
+        window = self._window
+        whole = self._tokenizer.decode(window)
         if whole.endswith("\ufffd") or self._tokenizer.ends_in_bytes(window):
             return
-        if new := whole[len(decode(window[: self._settled])) :]:
+        if new := self._new(whole):
             self.text += new
             self._drafted += [self._latest] * len(new)
             del window[: self._settled]
             self._settled = len(window)
+
+    @property
+    def unsettled(self) -> str:
+        """What follows `text` for now."""
+        return self._new(self._tokenizer.decode(self._window))
+
+    def _new(self, whole: str) -> str:
+        return whole[len(self._tokenizer.decode(self._window[: self._settled])) :]
 
     def finish(self, text: str) -> None:
         """Take the final text, which may end earlier or later than the settled one."""

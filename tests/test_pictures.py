@@ -1,3 +1,4 @@
+import copy
 import dataclasses
 import json
 import pickle
@@ -44,7 +45,11 @@ def test_a_completion_shows_its_escaped_text_in_two_colours():
         [1],
     )
     completion = Completion(*values, Timings(0, 0, 0), _tokenizer=HOSTILE)
-    for kept in (completion, dataclasses.replace(completion, num_rounds=2)):
+    for kept in (
+        completion,
+        dataclasses.replace(completion, num_rounds=2),
+        copy.deepcopy(completion),
+    ):
         spans = list(parsed(kept)[0])
         assert [span.text for span in spans] == ["<script>", "&amp;", " a very"]
         assert spans[0].attrib == spans[2].attrib != spans[1].attrib

@@ -25,7 +25,8 @@ def test_a_string_ends_the_output_wherever_the_rounds_fall(target):
         out = plain(target, IDS, 50, draft=draft, tree=Tree(4), trace=True, **options)
         assert bits(out) == (full.tokens[:end], full.logprobs[:end], "stop")
         assert out.text == full.text[: full.text.index(string)]
-        assert len(out.rounds) == -(-(end - 1) // 5)
+        assert sum(out.accepted_at) == sum(out.drafted)
+        assert len(out.rounds) == out.num_rounds == -(-(end - 1) // 5)
         alone = plain(target, IDS, 50, **options)
         assert (bits(alone), alone.text) == (bits(out), out.text)
 

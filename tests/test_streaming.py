@@ -33,7 +33,7 @@ def assert_join(pieces, completions):
         assert [token for piece in own for token in piece.tokens] == completion.tokens
         assert "".join(piece.text or "" for piece in own) == (completion.text or "")
         assert [piece.completion for piece in own[:-1]] == [None] * (len(own) - 1)
-        assert bits(own[-1].completion) == bits(completion)
+        assert own[-1].completion == completion
 
 
 def test_it_takes_the_arguments_of_generate():
@@ -49,7 +49,8 @@ def test_each_round_is_a_piece_and_no_part_of_a_stop_string_leaks(target):
     pieces = list(stream(target, [IDS], **options))
     assert [len(piece.tokens) for piece in pieces] == [1, *[5] * 9, 4]
     assert [span.drafted for span in pieces[1].spans] == [True, False]
-    assert_join(pieces, [full])
+    assert_join(pieces, generate(target, [IDS], **options))
+    assert bits(pieces[-1].completion) == bits(full)
     false_start = target.tokenizer.decode(full.tokens[:6]) + " never"
     for end in (2, 6, 7, 13, 50):
         strings = [target.tokenizer.decode(full.tokens[max(end - 3, 0) : end])[1:], false_start]

@@ -12,18 +12,21 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def print_pieces(pieces: Iterable[Piece], count: int, coloured: bool) -> bool:
     """Print each prompt's output in turn, as soon as it is due. Returns whether any ended in an error."""
-    from rich.console import Console
+    from rich.console import COLOR_SYSTEMS, Console
+    from rich.style import Style
 
     console = Console()
     waiting: dict[int, collections.deque[Piece]] = collections.defaultdict(collections.deque)
     due, begun, failed = 0, False, False
 
     def write(text: str, style: str | None = None) -> None:
-        if not console.is_terminal:
-            print(text, end="", flush=True)
-            return
-        shown = _CONTROLS.sub("\ufffd", text)  # a model's text must not steer the terminal
-        console.out(shown, end="", style=style if coloured else None, highlight=False)
+        if console.is_terminal:  # a model's text must not steer the terminal
+            text = _CONTROLS.sub("\ufffd", text.replace("\r", ""))
+            if style and coloured and console.color_system and not console.no_color:
+                text = Style.parse(style).render(
+                    text, color_system=COLOR_SYSTEMS[console.color_system]
+                )
+        print(text, end="", flush=True)
 
     for arrived in pieces:
         waiting[arrived.index].append(arrived)

@@ -33,6 +33,11 @@ class DeltaGeometry:
             BufferSpec("window", ("batch", layers, self.taps - 1, self.channels), dtype),
         )
 
+    def scratch(self) -> tuple[BufferSpec, ...]:
+        """XLA holds up to three copies of the state while it replays a path."""
+        state = self.cache("float32")[0]
+        return (BufferSpec("replay", (3, *state.axes), state.dtype),)
+
     def records(self, dtype: str) -> tuple[BufferSpec, ...]:
         """What `commit` needs to redo a row: the convolution's input, and the step's."""
         rows = ("batch", "rows", len(self.places))

@@ -66,6 +66,8 @@ def load_draft(
             "The 'bundled' draft is not supported yet. Pass 'ngram', a hub id or a folder "
             "(a folder of that name as './bundled')."
         )
+    if revision is not None and (source in ("ngram", "mtp") or _is_target(source)):
+        raise CheckpointError(f"revision={revision!r} needs a hub id. Leave it out.")
     files = form = None
     if isinstance(source, str) and source.startswith("mtp:"):
         source, files = "mtp", Source(source.removeprefix("mtp:"), revision)

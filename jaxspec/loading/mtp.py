@@ -1,9 +1,12 @@
 """Finding a target's MTP head, in its own checkpoint or in another."""
 
+import dataclasses
+
 from jaxspec.drafts.mtp import MtpDraft
 from jaxspec.errors import CheckpointError
 from jaxspec.loading import hybrid
-from jaxspec.loading.source import Source
+from jaxspec.loading.saved import read_manifest
+from jaxspec.loading.source import MANIFEST, Source
 from jaxspec.loading.tensors import read_header
 from jaxspec.loading.weights import Tensors, WeightsMode, build, list_tensors
 from jaxspec.protocols import Target
@@ -16,14 +19,32 @@ _ELSEWHERE = (
 
 
 def _mtp_tensors(source: Source) -> Tensors:
-    tensors = list_tensors(source, hybrid.mtp_tensor_name)
-    if not tensors and (path := source.fetch([SIDE_FILE]) / SIDE_FILE).exists():
-        tensors = read_header(path)
+    side = source.fetch([SIDE_FILE]) / SIDE_FILE if source.file(MANIFEST) is None else None
+    tensors = (
+        read_header(side)
+        if side and side.exists()
+        else list_tensors(source, hybrid.mtp_tensor_name)
+    )
     if not tensors:
         raise CheckpointError(
             f"{source.name} has no MTP head: no tensor is named mtp.*. {_ELSEWHERE}"
         )
     return tensors
+
+
+def _check_release(source: Source, target: Hybrid) -> None:
+    if source.config.values.get("model_type") not in tuple(hybrid.FAMILIES):
+        source.config.refuse("model_type", f"has no MTP head. {_ELSEWHERE}")
+    theirs, ours = (
+        hybrid.read_hybrid_geometry(hybrid.text_config(source.config)),
+        target.stack.geometry,
+    )
+    # The RoPE may differ: an owner can stretch the target's.
+    if dataclasses.replace(theirs, rope=ours.rope) != ours:
+        raise CheckpointError(
+            f"{source.name} has other shapes than the target, so its MTP head does not fit. Pass a "
+            "release of the same model."
+        )
 
 
 def read_mtp(
@@ -36,6 +57,9 @@ def read_mtp(
         )
     source = source or Source(*target.origin.address())
     config = hybrid.text_config(source.config)
+    manifest = read_manifest(source)
+    if not (manifest and manifest.kind == "mtp"):  # a saved head has no config of its own
+        _check_release(source, target)
     layers = config.integer("mtp_num_hidden_layers", 1, least=0)
     if layers == 0:
         config.refuse("mtp_num_hidden_layers", f"says that there is no MTP head. {_ELSEWHERE}")

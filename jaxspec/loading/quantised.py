@@ -78,17 +78,22 @@ def shaped(scheme: Scheme, shape: Shape, array: Callable[[Shape, Any], Any]) -> 
     return kind(*map(array, shapes, (jnp.float8_e4m3fn, jnp.float32)))
 
 
-def _matches(owner: Config, key: str, module: str) -> bool:
-    """Patterns are names, wildcards or, after `re:`, regular expressions."""
-    spellings = (module, module.replace("model.", "model.language_model.", 1))
-    for pattern in owner.strings(key):
-        regex = pattern[3:] if pattern.startswith("re:") else fnmatch.translate(pattern)
-        try:
-            if pattern == "Linear" or any(re.match(regex, name) for name in spellings):
-                return True
-        except re.error:
-            owner.refuse(key, f"holds {pattern!r}, which is no regular expression. Mend it.")
-    return False
+def _matcher(owner: Config, *keys: str) -> Callable[[str], bool]:
+    """Whether a module is in any of these lists of names, wildcards and, after `re:`, expressions."""
+    patterns = []
+    for key in keys:
+        for pattern in owner.strings(key):
+            regex = pattern[3:] if pattern.startswith("re:") else fnmatch.translate(pattern)
+            try:
+                patterns.append(re.compile("" if pattern == "Linear" else regex))
+            except re.error:
+                owner.refuse(key, f"holds {pattern!r}, which is no regular expression. Mend it.")
+
+    def matches(module: str) -> bool:
+        spellings = (module, module.replace("model.", "model.language_model.", 1))
+        return any(pattern.match(name) for pattern in patterns for name in spellings)
+
+    return matches
 
 
 def _group_scheme(group: Config) -> Scheme:
@@ -138,17 +143,16 @@ def expected_schemes(config: Config, modelopt_file: Config) -> Expected:
             if settings.values.get(key):
                 settings.refuse(key, f"is not supported. {SUPPORTED}")
         listed = settings.section("config_groups")
-        groups = [(group, _group_scheme(group)) for group in map(listed.section, listed.values)]
+        groups = [
+            (_matcher(group, "targets"), _group_scheme(group))
+            for group in map(listed.section, listed.values)
+        ]
 
         def declared(module: str) -> Scheme | None:
-            return next((s for group, s in groups if _matches(group, "targets", module)), None)
+            return next((scheme for matches, scheme in groups if matches(module)), None)
 
     else:
         settings.refuse("quant_method", f"is not supported. {SUPPORTED}")
 
-    def expected(module: str) -> Scheme | None:
-        lists = ("ignore", "exclude_modules", "modules_to_not_convert")
-        spared = re.search(_NEVER, module) or any(_matches(settings, key, module) for key in lists)
-        return None if spared else declared(module)
-
-    return expected
+    ignored = _matcher(settings, "ignore", "exclude_modules", "modules_to_not_convert")
+    return lambda module: None if re.search(_NEVER, module) or ignored(module) else declared(module)

@@ -11,7 +11,7 @@ from jaxspec.loading import hybrid
 from jaxspec.loading.config import Config
 from jaxspec.loading.geometry import read_geometry, read_max_context, read_windows
 from jaxspec.loading.source import Source, SourceLike
-from jaxspec.loading.tokenizer import load_tokenizer
+from jaxspec.loading.tokenizer import Tokenizer, load_tokenizer
 from jaxspec.loading.weights import WeightsMode, build, list_tensors
 from jaxspec.origin import Origin
 from jaxspec.protocols import Target
@@ -61,7 +61,8 @@ def load_target(
 def read_target(
     source: Source, dtype: DTypeLike | None, weights: WeightsMode, seed: int, progress: bool
 ) -> Transformer:
-    config, tokenizer = _read_config(source), load_tokenizer(source)
+    tokenizer = load_tokenizer(source)
+    config = _read_config(source, tokenizer)
     name = _dtype_name(source.config, dtype)
     kind, find = Transformer, list_tensors
     if config.geometry.delta:
@@ -112,14 +113,23 @@ def _read_geometry(config: Config, family: str) -> Geometry:
     )
 
 
-def _read_config(source: Source) -> TransformerConfig:
+def _stop_ids(source: Source, tokenizer: Tokenizer | None, vocab_size: int) -> tuple[int, ...]:
+    key, owners, found = "eos_token_id", [source.json("generation_config.json")], set()
+    if key not in owners[0]:
+        owners = [source.config, hybrid.text_config(source.config)]
+        # This family's config lacks the token that ends a chat turn.
+        if tokenizer is not None and _family(source.config) in hybrid.FAMILIES:
+            found = {token for token in tokenizer.end_ids if token < vocab_size}
+    for owner in owners:
+        found |= set(owner.integers(key, []))
+        if not all(0 <= token < vocab_size for token in found):
+            owner.refuse(key, f"is outside the vocabulary. Use ids below {vocab_size}.")
+    return tuple(sorted(found))
+
+
+def _read_config(source: Source, tokenizer: Tokenizer | None) -> TransformerConfig:
     family, config = _family(source.config), hybrid.text_config(source.config)
     geometry, vocab_size = _read_geometry(config, family), config.integer("vocab_size")
-    generation = source.json("generation_config.json")
-    owner = generation if "eos_token_id" in generation else config
-    stop_ids = owner.integers("eos_token_id", [])
-    if not all(0 <= token < vocab_size for token in stop_ids):
-        owner.refuse("eos_token_id", f"is outside the vocabulary. Use ids below {vocab_size}.")
     # Only a hybrid may come back for an MTP head. Others share programs wherever they came from.
     folder = source.folder.absolute() if source.folder and geometry.delta else None
     return TransformerConfig(
@@ -127,7 +137,7 @@ def _read_config(source: Source) -> TransformerConfig:
         vocab_size=vocab_size,
         max_context=read_max_context(config),
         tied=source.config.flag("tie_word_embeddings", config.flag("tie_word_embeddings")),
-        stop_ids=tuple(sorted(set(stop_ids))),
+        stop_ids=_stop_ids(source, tokenizer, vocab_size),
         origin=Origin(
             source.config.as_given,
             source.companions(),

@@ -54,6 +54,12 @@ class Tokenizer:
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens)
 
+    @property
+    def end_ids(self) -> list[int]:
+        """The id of `eos_token`, if that is one token."""
+        ids = self.encode(self._special.get("eos_token", ""), add_special_tokens=False)
+        return ids if len(ids) == 1 else []
+
     def ends_in_bytes(self, ids: Sequence[int]) -> bool:
         """Whether the text ends in raw byte tokens. One more can turn their whole run invalid."""
         if not self._has_bytes:

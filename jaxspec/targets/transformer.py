@@ -62,6 +62,7 @@ class Transformer(nnx.Module):
             dtype=dtype,
             cache=(geometry.cache(dtype), *(delta.cache(dtype) if delta else ())),
             records=(geometry.records(dtype), *(delta.records(dtype) if delta else ())),
+            scratch=delta.scratch() if delta else (),
             pass_bytes=array_bytes((self.stack, self.head)),
             kernel_obstacle="they take no quantised weights"
             if packed

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 import jaxspec
 from jaxspec import CheckpointError, PlanError, Tree, make_plan
@@ -16,7 +16,17 @@ from jaxspec.loading.tensors import read_header
 from pallas_kernels import XLA, packed
 from pallas_kernels.packed import Fp4, Fp8, Fp8Blocks, Packed
 from tests.loading.releases import VOCAB, write_release
-from tests.support import GOLDEN, TINY, bits, golden_copy, plain, prompt, slow
+from tests.support import (
+    GOLDEN,
+    TINY,
+    add_tokenizer,
+    bits,
+    golden_copy,
+    plain,
+    prompt,
+    slow,
+    tiny_hybrid,
+)
 from tests.targets.test_transformer import first_chunk
 
 NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["model.visual*"]}
@@ -167,6 +177,23 @@ def test_an_mtp_head_comes_from_the_release_or_from_another(pair, tmp_path):
     borrowed = jaxspec.load_draft(f"mtp:{base}", pair[0])
     assert isinstance(borrowed.layer.up.get_value(), Packed)
     np.testing.assert_array_equal(borrowed.fc[...], own.fc[...])
+    (base / "model.safetensors.index.json").unlink()
+    save_file(
+        {name: np.asarray(x) for name, x in named_tensors(own)}, base / "model_mtp.safetensors"
+    )
+    np.testing.assert_array_equal(jaxspec.load_draft(f"mtp:{base}", pair[0]).fc[...], own.fc[...])
+    for source, target, message in (
+        (GOLDEN / "target", pair[0], "has no MTP"),
+        (base, tiny_hybrid(), "other shapes"),
+    ):
+        with pytest.raises(CheckpointError, match=message):
+            jaxspec.load_draft(f"mtp:{source}", target, weights="abstract")
+
+
+def test_without_a_generation_config_a_chat_turn_still_ends(tmp_path):
+    folder = add_tokenizer(write_release(tmp_path, eos_token_id=61), size=VOCAB)
+    (folder / "generation_config.json").unlink()
+    assert jaxspec.load_target(folder, weights="abstract").stop_ids == (2, 60, 61)
 
 
 @pytest.mark.slow

@@ -218,6 +218,18 @@ def test_training_reads_and_writes_what_decoding_does():
     assert texts == [p + plain(target, p, 20 - len(p)).tokens for p in prompts]
 
 
+@pytest.mark.slow
+def test_the_plan_counts_the_replays_scratch():
+    shape = REAL_HEADS | {"linear_num_value_heads": 32, "head_dim": 16}
+    target = jaxspec.load_target(CONFIG | shape, weights="abstract")
+    draft = jaxspec.load_draft("ngram", target)
+    plan = make_plan(target, draft, Tree(3), batch=8, max_context=60)
+    state = jax.eval_shape(lambda t: jaxspec.prefill(plan, t, draft, *padded([[1]] * 8)), target)
+    loop = jax.jit(functools.partial(jaxspec.decode, plan), donate_argnums=2)
+    memory = loop.lower(target, draft, state).compile().memory_analysis()
+    assert memory.temp_size_in_bytes + memory.alias_size_in_bytes < 1.1 * plan.buffer_bytes
+
+
 def test_the_records_and_states_are_buffers_of_the_plan():
     target = tiny_hybrid()
     plan = make_plan(target, jaxspec.load_draft("ngram", target), Tree(5), batch=3, max_context=64)

@@ -51,6 +51,7 @@ def test_reused_slots_write_what_generate_does(sampling):
     assert {len(text) == 40 for text in texts} == {True, False}
 
 
+@pytest.mark.slow
 def test_invented_prompts_fill_the_template_and_do_not_depend_on_the_slots(chatty):
     style = STYLE._replace(template_variables={"mood": "w9"})
     source = InventedPrompts(chatty, style, held_out=2)

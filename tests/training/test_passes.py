@@ -82,7 +82,7 @@ def both_passes(target, draft, anchor=17):
     "case",
     [
         "deepspec-dspark-rnn",
-        "specforge-dflash-sliding",
+        slow("specforge-dflash-sliding"),
         "speculators-eagle3",
         slow("deepspec-dspark-gated"),
         slow("specforge-dspark"),

@@ -142,6 +142,7 @@ def kill_at(monkeypatch, owner, name, call, after=False):
     monkeypatch.setattr(owner, name, wrapper)
 
 
+@pytest.mark.slow
 def test_a_run_that_is_interrupted_again_and_again_ends_with_the_same_weights(tmp_path, finished):
     for owner, name, call, after in (
         (Corpus, "append", 5, False),
