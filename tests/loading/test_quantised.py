@@ -104,6 +104,7 @@ def test_the_loop_holds_no_unpacked_copy():
     assert memory.temp_size_in_bytes < 0.4 * weights  # unpacked, they would take 2 bytes each
 
 
+@pytest.mark.slow
 def test_each_module_has_the_form_that_its_tensors_say(tmp_path):
     """The config says NVFP4 throughout, and is wrong."""
     target = jaxspec.load_target(

@@ -96,7 +96,8 @@ def test_bad_files(tmp_path, name, content, message):
             rf"{UP} in model.safetensors has the shape \[64, 31\], not \[64, 32\]",
         ),
         ({UP: np.zeros((64, 32), np.uint8)}, f"{UP} in model.safetensors is U8"),
-        ({UP + "_scale": np.zeros(1, np.float32)}, f"{UP}_scale is not part of this model"),
+        ({UP + "_extra": np.zeros(1, np.float32)}, f"{UP}_extra is not part of this model"),
+        ({UP + "_scale": np.zeros(1, np.float32)}, f"{UP} in model.safetensors is F32, not F8"),
         ({UP: None, "model.norm.weight": None}, f"{UP} is missing; model.norm.weight is missing"),
     ],
 )

@@ -81,7 +81,7 @@ def both_passes(target, draft, anchor=17):
 @pytest.mark.parametrize(
     "case",
     [
-        "deepspec-dspark-rnn",
+        slow("deepspec-dspark-rnn"),
         slow("specforge-dflash-sliding"),
         "speculators-eagle3",
         slow("deepspec-dspark-gated"),
@@ -116,6 +116,7 @@ def test_they_do_in_bfloat16_up_to_rounding(kind):
     assert np.abs(trained - decoded).max() < 0.05 * decoded.std()
 
 
+@pytest.mark.slow
 def test_anchors_are_distinct_answer_positions_and_the_rest_has_no_weight():
     objective = BlockPass(KERNELS, any_draft("dspark", tiny_target()), 6)
     position = np.arange(24)[None]
