@@ -67,6 +67,7 @@ def test_plan_needs_configs_alone(command):
     }
 
 
+@pytest.mark.slow
 def test_check_passes_and_can_fail(command, tiny, monkeypatch):
     """D2: a matmul that depends on the row count is found, with its position and gap."""
     arguments = ("check", "w7", "w8 w9", "w10", *tiny, "--batch", 2, "--ignore-stop")

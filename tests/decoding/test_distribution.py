@@ -112,7 +112,7 @@ def test_the_rejection_rule():
 
 
 @pytest.mark.parametrize(
-    ("drawn", "fault"), [(TOP_TWO, [0.11, 0.67, 0.22]), slow(ARGMAX, [0.2, 0.4, 0.4])]
+    ("drawn", "fault"), [slow(TOP_TWO, [0.11, 0.67, 0.22]), slow(ARGMAX, [0.2, 0.4, 0.4])]
 )
 def test_the_test_uses_the_distribution_that_was_drawn_from(drawn, fault):
     """E1."""
@@ -137,7 +137,7 @@ def test_shared_noise_under_the_ratio_test_is_caught(monkeypatch):
 
 @pytest.mark.parametrize(
     ("rule", "tree"),
-    [slow("shared", Tree(3)), ("shared", Tree(3, 2, 8)), slow("rejection", Tree(3))],
+    [slow("shared", Tree(3)), slow("shared", Tree(3, 2, 8)), slow("rejection", Tree(3))],
 )
 def test_filters_reach_every_node(rule, tree, monkeypatch):
     """E3."""

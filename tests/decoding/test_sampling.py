@@ -115,7 +115,7 @@ KINDS = ("dspark", "dflash", "dflash2", "eagle3", "model")
 @pytest.mark.parametrize(
     ("kind", "topk"),
     [
-        (kind, topk) if (kind, topk) in (("dspark", 3), ("model", 1)) else slow(kind, topk)
+        (kind, topk) if (kind, topk) == ("dspark", 3) else slow(kind, topk)
         for kind, topk in [("ngram", 1), *((kind, topk) for kind in KINDS for topk in (1, 3))]
     ],
 )

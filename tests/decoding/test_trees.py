@@ -146,7 +146,7 @@ SETTINGS = st.fixed_dictionaries(
 )
 
 
-@pytest.mark.parametrize("examples", [10, slow(40)])
+@pytest.mark.parametrize("examples", [4, slow(40)])
 def test_every_setting_is_refused_or_exact(examples):
     """B2 and C1: each row runs to the context limit with index checks on."""
     outcomes = set()

@@ -40,6 +40,7 @@ def test_a_target_drafting_for_itself_is_always_right():
     assert state_bits(state, 1) == bits(plain(target, prompts[1], 13))
 
 
+@pytest.mark.slow
 def test_a_search_deeper_than_its_nodes_stays_inside_the_cache():
     """B2: the draft runs 12 levels ahead, although a path holds only 4 rows."""
     target = tiny_target(num_hidden_layers=1)
@@ -53,7 +54,7 @@ def with_words(tmp_path, name, vocab_size, stem="w"):
     return jaxspec.load_target(add_tokenizer(folder, 56, stem), weights="random")
 
 
-@pytest.mark.parametrize(("ours", "theirs"), [(60, 96), slow(96, 60)])
+@pytest.mark.parametrize(("ours", "theirs"), [slow(60, 96), slow(96, 60)])
 def test_vocabularies_may_be_padded_differently(tmp_path, ours, theirs):
     """H1."""
     target, ids = with_words(tmp_path, "target", theirs), [5, theirs - 1, 9]

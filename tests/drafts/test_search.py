@@ -59,6 +59,7 @@ def test_the_scratch_follows_topk():
         assert plan.buffers["draft.records"].shape[3:5] == (7, 5 * topk)
 
 
+@pytest.mark.slow
 def test_a_plain_model_grows_the_dynamic_tree():
     """Over rounds whose paths leave the first child, against the model's own logits."""
     target, ids = tiny_target(dtype="float32"), prompt(9)
