@@ -14,6 +14,7 @@ from tests.support import add_tokenizer, block_draft, golden_copy, padded, promp
 
 
 @pytest.mark.parametrize("sampled", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.slow
 def test_one_bucket_compiles_once(compilations, sampled):
     """J2."""
     target = tiny_target(intermediate_size=40 + sampled)  # a shape that no other test has compiled

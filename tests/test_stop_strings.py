@@ -14,6 +14,7 @@ def target(tmp_path_factory):
     return jaxspec.load_target(add_tokenizer(folder), weights="random")
 
 
+@pytest.mark.slow
 def test_a_string_ends_the_output_wherever_the_rounds_fall(target):
     """F1: inside a round, across two rounds, and across two stretches."""
     full = plain(target, IDS, 50, sampling=SPREAD)

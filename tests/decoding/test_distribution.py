@@ -104,6 +104,7 @@ def test_the_shared_rule():
     assert accepted > 0.65  # independent draws would agree a third of the time
 
 
+@pytest.mark.slow
 def test_the_rejection_rule():
     tokens, accepted = rejection(FixedDraft())
     assert error(tokens) < TOLERANCE

@@ -31,6 +31,7 @@ def drafted(target, ids, depth, right, count):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", slow("float32")])
+@pytest.mark.slow
 def test_wide_models_sum_in_one_order(dtype):
     """D1: one position among 1, 4 and 8 rows."""
     shape = {"hidden_size": 2048, "intermediate_size": 576, "head_dim": 64, "num_hidden_layers": 1}
@@ -53,6 +54,7 @@ def test_ties_break_alike(nudge):
 
 
 @pytest.mark.parametrize("kind", ["dspark", slow("model"), slow("ngram")])
+@pytest.mark.slow
 def test_a_row_and_its_proposals_ignore_the_batch(kind):
     """D3 and F5, with prompts of one to three chunks."""
     target = tiny_target()

@@ -85,6 +85,7 @@ def test_penalties_and_the_minimum_length_follow_their_definitions():
 
 
 @pytest.mark.parametrize("shape", [slow("chain"), "tree"])
+@pytest.mark.slow
 def test_penalties_follow_each_nodes_own_path(shape):
     """E4: with an oracle and a wrong draft, and a stop token that the minimum length holds back."""
     target = tiny_target()

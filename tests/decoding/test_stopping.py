@@ -78,6 +78,7 @@ def test_accepted_lengths_are_counted():
 
 
 @pytest.mark.parametrize("limit", [slow(32), 57, slow(58)])
+@pytest.mark.slow
 def test_the_context_limit_is_exact(limit):
     """F3 and J1. At 57 the headroom fills the buffers to their last slot; 58 needs a new chunk."""
     target, prompts = (
@@ -107,6 +108,7 @@ def test_generate_refuses_a_budget_beyond_the_context():
         plain(target, prompt(32), None)
 
 
+@pytest.mark.slow
 def test_ragged_rows_equal_their_solo_runs():
     """F5: the rows accept none, two and all; one stops early; the padding is the stop token."""
     target, prompts = tiny_target(), [prompt(1), prompt(5), prompt(17)]

@@ -146,12 +146,12 @@ SETTINGS = st.fixed_dictionaries(
 )
 
 
-@pytest.mark.parametrize("examples", [4, slow(40)])
-def test_every_setting_is_refused_or_exact(examples):
+@pytest.mark.slow
+def test_every_setting_is_refused_or_exact():
     """B2 and C1: each row runs to the context limit with index checks on."""
     outcomes = set()
 
-    @settings(max_examples=examples)
+    @settings(max_examples=40)
     @given(SETTINGS)
     def run(setting):
         outcomes.add(refused_or_exact(**setting))

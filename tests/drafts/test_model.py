@@ -16,6 +16,7 @@ from tests.support import (
 )
 
 
+@pytest.mark.slow
 def test_each_proposal_is_the_draft_models_own_continuation():
     target, ids = tiny_target(), prompt(62)
     model = similar_model(target)

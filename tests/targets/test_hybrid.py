@@ -133,6 +133,7 @@ def plain_texts(target, prompts, count):
 
 
 @pytest.mark.parametrize("changes", [{}, slow({"dtype": "float32"}), slow(REAL_HEADS)], ids=str)
+@pytest.mark.slow
 def test_rejection_at_every_position_leaves_the_plain_states(changes):
     """G1. The budget also cuts the last paths short."""
     target, prompts = tiny_hybrid(**changes), [prompt(n) for n in (1, 2, 3, 63, 64, 65, 9, 20)]
