@@ -1,15 +1,25 @@
-"""The residual add and RMS norm for Hopper. One block takes one row, whatever the row count."""
+"""The residual add and RMS norm for Hopper. A block sums a whole row, whatever the row count."""
 
 import functools
+import math
 from typing import Any
 
 import jax
+import jax.experimental.pallas as pl
+import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels import fp4_order
-from pallas_kernels.mosaic import Launcher, load, row_layout, store
+from pallas_kernels.fp4_order import PIECE
+from pallas_kernels.mosaic import Launcher, load, load_sum, row_layout, store
 from pallas_kernels.norm import norm_scale
+
+
+def _count_shares(rows: int, width: int) -> int:
+    """The blocks that write one row. Each reads all of it, which pays only while rows are few."""
+    most = 4 if rows <= 16 else 2 if rows <= 32 else 1
+    return 1 if width % PIECE else math.gcd(width // PIECE, most)
 
 
 @functools.partial(jax.jit, static_argnames=("launch", "eps", "centred", "for_fp4"))
@@ -25,26 +35,38 @@ def add_norm(
     """See `pallas_kernels.norm.add_norm`. The width is a multiple of 64."""
     rows, width = residual.shape
     assert parts is None or parts.shape[1:] == residual.shape
-    layout, out = row_layout(width), fp4_order.Output(rows, width, weight.dtype, for_fp4)
+    out, shares = fp4_order.Output(rows, width, weight.dtype, for_fp4), _count_shares(rows, width)
+    size = PIECE if out.reordered else width // shares
+    count, whole, layout = width // shares // size, row_layout(width), row_layout(size)
 
     def body(
-        residual_ref: Any, parts_ref: Any, weight_ref: Any, sum_ref: Any, out_ref: Any
+        residual_ref: Any, parts_ref: Any, weight_ref: Any, sum_ref: Any, out_ref: Any, staged: Any
     ) -> None:
-        row = lax.axis_index("row")
-        scale = norm_scale(load(weight_ref, layout).astype(jnp.float32), centred)
-        x = load(residual_ref.at[row], layout)
+        row, share = lax.axis_index("row"), lax.axis_index("share")
+        indices = [share * count + i for i in range(count)]
+        columns = [pl.ds(pl.multiple_of(index * size, size), size) for index in indices]
+        weights = [load(weight_ref.at[own], layout) for own in columns]
+        x = load(residual_ref.at[row], whole)
         if parts is not None:
-            terms = [load(parts_ref.at[part, row], layout) for part in range(parts.shape[0])]
-            x = x + functools.reduce(jnp.add, terms)
-        store(sum_ref.at[row], x)
-        normed = x * lax.rsqrt(jnp.sum(x * x) / width + eps) * scale
-        out.store_row(out_ref, row, normed)
+            x += load_sum(parts_ref.at[:, row], whole)
+        pieces = [x]
+        if size < width:
+            staged[...] = x
+            pieces = [load(staged.at[own], layout) for own in columns]
+        squares = jnp.sum(x * x)
+        for own, piece in zip(columns, pieces, strict=True):
+            store(sum_ref.at[row, own], piece)
+        factor = lax.rsqrt(squares / width + eps)
+        for index, piece, own_weight in zip(indices, pieces, weights, strict=True):
+            scale = norm_scale(own_weight.astype(jnp.float32), centred)
+            out.store(out_ref, row, index, piece * factor * scale)
 
     total, written = launch(
         body,
         "add_norm",
         out_type=(jax.ShapeDtypeStruct(residual.shape, jnp.float32), out.type),
-        grid=(rows,),
-        grid_names=("row",),
+        grid=(shares, rows),
+        grid_names=("share", "row"),
+        scratch_types=[plgpu.SMEM((width,), jnp.float32)],
     )(residual, parts, weight)
     return total, out.result(written)

@@ -60,20 +60,24 @@ def rms(x, weight):
     ("width", "parts", "centred"), [(576, 3, False), (1024, 1, True), (384, 0, False)]
 )
 def test_add_norm(kernels, width, parts, centred):
-    residual, weight = normal(0, 9, width, dtype=jnp.float32), normal(1, width)
-    delta = normal(2, parts, 9, width, dtype=jnp.float32)
+    """At a width of 1,024, one block writes each of 33 rows, two each of 17, and four a single row."""
+    residual, weight = normal(0, 33, width, dtype=jnp.float32), normal(1, width)
+    delta = normal(2, parts, 33, width, dtype=jnp.float32)
     run = jax.jit(lambda r, d: kernels.add_norm(r, d if parts else None, weight, 1e-6, centred))
     total, normed = run(residual, delta)
     expected = wide(residual) + wide(delta).sum(0)
     assert_close(total, expected, 1e-6)
     assert normed.dtype == weight.dtype
     assert_close(normed, rms(expected, wide(weight) + centred), 4e-3)
-    assert_same_bits(run(residual[8:], delta[:, 8:])[1], normed[8:])
+    for start in (16, 32):
+        few_totals, few_normed = run(residual[start:], delta[:, start:])
+        assert_same_bits(few_totals, total[start:])
+        assert_same_bits(few_normed, normed[start:])
 
 
-@pytest.mark.parametrize("width", [384, 512, 5120])
-def test_a_norm_for_nvfp4_has_the_same_bits(kernels, width):
-    arrays = normal(0, 2, width, dtype=jnp.float32), None, normal(1, width)
+@pytest.mark.parametrize(("rows", "width"), [(2, 384), (33, 512), (2, 5120)])
+def test_a_norm_for_nvfp4_has_the_same_bits(kernels, rows, width):
+    arrays = normal(0, rows, width, dtype=jnp.float32), None, normal(1, width)
     plain, reordered = (kernels.add_norm(*arrays, 1e-6, False, flag)[1] for flag in (False, True))
     assert_same_bits(reordered, plain)
 
