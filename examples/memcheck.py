@@ -42,9 +42,9 @@ def run_to_limit(target, draft, tree, prompts, limit):
     ]
 
 
-def smollm2(source):
+def smollm2(args):
     """The real model with the n-gram draft, against plain decoding."""
-    target, limit = jaxspec.load_target(source, "bfloat16"), 512 - 8
+    target, limit = jaxspec.load_target(args.target, "bfloat16"), args.slots - 8
     story = target.tokenizer.encode(
         "The ferry left at nine, and the gulls followed it out to sea. "
     )
@@ -93,5 +93,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=cases)
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument(
+        "--slots", type=int, default=512, help="of SmolLM2's cache: a multiple of 64"
+    )
     args = parser.parse_args()
-    cases[args.case](args.target)
+    cases[args.case](args)
