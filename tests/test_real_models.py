@@ -1,5 +1,6 @@
 """SmolLM2 itself. Run with `pytest -m hub`. SMOLLM2_135M may name a local copy."""
 
+import itertools
 import json
 import os
 
@@ -57,6 +58,16 @@ def test_the_bundled_draft_is_the_default_for_its_own_target_only(capsys):
     assert jaxspec.load_draft("bundled", widened).spec.block_size == 7
 
 
+def differences(outputs, references):
+    """For each prompt that differs: at how many positions, and the first few with both sides' bits."""
+    found = {}
+    for index, pair in enumerate(zip(outputs, references, strict=True)):
+        steps = itertools.zip_longest(*(zip(c.tokens, c.logprobs, strict=True) for c in pair))
+        if unequal := [(position, a, b) for position, (a, b) in enumerate(steps) if a != b]:
+            found[index] = len(unequal), unequal[:3]
+    return found
+
+
 @pytest.mark.skipif(not ON_HOPPER, reason="runs through the Pallas kernels")
 @pytest.mark.parametrize(
     "sampling", [None, jaxspec.Sampling(temperature=0.8, top_p=0.95, top_k=40)]
@@ -66,16 +77,26 @@ def test_trees_keep_every_bit_on_the_gpu(nodes, sampling):
     target = jaxspec.load_target(SMALL, dtype="bfloat16")
     prompts = [target.tokenizer.encode_chat([{"role": "user", "content": p}]) for p in PROMPTS]
     options = {"sampling": sampling, "max_new_tokens": 160, "stop_ids": (), "backend": "pallas"}
-    plain = [jaxspec.generate(target, [ids], **options)[0] for ids in prompts]
+
+    def run_plain():
+        return [jaxspec.generate(target, [ids], **options)[0] for ids in prompts]
+
+    def run_drafted():
+        return jaxspec.generate(target, prompts, draft=draft, tree=tree, **options)
 
     def leaves_the_first_child(parents, path):
         return sum(parents.index(parents[node - 1]) != node - 1 for node in path) >= 2
 
-    rng = np.random.default_rng(nodes)
+    plain, rng = run_plain(), np.random.default_rng(nodes)
     trees = iter(lambda: random_tree(rng, 7, 4, nodes), None)
     parents, path = next(t for t in trees if len(t[1]) >= 4 and leaves_the_first_child(*t))
     texts = [ids + out.tokens for ids, out in zip(prompts, plain, strict=True)]
     draft, tree = ScriptedDraft(texts, parents, path), jaxspec.Tree(7, 4, nodes)
-    drafted = jaxspec.generate(target, prompts, draft=draft, tree=tree, **options)
-    assert list(map(bits, drafted)) == list(map(bits, plain))
+    drafted = run_drafted()
+    # A side that differs from its own repeat points to a race, and not to how it was compiled.
+    assert list(map(bits, drafted)) == list(map(bits, plain)), (
+        f"Drafted against plain: {differences(drafted, plain)}\n"
+        f"Plain against its repeat: {differences(plain, run_plain())}\n"
+        f"Drafted against its repeat: {differences(drafted, run_drafted())}"
+    )
     assert all(out.num_rounds == -(-159 // (len(path) + 1)) for out in drafted)
