@@ -94,7 +94,7 @@ if __name__ == "__main__":
     parser.add_argument("case", choices=cases)
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument(
-        "--slots", type=int, default=512, help="of SmolLM2's cache: a multiple of 64"
+        "--slots", type=int, default=512, help="of SmolLM2's cache: a multiple of 256"
     )
     args = parser.parse_args()
     cases[args.case](args)
