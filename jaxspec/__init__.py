@@ -21,6 +21,7 @@ from jaxspec.training.recipe import Recipe
 from jaxspec.training.train import train_draft
 from jaxspec.trials import sweep
 from jaxspec.tuning import tune
+from jaxspec.xla_options import compiler_options
 
 __all__ = [
     "CheckpointError",
@@ -32,6 +33,7 @@ __all__ = [
     "Sampling",
     "State",
     "Tree",
+    "compiler_options",
     "decode",
     "generate",
     "load_draft",

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -24,7 +23,7 @@ from jaxspec.layers.splits import partition_specs
 from jaxspec.mesh import no_ambient_mesh, on_mesh, shardings
 from jaxspec.plan import Plan
 from jaxspec.protocols import Draft, Target
-from pallas_kernels import device_obstacle
+from jaxspec.xla_options import own_program
 
 
 class Layout(NamedTuple):
@@ -33,14 +32,6 @@ class Layout(NamedTuple):
     mesh: Mesh
     arguments: Sequence[Any]
     result: Any
-
-
-def _loops_in_graph() -> dict[str, Any] | None:
-    """The compiler options that put loops into the CUDA graph, unless the user has chosen otherwise."""
-    option = "xla_gpu_enable_command_buffer"
-    if device_obstacle(jax.local_devices()[0]) or option in os.environ.get("XLA_FLAGS", ""):
-        return None
-    return {option: "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"}
 
 
 class Program:
@@ -77,13 +68,12 @@ class Program:
             inputs = (jax.tree.leaves(partition_specs(models)), *layout.arguments)
             options["in_shardings"] = shardings(layout.mesh, inputs)
             options["out_shardings"] = shardings(layout.mesh, layout.result)
-        lowered = jax.jit(call, **options).lower(leaves, *arguments)
+        with own_program(rounds and not layout) as compiler_options:
+            lowered = jax.jit(call, **options).lower(leaves, *arguments)
         self.outputs: Any = lowered.out_info
         """The result's shapes."""
         pool = ThreadPoolExecutor(1)
-        compile = functools.partial(
-            lowered.compile, _loops_in_graph() if rounds and not layout else None
-        )
+        compile = functools.partial(lowered.compile, compiler_options)
         self._pending: Any = compile, pool.submit(compile)
         pool.shutdown(wait=False)
 

@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Sequence
 
-import jax
 import numpy as np
 
+from jaxspec import xla_options
 from jaxspec.completion import Completion
 from jaxspec.decoding.inputs import make_rules
 from jaxspec.decoding.prefill import run_prompts
@@ -50,7 +50,7 @@ class Check:
 
 def next_logits(plan: Plan, target: Target, ids: list[int]) -> np.ndarray:
     """The target's logits after `ids`, under a plain plan for one sequence."""
-    logits, _, _ = jax.jit(run_prompts, static_argnums=0)(plan, target, None, *pack(plan, [ids]))
+    logits, _, _ = xla_options.jit(run_prompts)(plan, target, None, *pack(plan, [ids]))
     return np.asarray(logits[0])
 
 

@@ -30,7 +30,7 @@ def _cutoff(
     digits = range(1, 2**bits)
 
     def refine(index: Array, found: Array) -> Array:
-        shift = (32 - bits * (index + 1)).astype(jnp.uint32)
+        shift = jnp.asarray(32 - bits * (index + 1), jnp.uint32)
         trials = (found | (jnp.uint32(digit) << shift) for digit in digits)
         sums = lax.reduce(
             [jnp.where(keys >= trial[..., None], weights, 0) for trial in trials],
@@ -40,15 +40,13 @@ def _cutoff(
         )
         return found | (sum((total >= needed).astype(jnp.uint32) for total in sums) << shift)
 
-    def search() -> Array:
-        start = jnp.zeros(keys.shape[:-1], jnp.uint32)
-        return lax.fori_loop(jnp.int32(0), jnp.int32(32 // bits), refine, start, unroll=not on_cpu)
-
-    if (
-        not on_cpu
-    ):  # a branch would make the GPU wait for the host, which costs more than the search
-        return jnp.where(enabled, search(), 0)[..., None]
-    return lax.cond(enabled, search, lambda: jnp.zeros(keys.shape[:-1], jnp.uint32))[..., None]
+    nothing, steps = jnp.zeros(keys.shape[:-1], jnp.uint32), 32 // bits
+    if on_cpu:
+        found = lax.cond(enabled, lambda: lax.fori_loop(0, steps, refine, nothing), lambda: nothing)
+        return found[..., None]
+    # On a GPU, a branch costs more than the search, and a loop doubles the search's time.
+    found = lax.fori_loop(0, steps, refine, nothing, unroll=steps)
+    return jnp.where(enabled, found, 0)[..., None]
 
 
 def likelihoods(logits: Array, sampling: Sampling) -> Array:

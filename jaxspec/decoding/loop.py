@@ -1,12 +1,10 @@
 """One round of draft, verify, accept and commit, and the loop over it."""
 
-import functools
-
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxspec import xla_options
 from jaxspec.decoding.inputs import budgets
 from jaxspec.decoding.rejection import rejection_choices
 from jaxspec.decoding.sampler import (
@@ -35,6 +33,7 @@ def step(
 ) -> tuple[State, RoundInfo]:
     """Run one round. The arguments are those of `decode`; finished sequences stay as they are."""
     check_call(plan, target, draft, state)
+    xla_options.warn_if_missing()
     return _one_round(plan, target, draft, state, budgets(plan, max_new_tokens))
 
 
@@ -57,6 +56,7 @@ def decode(
             only limit.
     """
     check_call(plan, target, draft, state)
+    xla_options.warn_if_missing()
     return _all_rounds(plan, target, draft, state, budgets(plan, max_new_tokens))
 
 
@@ -100,10 +100,10 @@ def counted_rounds(
     )
 
 
-_all_rounds = jax.jit(run_rounds, static_argnums=0)
+_all_rounds = xla_options.jit(run_rounds)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@xla_options.jit
 @spread(lambda plan: (state_specs(plan), BY_SEQUENCE))
 def _one_round(
     plan: Plan, target: Target, draft: Draft | None, state: State, allowed: Array

@@ -3,12 +3,12 @@
 import functools
 from collections.abc import Callable, Iterable
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
+from jaxspec import xla_options
 from jaxspec.decoding.inputs import Rules, make_rules, prompt_arrays
 from jaxspec.decoding.sampler import log_probability, make_guide, remember
 from jaxspec.decoding.spread import spread
@@ -47,6 +47,7 @@ def prefill(
     """
     plan.check_models(target, draft)
     rules = make_rules(plan, target, sampling, seed, stop_ids)
+    xla_options.warn_if_missing()
     return first_state(plan, target, draft, *prompt_arrays(plan, tokens, lengths), rules)
 
 
@@ -99,7 +100,7 @@ def run_prompts(
     return linear(plan.kernels, hidden, target.head), cache, state
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@xla_options.jit
 @spread()
 def first_state(
     plan: Plan, target: Target, draft: Draft | None, tokens: Array, lengths: Array, rules: Rules

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxspec import devices
+from jaxspec import devices, xla_options
 from jaxspec.display import format_bytes
 from jaxspec.errors import CheckpointError, whole_number
 from jaxspec.layers.splits import device_bytes
@@ -82,7 +82,7 @@ class AbstractWeights:
         return jax.ShapeDtypeStruct((size,), jnp.int32)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(xla_options.jit, static_argnums=(0, 1, 2))
 def _random(shape: Shape, dtype: str, is_norm: bool, seed: Array, index: Array) -> Array:
     key = jax.random.fold_in(jax.random.key(seed, impl="rbg"), index)
     # Drawn in the weights' own dtype, so that making a large one needs little more than its size.
@@ -90,7 +90,7 @@ def _random(shape: Shape, dtype: str, is_norm: bool, seed: Array, index: Array) 
     return 1 + noise / 8 if is_norm else noise * (3 / shape[-1]) ** 0.5
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(xla_options.jit, static_argnums=(0, 1))
 def _random_quantised(scheme: Scheme, shape: Shape, seed: Array, index: Array) -> Quantised:
     key = jax.random.fold_in(jax.random.key(seed, impl="rbg"), index)
 
