@@ -42,7 +42,7 @@ XLA = Kernels(
     "xla",
     1,
     # Under `jit`, each is traced once for all the layers of a model.
-    jax.jit(matmul.matmul, static_argnames="split"),
+    jax.jit(matmul.matmul, static_argnames=("split", "skip")),
     jax.jit(matmul.gated_matmul),
     jax.jit(norm.add_norm, static_argnames=("eps", "centred", "for_fp4")),
     jax.jit(heads.split_heads, static_argnames=("kv_heads", "eps", "dtype", "unturned")),

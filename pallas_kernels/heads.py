@@ -31,7 +31,7 @@ def split_heads(
 ) -> tuple[Float[Array, "kv_heads query_rows group head"], Float[Array, "2 kv_heads rows head"]]:
     """Add the bias, norm each query and key head, and apply RoPE.
 
-    `width` holds all query heads, then the key heads, then the value heads; `norms` holds the
+    `width` holds any query heads, then the key heads, then the value heads; `norms` holds the
     query's scale and the key's. Returns the queries, grouped by the key head they read, and the
     keys stacked on the values. A kernel may append unused query rows. RoPE leaves a head's last
     `unturned` elements alone.
@@ -53,6 +53,6 @@ def split_heads(
         second = pinned(high * cos) + pinned(low * sin)
         return jnp.concatenate([first, second, rest], axis=-1)
 
-    queries = turn(x[:, :query_heads], 0).reshape(rows, kv_heads, -1, head)
+    queries = turn(x[:, :query_heads], 0).reshape(rows, kv_heads, query_heads // kv_heads, head)
     fresh = jnp.stack([turn(x[:, query_heads:-kv_heads], 1), x[:, -kv_heads:]])
     return round_to(queries.swapaxes(0, 1), dtype), round_to(fresh.swapaxes(1, 2), dtype)

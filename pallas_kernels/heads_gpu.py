@@ -85,9 +85,11 @@ def split_heads(
             for x, piece in zip(values, pieces, strict=True):
                 store(ref.at[:, pl.ds(*piece)], x.astype(dtype))
 
-        @pl.when(index < query_heads)
-        def _() -> None:
-            write(q_ref.at[lax.div(index, group), tile, lax.rem(index, group)], turn(0))
+        if group:
+
+            @pl.when(index < query_heads)
+            def _() -> None:
+                write(q_ref.at[lax.div(index, group), tile, lax.rem(index, group)], turn(0))
 
         @pl.when((index >= query_heads) & (index < query_heads + kv_heads))
         def _() -> None:
@@ -97,14 +99,15 @@ def split_heads(
         def _() -> None:
             write(fresh_ref.at[1, index - query_heads - kv_heads, tile], given)
 
+    kept = max(group, 1)  # a kernel cannot have an empty output
     queries, fresh = launch(
         body,
         "split_heads",
         out_type=(
-            jax.ShapeDtypeStruct((kv_heads, rows + pl.cdiv(TILE, group), group, head), dtype),
+            jax.ShapeDtypeStruct((kv_heads, rows + pl.cdiv(TILE, kept), kept, head), dtype),
             jax.ShapeDtypeStruct((2, kv_heads, rows, head), dtype),
         ),
         grid=(width // head, rows // ROWS),
         grid_names=("head", "rows"),
     )(parts, bias, norms, rotation)
-    return queries, fresh[:, :, :live_rows]
+    return queries[:, :, :group], fresh[:, :, :live_rows]

@@ -24,14 +24,15 @@ def _product(x: Array, weight: Array) -> Array:
 
 
 def matmul(
-    x: Float[Array, "rows k"], weight: Matrix, *, split: bool = True
+    x: Float[Array, "rows k"], weight: Matrix, *, split: bool = True, skip: int = 0
 ) -> Float[Array, "parts rows n"]:
     """`x @ weight.T` in float32, as partial sums that the consumer adds in order.
 
-    A kernel may cut `k` into several parts unless `split` is false. This twin returns one.
+    A kernel may cut `k` into several parts unless `split` is false. This twin returns one. The first
+    `skip` outputs are left out, and a kernel need not read their weights.
     """
     del split
-    return packed_product(_product, x, weight)[None]
+    return packed_product(_product, x, weight)[None, :, skip:]
 
 
 def swiglu(gate: Array, up: Array | float) -> Array:

@@ -78,8 +78,10 @@ def choose_tiles(rows: int, n: int, k: int, weights: int, parts: int) -> Tiles:
     return Tiles(row_tile, k_tile, min(stages, k // k_tile), panels)
 
 
-def _stream(launch: Launcher, x: Array, weights: Sequence[Array], split: bool) -> Array:
-    rows, n = x.shape[0], weights[0].shape[0]
+def _stream(
+    launch: Launcher, x: Array, weights: Sequence[Array], split: bool, skip: int = 0
+) -> Array:
+    rows, n = x.shape[0], weights[0].shape[0] - skip
     gated = len(weights) == 2
     # Padding would copy the weight in every step, so the last panel overlaps its neighbour if it can.
     overlap = -n % TILE if n > TILE and n % ROWS == 0 else 0
@@ -97,7 +99,7 @@ def _stream(launch: Launcher, x: Array, weights: Sequence[Array], split: bool) -
         x_rows = pl.ds(lax.axis_index("rows") * tiles.rows, tiles.rows)
         starts = [(lax.axis_index("n") * tiles.panels + p) * TILE for p in range(tiles.panels)]
         read = [pl.multiple_of(jnp.minimum(s, n - TILE), ROWS) if overlap else s for s in starts]
-        sources = [(w_ref, pl.ds(start, TILE)) for w_ref in w_refs for start in read]
+        sources = [(w_ref, pl.ds(skip + start, TILE)) for w_ref in w_refs for start in read]
 
         def fetch(step: Any, slot: Any) -> None:
             columns = pl.ds((part * steps + step) * tiles.k, tiles.k)
@@ -166,12 +168,15 @@ def _side_by_side(
     return jnp.concatenate(outputs, axis=2)
 
 
-@functools.partial(jax.jit, static_argnames=("launch", "split"))
-def matmul(launch: Launcher, x: Array, weight: Matrix, *, split: bool = True) -> Array:
+@functools.partial(jax.jit, static_argnames=("launch", "split", "skip"))
+def matmul(
+    launch: Launcher, x: Array, weight: Matrix, *, split: bool = True, skip: int = 0
+) -> Array:
     """See `pallas_kernels.matmul.matmul`."""
     if isinstance(weight, Packed):
-        return _side_by_side(launch, x, weight.parts, split)
-    return _stream(launch, x, [weight], split)
+        return _side_by_side(launch, x, weight.parts, split)[..., skip:]
+    unread = skip - skip % TILE
+    return _stream(launch, x, [weight], split, unread)[..., skip - unread :]
 
 
 def _swiglu_for_fp4(launch: Launcher, both: Array, dtype: Any) -> Array:

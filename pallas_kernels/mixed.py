@@ -49,8 +49,9 @@ def product(spec: str, a: Array, b: Array, dtype: DTypeLike) -> Array:
 def mixed_precision(dtype: str) -> Kernels:
     """Differentiable operations with activations in `dtype`, whatever dtype the weights have."""
 
-    def matmul(x: Array, weight: Matrix, *, split: bool = True) -> Array:
-        return packed_product(functools.partial(product, "mk,nk->mn", dtype=dtype), x, weight)[None]
+    def matmul(x: Array, weight: Matrix, *, split: bool = True, skip: int = 0) -> Array:
+        out = packed_product(functools.partial(product, "mk,nk->mn", dtype=dtype), x, weight)
+        return out[None, :, skip:]
 
     def gated_matmul(x: Array, gate: Matrix, up: Matrix) -> Array:
         return (jax.nn.silu(matmul(x, gate)[0]) * matmul(x, up)[0]).astype(dtype)

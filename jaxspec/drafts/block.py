@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Literal
 
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 from jaxtyping import Float, Int
@@ -19,7 +20,7 @@ from jaxspec.devices import array_bytes
 from jaxspec.drafts.dflash2 import Convolution, DFlash2Config, Selector
 from jaxspec.drafts.heads import ConfidenceHead, MarkovHead, MarkovKind, Vocabulary
 from jaxspec.drafts.search import Children, Expand, Frontier, grow
-from jaxspec.layers.cache import append, first_visible, flat_rows
+from jaxspec.layers.cache import append, first_visible
 from jaxspec.layers.decoder import Attend, DecoderStack, flat_and_padded, unflattened
 from jaxspec.layers.geometry import Geometry
 from jaxspec.layers.weights import Weights, linear, lookup, param, value
@@ -101,9 +102,7 @@ class BlockDraft(nnx.Module):
         _, x = kernels.add_norm(
             jnp.zeros_like(parts[0]), parts, self.context_norm[...], geometry.eps
         )
-        fresh = jnp.stack(
-            [layer.project(kernels, x, rotation).fresh for layer in self.stack.layers]
-        )
+        fresh = jnp.stack([layer.entries(kernels, x, rotation) for layer in self.stack.layers])
         return unflattened(fresh, positions.shape)
 
     def commit(self, plan: Plan, target: Target, state: Arrays, rows: Committed) -> Arrays:
@@ -138,7 +137,8 @@ class BlockDraft(nnx.Module):
         size = plan.size("draft_rows")
         row = jnp.arange(size)[None]
         positions = context.lengths[:, None] + row
-        path = flat_rows(jnp.broadcast_to(row, (plan.batch, size, size)), size)
+        # As a constant, it costs no launch.
+        path = jnp.asarray(np.arange(plan.batch * size).reshape(-1, 1, size).repeat(size, 1))
 
         def attend(layer: int, queries: Array, fresh: Array) -> Array:
             view = TreeView(context.lengths, *self.visible(layer, positions), path)

@@ -6,6 +6,8 @@ With a frontier of `topk` this is EAGLE-2's dynamic tree (Li et al., 2024). With
 the tree, no path that could enter it is dropped, so it is the best-first tree of DDTree.
 """
 
+import bisect
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -94,6 +96,19 @@ def _row_major(x: Array) -> Array:
     return lax.optimization_barrier(x.ravel()).reshape(x.shape)
 
 
+def _fertile(plan: Plan, level: int) -> int:
+    """How many of a level's best nodes can have a child in the tree.
+
+    A child enters only after its parent, the better nodes of that level, and all their ancestors.
+    """
+
+    def needed(rank: int) -> int:
+        return 1 + sum(-(-rank // plan.topk**up) for up in range(level))
+
+    ranks = range(1, plan.size("frontier") + 1)
+    return max(1, bisect.bisect_right(ranks, plan.proposals, key=needed))
+
+
 def grow(
     plan: Plan,
     context: Context,
@@ -119,7 +134,7 @@ def grow(
         return jnp.concatenate([x, spread(x[:, -1])[:, x.shape[1] :]], axis=1)
 
     def one_level(
-        carry: tuple[Any, ...], level: Array, live: int = width
+        carry: tuple[Any, ...], level: Array, live: int
     ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         tokens, trail, memory, scores, names, scratch = carry
         own = jnp.broadcast_to(level * stride + place, tokens.shape)
@@ -157,13 +172,15 @@ def grow(
     carry = (spread(context.anchors), trail, jax.tree.map(spread, memory), scores, zeros, scratch)
     # The first levels of a wide tree have few nodes, and the best come first.
     narrow: list[tuple[Any, ...]] = []
-    while not plan.draft.stepwise and 2 * (live := topk ** len(narrow)) <= width:
+    while not plan.draft.stepwise and (live := topk ** len(narrow)) < _fertile(plan, len(narrow)):
         carry, candidates = one_level(carry, jnp.int32(len(narrow)), live)
         narrow.append(jax.tree.map(lambda x: x[None], candidates))
     # A block draft's levels are a few short kernels each, which a GPU runs best without a loop.
     unroll = not plan.draft.stepwise and not devices.on_cpu()
     others = jnp.arange(len(narrow), plan.depth)
-    (*_, scratch), stacked = lax.scan(one_level, carry, others, unroll=unroll)
+    live = width if plan.draft.stepwise else _fertile(plan, len(narrow))
+    full_level = functools.partial(one_level, live=live)
+    (*_, scratch), stacked = lax.scan(full_level, carry, others, unroll=unroll)
     levels = [jnp.concatenate(x).swapaxes(0, 1) for x in zip(*narrow, stacked, strict=True)]
     if topk == 1:
         if plan.draft.stepwise and not devices.on_cpu():

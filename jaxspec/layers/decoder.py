@@ -65,15 +65,27 @@ class DecoderLayer(Layer):
                 half.reshape(*rest.shape[:2], -1) for half in jnp.unstack(both, axis=3)
             )
             parts, gate = jnp.concatenate([queries, rest], axis=-1), sum_parts(gate)
+        return Heads(*self._split(kernels, parts, value(self.qkv_bias), rotation, x.dtype), gate)
+
+    def entries(self, kernels: Kernels, x: Array, rotation: Rotation) -> Array:
+        """The `fresh` of `project` alone, which spares the queries' weights."""
+        g, bias = self.geometry, value(self.qkv_bias)
+        skip = g.heads * (1 + g.gated) * g.head
+        parts = kernels.matmul(x, self.qkv.get_value(), skip=skip)
+        bias = None if bias is None else bias[skip:]
+        return self._split(kernels, parts, bias, rotation, x.dtype)[1]
+
+    def _split(
+        self, kernels: Kernels, parts: Array, bias: Array | None, rotation: Rotation, dtype: Any
+    ) -> tuple[Array, Array]:
+        g = self.geometry
         norms = value(self.head_norms)
         if norms is not None:
             norms = norm_scale(norms, g.centred_norms).reshape(2, -1)
         unturned = g.head - 2 * len(g.rope.frequencies)
-        options = {"kv_heads": g.kv_heads, "eps": g.eps, "dtype": x.dtype}
+        options = {"kv_heads": g.kv_heads, "eps": g.eps, "dtype": dtype}
         options |= {"unturned": unturned} if unturned else {}
-        return Heads(
-            *kernels.split_heads(parts, value(self.qkv_bias), norms, rotation, **options), gate
-        )
+        return kernels.split_heads(parts, bias, norms, rotation, **options)
 
     def attention_output(self, kernels: Kernels, attended: Array, gate: Array | None) -> Array:
         """The parts that attention adds to the residual."""

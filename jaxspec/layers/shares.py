@@ -57,9 +57,10 @@ def with_shares(models: Any) -> Any:
 def sharing(kernels: Kernels) -> Kernels:
     """The same operations, with a matmul that also takes a `Share`."""
 
-    def matmul(x: Array, weight: Matrix | Share, *, split: bool = True) -> Array:
+    def matmul(x: Array, weight: Matrix | Share, *, split: bool = True, skip: int = 0) -> Array:
         if not isinstance(weight, Share):
-            return kernels.matmul(x, weight, split=split)
+            return kernels.matmul(x, weight, split=split, skip=skip)
+        assert not skip
         own = sum_parts(kernels.matmul(x, weight.part, split=split))
         if weight.side == "vocabulary":
             return lax.all_gather(own, MODEL, axis=1, tiled=True)[None]

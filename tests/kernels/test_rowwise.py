@@ -29,6 +29,14 @@ def test_matmul(kernels, rows, n, k):
     assert kernels.matmul(x, weight, split=False).shape == (1, rows, n)
 
 
+@pytest.mark.parametrize(("n", "skip"), [(256, 128), (200, 72), (136, 128), (70, 64)])
+def test_matmul_leaves_out_its_first_outputs(kernels, n, skip):
+    x, weight = normal(0, 8, 512), normal(1, n, 512)
+    assert_close(
+        sum_parts(kernels.matmul(x, weight, skip=skip)), wide(x) @ wide(weight)[skip:].T, 1e-5
+    )
+
+
 @pytest.mark.parametrize(("rows", "n"), [(1, 128), (72, 128), (8, 96)])
 def test_gated_matmul(kernels, rows, n):
     x, gate, up = normal(0, rows, 320) / 16, normal(1, n, 320), normal(2, n, 320)
@@ -96,10 +104,11 @@ def test_split_heads(kernels, head, half, group, biased, normed):
     parts, angles = normal(0, 2, rows, width, dtype=jnp.float32), wide(normal(1, rows, half))
     bias, norms = normal(2, width) if biased else None, normal(3, 2, head) if normed else None
 
-    def run(start):
+    def run(start, skip=0):
         turn = Rotation(*(jnp.float32(f(angles[start:])) for f in (np.cos, np.sin)))
         options = {"kv_heads": 2, "eps": 1e-6, "dtype": jnp.bfloat16, "unturned": head - 2 * half}
-        return kernels.split_heads(parts[:, start:], bias, norms, turn, **options)
+        own_bias = bias[skip:] if biased else None
+        return kernels.split_heads(parts[:, start:, skip:], own_bias, norms, turn, **options)
 
     def turned(x, which):
         x = rms(x, norms[which]) if normed else x
@@ -114,6 +123,7 @@ def test_split_heads(kernels, head, half, group, biased, normed):
     last_query, last_fresh = run(9)
     assert_same_bits(last_query[:, 0], queries[:, 9])
     assert_same_bits(last_fresh[:, :, 0], fresh[:, :, 9])
+    assert_same_bits(run(0, skip=2 * group * head)[1], fresh)
 
 
 @pytest.mark.parametrize(("width", "k"), [(96, 1), (5000, 4), (5000, 33)])
