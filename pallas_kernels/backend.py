@@ -12,6 +12,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels import attention, best, delta, delta_rows, heads, matmul, norm
+from pallas_kernels.kept import kept
 
 HEAD_WIDTHS = (64, 128, 256)
 MAX_GROUP = 64
@@ -84,7 +85,8 @@ def pallas(interpret: Any = None) -> Kernels:
         delta_gpu.commit_path,
     )
     launch = mosaic.Launcher(interpret)
-    return Kernels("pallas", mosaic.ROWS, *(functools.partial(op, launch) for op in operations))
+    bound = [functools.partial(operation, launch) for operation in operations]
+    return Kernels("pallas", mosaic.ROWS, *(bound if interpret else map(kept, bound)))
 
 
 def jax_has_kernels() -> bool:

@@ -85,11 +85,11 @@ def split_heads(
             for x, piece in zip(values, pieces, strict=True):
                 store(ref.at[:, pl.ds(*piece)], x.astype(dtype))
 
-        if group:
+        def write_query() -> None:
+            write(q_ref.at[lax.div(index, group), tile, lax.rem(index, group)], turn(0))
 
-            @pl.when(index < query_heads)
-            def _() -> None:
-                write(q_ref.at[lax.div(index, group), tile, lax.rem(index, group)], turn(0))
+        if group:
+            pl.when(index < query_heads)(write_query)
 
         @pl.when((index >= query_heads) & (index < query_heads + kv_heads))
         def _() -> None:

@@ -1,17 +1,21 @@
 """Trees from every draft: their limits, their scratch, and their independence of the batch."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxspec
 from jaxspec import PlanError, Tree, generate, make_plan
-from jaxspec.drafts.search import best_first
+from jaxspec.decoding.sampler import Guide
+from jaxspec.drafts.search import Children, best_first, grow
+from jaxspec.protocols import Context
 from jaxspec.verification import next_logits
 from tests.support import (
     GOLDEN,
     any_draft,
     bits,
+    block_draft,
     checked,
     golden_target,
     padded,
@@ -31,6 +35,33 @@ def test_the_best_come_first_and_ties_keep_their_order(candidates):
     scores[0, [1, 7]] = np.nan
     wanted = np.argsort(-np.nan_to_num(scores, nan=-np.inf, neginf=-np.inf), kind="stable")
     np.testing.assert_array_equal(jax.jit(best_first, static_argnums=1)(scores, 12), wanted[:, :12])
+
+
+@pytest.mark.parametrize(("depth", "topk", "nodes"), [(4, 2, 13), (4, 2, 16), (3, 4, 20)])
+def test_a_levels_last_useful_node_gets_its_children(depth, topk, nodes):
+    """The search skips a level's worse nodes, and must still find the best paths of all."""
+    target = tiny_target(weights="abstract")
+    draft = block_draft(target, weights="abstract")
+    plan = make_plan(target, draft, Tree(depth, topk, nodes), batch=1, max_context=32)
+
+    @jax.jit
+    def search(table):
+        def expand(frontier, scratch):
+            return Children(table[frontier.tokens]), scratch
+
+        context = Context(jnp.zeros((1, 2), int), jnp.ones(1, int), Guide())
+        return grow(plan, context, expand).proposal
+
+    # Token `t` has the children from `t * topk + 1` on, so each path has a token of its own.
+    size, rng = sum(topk**level for level in range(depth + 1)), np.random.default_rng(0)
+    for _ in range(60):
+        table, scores = np.full((size, size), -np.inf, np.float32), np.zeros(size)
+        for token in range((size - 1) // topk):
+            children = token * topk + 1 + np.arange(topk)
+            weights = rng.dirichlet(np.full(topk, rng.choice([0.3, 30.0]))) + 1e-4
+            table[token, children] = np.log(weights / weights.sum())
+            scores[children] = scores[token] + table[token, children]
+        assert set(search(table).tokens[0].tolist()) == set(np.argsort(-scores)[1:nodes].tolist())
 
 
 @pytest.mark.parametrize(
