@@ -52,16 +52,27 @@ def test_a_levels_last_useful_node_gets_its_children(depth, topk, nodes):
         context = Context(jnp.zeros((1, 2), int), jnp.ones(1, int), Guide())
         return grow(plan, context, expand).proposal
 
-    # Token `t` has the children from `t * topk + 1` on, so each path has a token of its own.
-    size, rng = sum(topk**level for level in range(depth + 1)), np.random.default_rng(0)
-    for _ in range(60):
-        table, scores = np.full((size, size), -np.inf, np.float32), np.zeros(size)
-        for token in range((size - 1) // topk):
-            children = token * topk + 1 + np.arange(topk)
-            weights = rng.dirichlet(np.full(topk, rng.choice([0.3, 30.0]))) + 1e-4
-            table[token, children] = np.log(weights / weights.sum())
-            scores[children] = scores[token] + table[token, children]
-        assert set(search(table).tokens[0].tolist()) == set(np.argsort(-scores)[1:nodes].tolist())
+    # Token `t` has the children from `t * topk + 1` on. Many unlikely others take the rest of its mass.
+    starts = np.cumsum([0, *(topk**level for level in range(depth + 1))])
+    size, others = starts[-1], 1000
+    children = np.arange(1, size)
+    parents = (children - 1) // topk
+    for level in range(1, depth):
+        for last in range(starts[level], starts[level + 1]):
+            chance = np.full(size, 0.004)
+            for token in range(starts[level], last + 1):
+                while token:
+                    chance[token], token = 0.9 / topk, (token - 1) // topk
+            chance[last * topk + 1] = 0.9
+            chance *= 1 - np.arange(size) / 2000  # so that `last` is the worst of its likely peers
+            table, scores = np.zeros((size, size + others), np.float32), np.ones(size)
+            table[parents, children] = chance[1:]
+            table[:, size:] = (1 - table.sum(1, keepdims=True)) / others
+            for parent, child in zip(parents, children, strict=True):
+                scores[child] = scores[parent] * chance[child]
+            found = search(jnp.log(table)).tokens[0].tolist()
+            likely = {token for token in np.argsort(-scores)[1:nodes] if chance[token] > 0.01}
+            assert likely <= set(found)
 
 
 @pytest.mark.parametrize(
