@@ -59,8 +59,10 @@ def _schedule(splits: int, tiles: int, capacity: int, head: int) -> Schedule:
     most = max(1, 8 * MULTIPROCESSORS // tiles)
     workers = max(count for count in range(1, min(splits, most) + 1) if splits % count == 0)
     room = (96 if tiles * workers <= MULTIPROCESSORS else 64) * 1024
-    stages = max(2, room // (4 * KEY_BLOCK * head))
-    return Schedule(splits, workers, min(stages, pl.cdiv(capacity, KEY_BLOCK * splits)))
+    steps = pl.cdiv(capacity, KEY_BLOCK * splits)
+    crowded = tiles * workers > 3 * MULTIPROCESSORS and steps <= 4
+    stages = 1 if crowded else max(2, room // (4 * KEY_BLOCK * head))
+    return Schedule(splits, workers, min(stages, steps))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,7 +104,12 @@ def _attend_far(
     (_, tiles, _, count), (splits, workers, stages) = far.limits.shape, schedule
     worker, tile = lax.div(task, tiles), lax.rem(task, tiles)
     sequence, begin, end = (far.spans[block.batch, tile, field] for field in range(3))
-    first, last = (load(far.limits.at[block.batch, tile, side], BY_QUERY) for side in range(2))
+
+    def read_limits() -> list[Array]:
+        return [load(far.limits.at[block.batch, tile, side], BY_QUERY) for side in range(2)]
+
+    # One stage leaves shared memory for a third block. It also needs the registers that these take.
+    held = read_limits() if stages > 1 else None
 
     def attend_split(softmax: Softmax, pairs: Any, split: Array) -> None:
         lowest = lax.div(begin, KEY_BLOCK)
@@ -119,6 +126,7 @@ def _attend_far(
 
         def fold(step: Array, sums: Sums) -> Sums:
             slot, start = lax.rem(step, stages), start_of(step)
+            first, last = held or read_limits()
             plgpu.barrier_wait(block.ready.at[slot])
             clear_dead(pairs.at[slot, 1], end - start)  # `fold` commits this with its weights
             sums = softmax.fold(sums, pairs.at[slot], first - start, last - start)

@@ -76,6 +76,19 @@ def test_tree_attention(kernels, lengths, parents, kv_heads, group, head, window
     assert not wide(out[rows]).any()
 
 
+def test_a_crowded_grid_has_one_stage_and_the_same_bits(kernels, monkeypatch):
+    if kernels is XLA:
+        pytest.skip("only the kernel has a pipeline")
+    from pallas_kernels import attention_gpu
+
+    queries, fresh, cache, view = tree_inputs([1200], [-1, 0], 1, 4, 64)
+    roomy = kernels.tree_attention(queries, fresh, cache, LAYER, view, rows=2)
+    monkeypatch.setattr(attention_gpu, "MULTIPROCESSORS", 2)
+    assert attention_gpu._schedule(16, 1, cache.shape[4], 64).stages == 1
+    crowded = kernels.tree_attention(queries, fresh, cache, LAYER, view, rows=3)  # a new trace
+    assert_same_bits(crowded[:2], roomy)
+
+
 def test_dense_form_agrees():
     queries, fresh, cache, view = tree_inputs([0, 121], PARENTS, 2, 3, 16, window=20)
     arrays = map(jnp.float32, (queries, fresh, cache))
