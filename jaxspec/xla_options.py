@@ -99,6 +99,7 @@ def warn_if_missing() -> None:
     if not covered and _launches_early() and _is_traced():
         warnings.warn(
             "On this GPU, XLA's default options can change tokens while other work is running. Pass "
-            "compiler_options=jaxspec.compiler_options() to your outermost jax.jit.",
+            "compiler_options=jaxspec.compiler_options() to an outermost jax.jit, or set "
+            f"XLA_FLAGS=--{_EARLY_LAUNCH}=false. jax.eval_shape needs neither.",
             stacklevel=3,
         )

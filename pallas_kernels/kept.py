@@ -74,7 +74,7 @@ def _write(path: Path, content: bytes) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def _loaded(
-    operation: functools.partial[Any], folder: Path, structure: Any, leaves: tuple[Any, ...]
+    operation: functools.partial[Any], folder: Path, settings: str, structure: Any, leaves: Any
 ) -> Callable[..., Any]:
     """The operation as a function of its arrays, for which `leaves` holds `ShapeDtypeStruct`s."""
     shapes = [leaf for leaf in leaves if isinstance(leaf, jax.ShapeDtypeStruct)]
@@ -86,7 +86,6 @@ def _loaded(
         return operation(*arguments, **options)
 
     run.__name__ = name = operation.func.__name__
-    settings = sorted(item for item in jax.config.values.items() if "cache" not in item[0])
     key = repr((_code(), jax.local_devices()[0].device_kind, settings, structure, leaves))
     path = folder / f"{name}-{hashlib.sha256(key.encode()).hexdigest()}"
     if (content := _read(path)) is None:
@@ -112,7 +111,7 @@ def kept(operation: functools.partial[Any]) -> Callable[..., Any]:
     _code()
 
     def is_array(leaf: Any) -> bool:
-        return isinstance(leaf, jax.Array | np.ndarray | np.generic)
+        return isinstance(leaf, jax.Array | np.ndarray)
 
     def call(*arguments: Any, **options: Any) -> Any:
         # An export is for one device, and cannot go inside `shard_map`.
@@ -122,6 +121,9 @@ def kept(operation: functools.partial[Any]) -> Callable[..., Any]:
         abstract = tuple(
             jax.ShapeDtypeStruct(x.shape, x.dtype) if is_array(x) else x for x in leaves
         )
-        return _loaded(operation, folder, structure, abstract)(*filter(is_array, leaves))
+        settings = repr(
+            sorted(item for item in jax.config.values.items() if "cache" not in item[0])
+        )
+        return _loaded(operation, folder, settings, structure, abstract)(*filter(is_array, leaves))
 
     return call

@@ -6,6 +6,7 @@ import sys
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import pallas_kernels
@@ -29,9 +30,10 @@ def norm(rows, weight, eps=1e-6):
     return pallas_kernels.pallas().add_norm(rows, None, weight, eps)
 
 
-def lowered(function=norm, rows=ROWS):
-    """As a new process would lower it."""
-    kept._loaded.cache_clear()
+def lowered(function=norm, rows=ROWS, anew=True):
+    """With `anew`, as a new process would lower it."""
+    if anew:
+        kept._loaded.cache_clear()
     traced = jax.jit(lambda *arrays: function(*arrays)).trace(rows, WEIGHT)
     return traced.lower(lowering_platforms=("cuda",)).as_text()
 
@@ -58,11 +60,11 @@ def test_a_new_process_gets_the_same_program_from_the_kept_kernel(tmp_path):
 
 def test_whatever_makes_a_kernel_is_in_its_key(folder, monkeypatch):
     texts = {lowered(), lowered()}
-    texts.add(lowered(lambda rows, weight: norm(rows, weight, 1e-5)))
+    texts.add(lowered(lambda rows, weight: norm(rows, weight, np.float64(1e-5))))
     texts.add(lowered(rows=ROWS.update(shape=(16, 64))))
     assert len(texts) == len(list(folder.iterdir())) == 3
     with jax.default_matmul_precision("highest"):
-        lowered()
+        lowered(anew=False)
     monkeypatch.setattr(kept, "_code", lambda: "edited")
     lowered()
     assert len(list(folder.iterdir())) == 5
