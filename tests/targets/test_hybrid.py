@@ -104,7 +104,7 @@ def test_the_mtp_head_matches_transformers(tmp_path):
             hidden, text = torch.cat([hidden, out[:, -1:]], dim=1), [*text, token]
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0, compiler_options=jaxspec.compiler_options())
 def decoded(plan, target, draft, tokens, lengths, count):
     state = jaxspec.prefill(plan, target, draft, tokens, lengths, stop_ids=())
     return jaxspec.decode(plan, target, draft, state, count)
