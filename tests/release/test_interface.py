@@ -1,0 +1,40 @@
+"""A program written against a release keeps working: its imports, arguments and flags."""
+
+import json
+import pydoc
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.release import calls
+
+RELEASED = json.loads((Path(__file__).parent / "55e30f1" / "interface.json").read_text())
+
+
+def test_every_released_import_works_in_a_new_process():
+    # The kernels come first, since their import must not rely on jaxspec's.
+    subprocess.run([sys.executable, "-c", "\n".join(RELEASED["imports"][::-1])], check=True)
+
+
+@pytest.mark.parametrize("name", RELEASED["parameters"])
+def test_a_public_name_takes_its_released_arguments(name):
+    released, present = RELEASED["parameters"][name], calls.parameters(pydoc.locate(name))
+    assert {key: present.get(key) for key in released} == released
+    positional = [key for key, (kind, _) in released.items() if kind != "KEYWORD_ONLY"]
+    assert list(present)[: len(positional)] == positional
+    assert all(default is not None for key, (_, default) in present.items() if key not in released)
+
+
+@pytest.mark.parametrize("name", RELEASED["members"])
+def test_a_public_class_has_its_released_members(name):
+    assert set(RELEASED["members"][name]) <= set(calls.members(pydoc.locate(name)))
+
+
+@pytest.mark.parametrize("command", RELEASED["flags"])
+def test_a_command_takes_its_released_flags(command):
+    for flag, released in RELEASED["flags"][command].items():
+        present = calls.flags()[command][flag]
+        assert set(released["choices"]) <= set(present["choices"]), flag
+        assert present | {"choices": released["choices"]} == released, flag
