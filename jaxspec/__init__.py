@@ -5,23 +5,26 @@
 >>> print(jaxspec.generate(target, "Why is the sky blue?", draft=draft, max_new_tokens=64).text)
 """
 
-from jaxspec.completion import Completion
+from jaxspec._moved import forward_released_names
+from jaxspec.bench.sweep import sweep
+from jaxspec.bench.tune import tune
 from jaxspec.decoding.loop import decode, step
 from jaxspec.decoding.prefill import prefill
 from jaxspec.decoding.state import State
-from jaxspec.errors import CheckpointError, PlanError
-from jaxspec.generation import generate
+from jaxspec.engine.completion import Completion
+from jaxspec.engine.generation import generate
+from jaxspec.engine.streaming import Piece, stream
+from jaxspec.errors import CheckpointError, PlanError, TrainingError
 from jaxspec.loading.draft import load_draft
+from jaxspec.loading.saving import save
 from jaxspec.loading.target import load_target
 from jaxspec.plan import Plan, Tree, make_plan
-from jaxspec.sampling import Sampling
-from jaxspec.saving import save
-from jaxspec.streaming import Piece, stream
+from jaxspec.runtime.xla_options import compiler_options
+from jaxspec.sampling.parameters import Sampling
 from jaxspec.training.recipe import Recipe
 from jaxspec.training.train import train_draft
-from jaxspec.trials import sweep
-from jaxspec.tuning import tune
-from jaxspec.xla_options import compiler_options
+
+forward_released_names()
 
 __all__ = [
     "CheckpointError",
@@ -32,6 +35,7 @@ __all__ = [
     "Recipe",
     "Sampling",
     "State",
+    "TrainingError",
     "Tree",
     "compiler_options",
     "decode",

@@ -1,10 +1,15 @@
 """The errors that jaxspec raises, and the checks that several arguments share."""
 
 import numbers
+from typing import Any
 
 
 class PlanError(ValueError):
     """A setting is out of bounds, or an array does not fit its plan."""
+
+
+class TrainingError(PlanError):
+    """A training run cannot finish: its loss or logits turned non-finite, or its time ran out."""
 
 
 class CheckpointError(ValueError):
@@ -23,3 +28,18 @@ def whole_number(name: str, value: object, least: int, most: int | None = None) 
             return number
     span = f"of at least {least}" if most is None else f"from {least} to {most:,}"
     raise PlanError(f"{name}={value!r} is out of bounds. Pass a whole number {span}.")
+
+
+def check_prompt(place: str, ids: list[int], vocab_size: int) -> None:
+    if not ids:
+        raise PlanError(f"{place} is empty. Give it at least one token.")
+    check_token_ids(place, ids, vocab_size)
+
+
+def check_token_ids(owner: str, ids: list[Any], vocab_size: int) -> None:
+    for token in ids:
+        if not is_integer(token) or not 0 <= token < vocab_size:
+            raise PlanError(
+                f"{owner} holds the id {token!r}, which is outside the target's vocabulary. "
+                f"Pass whole numbers from 0 to {vocab_size - 1}."
+            )

@@ -16,17 +16,18 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxspec import devices
-from jaxspec.display import format_bytes, format_plan
+from jaxspec.display.plans import plan_html, plan_text
+from jaxspec.display.tables import format_bytes
 from jaxspec.errors import PlanError, whole_number
-from jaxspec.layers.shares import sharing
-from jaxspec.layers.splits import device_bytes
-from jaxspec.mesh import DATA, divided
-from jaxspec.pictures import plan_html
-from jaxspec.protocols import Arrays, BufferSpec, Draft, DraftSpec, Target, TargetSpec
+from jaxspec.parallel.collectives import tensor_parallel
+from jaxspec.parallel.mesh import DATA, MODEL, axis_size, shard_size
+from jaxspec.parallel.weights import device_bytes
+from jaxspec.runtime import devices
+from jaxspec.runtime.backends import choose_kernels
+from jaxspec.specs import Arrays, AttentionShape, BufferSpec, DraftSpec, HasSpec, TargetSpec
 from pallas_kernels import Kernels
-from pallas_kernels.attention import MAX_PATH
-from pallas_kernels.ordered import round_up
+from pallas_kernels.attention.reference import MAX_PATH
+from pallas_kernels.batch_invariant import round_up
 
 MAX_DEPTH = MAX_PATH - 1
 MAX_NODES = 1024
@@ -130,7 +131,7 @@ class Plan:
     """Whether this is one device's part of a plan on a mesh, which is what a draft is then shown."""
 
     def __post_init__(self) -> None:
-        divided("the batch", whole_number("batch", self.batch, 1, MAX_BATCH), self.mesh, DATA)
+        shard_size("the batch", whole_number("batch", self.batch, 1, MAX_BATCH), self.mesh, DATA)
         _check_context(self.max_context, self.target, self.draft)
         if self.draft is not None:
             check_pair(self.target, self.draft)
@@ -193,27 +194,25 @@ class Plan:
     @functools.cached_property
     def buffers(self) -> Mapping[str, Buffer]:
         """Each planned array, as `group.name`."""
-        hidden, dtype = self.target.hidden_size, self.target.dtype
+        target, draft = self.target, self.draft
+        # Streaming holds two copies of the results, each gathered from the whole mesh.
+        result_bytes = sum(self._resolve(spec).bytes for spec in _LOOP)
+        result_bytes *= axis_size(target.mesh if self.is_local else None, DATA)
         groups = {
             "loop": _LOOP,
             "sampler": _SAMPLER,
-            "target": self.target.cache,
-            "draft": self.draft.state if self.draft else (),
-            "records": tuple(with_rows(spec, "nodes") for spec in self.target.records),
-            "round": (
-                BufferSpec("draft_hidden", ("batch", "draft_rows", hidden), dtype),
-                BufferSpec(
-                    "draft_logits", ("batch", "frontier", "vocab" if self.draft else 0), "float32"
-                ),
-                BufferSpec("candidates", ("batch", "candidates"), "float32"),
-                BufferSpec("noise", ("batch", "path", "vocab"), "float32"),
-                BufferSpec("proposals", ("batch", "proposals"), "int32"),
-                BufferSpec("paths", ("batch", "nodes", "path"), "int32"),
-                BufferSpec("features", ("batch", "nodes", "features"), dtype),
-                BufferSpec("logits", ("batch", "nodes", "vocab"), "float32"),
-                *(self.target.scratch if self.draft else ()),
-            ),
-            "prefill": (BufferSpec("features", ("chunk", "features"), dtype),),
+            "target": target.cache,
+            "draft": draft.state if draft else (),
+            "records": tuple(spec.with_rows("nodes") for spec in target.records),
+            "round": (*self._round_buffers(), *self._attention_scratch(target.attention, "nodes")),
+            "draft_scratch": (
+                *draft.scratch,
+                *self._attention_scratch(draft.attention, "draft_rows"),
+            )
+            if draft
+            else (),
+            "prefill": (BufferSpec("features", ("chunk", "features"), target.dtype),),
+            "host": (BufferSpec("result_copies", (2, result_bytes), "uint8"),),
         }
         return {
             f"{group}.{spec.name}": self._resolve(spec)
@@ -221,10 +220,46 @@ class Plan:
             for spec in specs
         }
 
+    def _round_buffers(self) -> tuple[BufferSpec, ...]:
+        """The large temporaries of one round. One that this plan does not use has a vocabulary of 0."""
+        hidden, dtype, draft = self.target.hidden_size, self.target.dtype, self.draft
+
+        def logits(name: str, rows: str, used: object = True) -> BufferSpec:
+            return BufferSpec(name, ("batch", rows, "vocab" if used else 0), "float32")
+
+        return (
+            BufferSpec("draft_hidden", ("batch", "draft_rows", hidden), dtype),
+            logits("block_logits", "depth", draft and draft.block_size),
+            logits("draft_logits", "frontier", draft),
+            BufferSpec("candidates", ("batch", "candidates"), "float32"),
+            logits("noise", "path"),
+            BufferSpec("proposals", ("batch", "proposals"), "int32"),
+            logits("proposal_logits", "proposals", self.topk == 1),
+            BufferSpec("paths", ("batch", "nodes", "path"), "int32"),
+            BufferSpec("features", ("batch", "nodes", "features"), dtype),
+            logits("logits", "nodes"),
+            *(self.target.scratch if draft else ()),
+        )
+
+    def _attention_scratch(self, heads: AttentionShape | None, rows: str) -> list[BufferSpec]:
+        """Attention's temporaries on one device, from the formula by which the backend allocates them."""
+        if heads is None:
+            return []
+        heads = heads._replace(kv_heads=heads.kv_heads // axis_size(self.target.mesh, MODEL))
+        sizes = map(self.size, (rows, "path", "capacity"))
+        arrays = self.kernels.attention_scratch(
+            self.batch // axis_size(self.mesh, DATA), *sizes, *heads
+        )
+        return [
+            BufferSpec(f"attention_{name}", x.shape, x.dtype.name) for name, x in arrays.items()
+        ]
+
     def _resolve(self, spec: BufferSpec) -> Buffer:
         shape = [self.size(axis) if isinstance(axis, str) else axis for axis in spec.axes]
         if self.is_local and (heads := spec.head_axis) is not None:
-            shape[heads] = divided(f"axis {heads} of {spec.name}", shape[heads], self.target.mesh)
+            shape[heads] = shard_size(
+                f"axis {heads} of {spec.name}", shape[heads], self.target.mesh
+            )
         batch_axis = spec.axes.index("batch") if "batch" in spec.axes else None
         dtype, formula = jnp.dtype(spec.dtype).name, " * ".join(map(str, spec.axes))
         return Buffer(tuple(shape), dtype, formula, batch_axis, spec.head_axis)
@@ -239,7 +274,7 @@ class Plan:
         """The plan that each device runs: its sequences and its heads. Without a mesh, this one."""
         if self.mesh is None:
             return self
-        batch, kernels = self.batch // self.mesh.shape[DATA], sharing(self.kernels)
+        batch, kernels = self.batch // self.mesh.shape[DATA], tensor_parallel(self.kernels)
         return dataclasses.replace(self, batch=batch, kernels=kernels, is_local=True)
 
     def size(self, name: str) -> int:
@@ -300,7 +335,7 @@ class Plan:
         for name, array in arrays.items():
             self.check(f"{group}.{name}", array)
 
-    def check_models(self, target: Target, draft: Draft | None) -> None:
+    def check_models(self, target: HasSpec[TargetSpec], draft: HasSpec[DraftSpec] | None) -> None:
         """Refuse models other than those that the plan was made for."""
         check_roles(target, draft)
         for role, given, planned in (
@@ -323,15 +358,22 @@ class Plan:
             )
 
     def __repr__(self) -> str:
-        return format_plan(self)
+        return plan_text(self._title(), self.sizes, self.buffers, self._totals())
 
     def _repr_html_(self) -> str:
-        return plan_html(self)
+        return plan_html(self._title(), self.sizes, self.buffers, self._totals())
 
+    def _title(self) -> str:
+        draft = "plain decoding"
+        if self.draft:
+            block = f" (block_size={self.draft.block_size}, {self.draft.layout})"
+            draft = f"{self.draft.name}{block if self.draft.block_size else ''}, {self.tree}"
+        return f"Plan for {draft}, on the {self.backend} backend"
 
-def with_rows(spec: BufferSpec, size: str) -> BufferSpec:
-    """A target's record buffer, for as many rows as the plan's `size`."""
-    return spec._replace(axes=tuple(size if axis == "rows" else axis for axis in spec.axes))
+    def _totals(self) -> str:
+        totals = (self.buffer_bytes, self.weight_bytes, self.buffer_bytes + self.weight_bytes)
+        each = f", on each device of the mesh {dict(self.mesh.shape)}" if self.mesh else ""
+        return "buffers {} + weights {} = {}".format(*map(format_bytes, totals)) + each
 
 
 def _differences(given: Any, planned: Any) -> str:
@@ -369,19 +411,6 @@ def _check_context(max_context: int, target: TargetSpec, draft: DraftSpec | None
                 f"max_context={max_context} is beyond the {role}'s limit of {limit} positions. "
                 f"Pass max_context={limit} or less."
             )
-
-
-def context_limit(target: Target, draft: Draft | None) -> tuple[int, str]:
-    """The largest `max_context` for these models, and whose limit it is."""
-    limits = [(target.spec.max_context, "the target's"), (MAX_CONTEXT, "jaxspec's")]
-    if draft is not None and draft.spec.max_context is not None:
-        limits.append((draft.spec.max_context, "the draft's"))
-    return min(limits, key=lambda limit: limit[0])
-
-
-def context_bucket(tokens: int) -> int:
-    """The `max_context` that `generate` plans, so that requests of like size share one program."""
-    return max(256, 1 << (tokens - 1).bit_length()) if tokens <= 4096 else round_up(tokens, 4096)
 
 
 def check_pair(target: TargetSpec, draft: DraftSpec) -> None:
@@ -428,7 +457,7 @@ def _check_depth(depth: int, draft: DraftSpec) -> None:
         )
 
 
-def _most_nodes(depth: int, topk: int, draft: DraftSpec) -> int:
+def _max_nodes(depth: int, topk: int, draft: DraftSpec) -> int:
     """The anchor, and every candidate that the draft's search can meet."""
     if draft.stepwise:  # it extends only `topk` nodes of each level
         return 1 + topk + (depth - 1) * topk**2
@@ -446,7 +475,7 @@ def _check_width(depth: int, topk: int, nodes: int, draft: DraftSpec) -> None:
             f"nodes={nodes} does not fit a chain of depth {depth}, which verifies depth + 1 = "
             f"{depth + 1} rows. Leave out nodes, or pass a topk above 1."
         )
-    if whole_number("nodes", nodes, 2, MAX_NODES) > (most := _most_nodes(depth, topk, draft)):
+    if whole_number("nodes", nodes, 2, MAX_NODES) > (most := _max_nodes(depth, topk, draft)):
         raise PlanError(
             f"nodes={nodes} is out of bounds: a tree of depth={depth} and topk={topk} holds at "
             f"most {most} nodes, the anchor included. Pass nodes={most} or less."
@@ -469,13 +498,13 @@ def _fill_tree(tree: Tree, draft: DraftSpec | None) -> tuple[int, int, int]:
     depth = depth if tree.depth is None else tree.depth
     nodes = depth + 1
     if draft and tree.topk > 1:
-        nodes = min(_most_nodes(depth, tree.topk, draft), DEFAULT_NODES)
+        nodes = min(_max_nodes(depth, tree.topk, draft), DEFAULT_NODES)
     return depth, tree.topk, tree.nodes or nodes
 
 
 def make_plan(
-    target: Target,
-    draft: Draft | None = None,
+    target: HasSpec[TargetSpec],
+    draft: HasSpec[DraftSpec] | None = None,
     tree: Tree | None = None,
     *,
     batch: int,
@@ -505,7 +534,7 @@ def make_plan(
     draft_spec = None if draft is None else draft.spec
     batch = whole_number("batch", batch, 1, MAX_BATCH)
     if tree is None:
-        tree = default_tree(draft_spec, divided("the batch", batch, target.spec.mesh, DATA))
+        tree = default_tree(draft_spec, shard_size("the batch", batch, target.spec.mesh, DATA))
     depth, topk, nodes = _fill_tree(tree, draft_spec)
     plan = Plan(
         target=target.spec,
@@ -517,7 +546,7 @@ def make_plan(
         max_context=whole_number("max_context", max_context, 1, MAX_CONTEXT),
         chunk=devices.prefill_chunk(),
         trace=bool(trace),
-        kernels=devices.choose_kernels(backend, target.spec, draft_spec),
+        kernels=choose_kernels(backend, target.spec, draft_spec),
         weight_bytes=device_bytes((target, draft)),
     )
     limit = devices.memory_bytes() if memory_limit is None else memory_limit

@@ -1,87 +1,22 @@
-"""What the loop asks of a target and of a draft.
+"""What the decoding loop asks of a target and of a draft, and the values that it passes them.
 
-A model states its geometry and limits in a hashable spec, and names the plan's sizes where its
-buffers depend on them. It never derives a size itself: `jaxspec.plan` does.
+To write a draft of your own, implement `Draft`. docs/own-draft.md has a worked example.
 """
 
-from __future__ import annotations
-
 import dataclasses
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax.numpy as jnp
 from jax import Array
-from jax.sharding import Mesh
 from jaxtyping import Bool, Float, Int
 
+from jaxspec.plan import Plan
+from jaxspec.sampling.sampler import Guide
+from jaxspec.specs import Arrays, DraftSpec, TargetSpec
+from jaxspec.specs import BufferSpec as BufferSpec  # a user's draft imports it from here
+from jaxspec.text.tokenizer import Tokenizer
 from pallas_kernels import Kernels
-from pallas_kernels.packed import Matrix
-
-if TYPE_CHECKING:
-    from jaxspec.decoding.sampler import Guide
-    from jaxspec.loading.tokenizer import Tokenizer
-    from jaxspec.plan import Plan
-
-Arrays = dict[str, Array]
-
-
-class BufferSpec(NamedTuple):
-    """An array that a model needs. An axis is a number or the name of one of `Plan.sizes`."""
-
-    name: str
-    axes: tuple[int | str, ...]
-    dtype: str
-    head_axis: int | None = None
-    """The axis that a mesh's "model" axis divides. Without one, each of its devices has a copy."""
-
-
-@dataclasses.dataclass(frozen=True)
-class TargetSpec:
-    """A target's geometry."""
-
-    vocab_size: int
-    hidden_size: int
-    layers: int
-    max_context: int
-    dtype: str
-    cache: tuple[BufferSpec, ...]
-    records: tuple[BufferSpec, ...]
-    """What `verify` keeps of each row until `commit`. The axis `"rows"` is the caller's choice."""
-    pass_bytes: int
-    """The weight bytes that one pass reads."""
-    kernel_obstacle: str | None
-    """Why the Pallas kernels cannot run this model, if they cannot."""
-    scratch: tuple[BufferSpec, ...] = ()
-    """Large temporaries of a round with a draft, which the plan counts and does not allocate."""
-    mesh: Mesh | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class DraftSpec:
-    """A draft's limits and needs. Only the first two fields are required."""
-
-    name: str
-    default_depth: int
-    """The depth of `Tree()`."""
-    max_topk: int = 1
-    """The most children that it can give one node. With 1 it proposes chains."""
-    block_size: int | None = None
-    """For a block draft, the rows of its one pass. With `layout` it limits the depth."""
-    layout: Literal["in-place", "next-token"] | None = None
-    stepwise: bool = False
-    """Whether it runs a pass for each level of the tree, and so needs tree scratch."""
-    taps: tuple[int, ...] = ()
-    """The target's residual streams that it reads: 0 is the embedding, `t` follows layer `t`."""
-    state: tuple[BufferSpec, ...] = ()
-    """Its arrays, which start as zeros."""
-    max_context: int | None = None
-    target: TargetSpec | None = None
-    """The target that it was loaded for, if it fits no other."""
-    round_bytes: int = 0
-    """The weight bytes that it reads once in a round."""
-    level_bytes: int = 0
-    """The weight bytes that it reads for each level of the tree."""
-    kernel_obstacle: str | None = None
+from pallas_kernels.quantised import Matrix
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,6 +28,13 @@ class Chunk:
     count: Int[Array, ""]
     tokens: Int[Array, " chunk"]
 
+    @property
+    def positions(self) -> Int[Array, " chunk"]:
+        """Padding rows repeat the last real position, so that they attend to no padding."""
+        return self.start + jnp.minimum(
+            jnp.arange(len(self.tokens)), jnp.maximum(self.count - 1, 0)
+        )
+
 
 class Nodes(NamedTuple):
     """The rows of one pass over a tree. A row sits at position `committed + depth`."""
@@ -102,6 +44,10 @@ class Nodes(NamedTuple):
     depth: Int[Array, "batch nodes"]
     path: Int[Array, "batch nodes path"]
     """The record of each ancestor, root first, then the row's own, repeated to the end."""
+
+    @property
+    def positions(self) -> Int[Array, "batch nodes"]:
+        return self.committed[:, None] + self.depth
 
 
 class Activations(NamedTuple):
@@ -130,6 +76,12 @@ class Target(Protocol):
     @property
     def head(self) -> Matrix:
         """`[vocab, hidden]`: an array, unless it is quantised."""
+        ...
+
+    def logits(
+        self, kernels: Kernels, hidden: Float[Array, "*rows hidden"]
+    ) -> Float[Array, "*rows vocab"]:
+        """The float32 logits for the `hidden` of a pass."""
         ...
 
     def read(

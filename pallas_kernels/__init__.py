@@ -1,16 +1,10 @@
-"""Mosaic GPU kernels for decoding on Hopper, each beside its `jax.numpy` twin.
+"""Mosaic GPU kernels for decoding, each beside a reference in `jax.numpy`.
 
-`name.py` defines an operation and runs on any device; `name_gpu.py` is its kernel, imported only
-when `pallas()` is called. This package is internal to jaxspec, and imports nothing from it.
+Each operation has a folder. Its `reference.py` defines the result and runs on any device through XLA.
+Its `sm90.py` is the kernel for Hopper, which is imported only when `pallas()` is called. This package
+is internal to jaxspec, and imports nothing from it.
 """
 
-from pallas_kernels.backend import (
-    XLA,
-    Kernels,
-    delta_obstacle,
-    device_obstacle,
-    model_obstacle,
-    pallas,
-)
+from pallas_kernels.backend import XLA, Kernels, device_obstacle, pallas
 
-__all__ = ["XLA", "Kernels", "delta_obstacle", "device_obstacle", "model_obstacle", "pallas"]
+__all__ = ["XLA", "Kernels", "device_obstacle", "pallas"]

@@ -1,4 +1,7 @@
-"""The two sets of operations, and whether the Pallas one can run here."""
+"""The backends, each a set of operations, and what the Pallas backend supports.
+
+A function named `..._obstacle` returns None if the Pallas kernels can run, and else the reason why not.
+"""
 
 import dataclasses
 import functools
@@ -11,82 +14,101 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from pallas_kernels import attention, best, delta, delta_rows, heads, matmul, norm
-from pallas_kernels.kept import kept
+from pallas_kernels.attention import reference as attention
+from pallas_kernels.deltanet import reference as deltanet
+from pallas_kernels.deltanet import rowwise_reference as deltanet_rows
+from pallas_kernels.matmul import reference as matmul
+from pallas_kernels.norm import reference as norm
+from pallas_kernels.qkv_rope import reference as qkv_rope
+from pallas_kernels.topk import reference as topk
 
-HEAD_WIDTHS = (64, 128, 256)
+HEAD_DIMS = (64, 128, 256)
 MAX_GROUP = 64
 MIN_JAX = (0, 11, 2)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Kernels:
-    """One implementation of each operation. The XLA twins document the signatures."""
+    """A backend: one implementation of each operation. The references document the signatures."""
 
     name: str
     row_multiple: int
     """Activations padded to a multiple of this many rows pass between operations without copies."""
-    matmul: Callable[..., Array] = dataclasses.field(repr=False)
-    gated_matmul: Callable[..., Array] = dataclasses.field(repr=False)
-    add_norm: Callable[..., tuple[Array, Array]] = dataclasses.field(repr=False)
-    split_heads: Callable[..., tuple[Array, Array]] = dataclasses.field(repr=False)
-    prompt_attention: Callable[..., Array] = dataclasses.field(repr=False)
-    tree_attention: Callable[..., Array] = dataclasses.field(repr=False)
-    likeliest: Callable[..., tuple[Array, Array]] = dataclasses.field(repr=False)
-    delta_steps: Callable[..., tuple[Array, Array, delta.Steps]] = dataclasses.field(repr=False)
-    gated_norm: Callable[..., Array] = dataclasses.field(repr=False)
-    delta_verify: Callable[..., Array] = dataclasses.field(repr=False)
-    delta_commit: Callable[..., Array] = dataclasses.field(repr=False)
+    matmul: Callable[..., Array]
+    gated_matmul: Callable[..., Array]
+    add_norm: Callable[..., tuple[Array, Array]]
+    qkv_rope: Callable[..., tuple[Array, Array]]
+    prompt_attention: Callable[..., Array]
+    tree_attention: Callable[..., Array]
+    attention_scratch: Callable[..., dict[str, jax.ShapeDtypeStruct]]
+    topk_logprobs: Callable[..., tuple[Array, Array]]
+    delta_steps: Callable[..., tuple[Array, Array, deltanet.DeltaSteps]]
+    gated_norm: Callable[..., Array]
+    delta_verify: Callable[..., Array]
+    delta_commit: Callable[..., Array]
+
+    def __repr__(self) -> str:
+        return f"Kernels(name={self.name!r})"
 
 
+# Under `jit`, each operation is traced once for all the layers of a model.
 XLA = Kernels(
-    "xla",
-    1,
-    # Under `jit`, each is traced once for all the layers of a model.
-    jax.jit(matmul.matmul, static_argnames=("split", "skip")),
-    jax.jit(matmul.gated_matmul),
-    jax.jit(norm.add_norm, static_argnames=("eps", "centred", "for_fp4")),
-    jax.jit(heads.split_heads, static_argnames=("kv_heads", "eps", "dtype", "unturned")),
-    jax.jit(attention.prompt_attention),
-    jax.jit(attention.tree_attention, static_argnames="rows"),
-    jax.jit(best.likeliest, static_argnames="k"),
-    jax.jit(delta_rows.tree_steps, static_argnames=("key_heads", "key")),
-    jax.jit(delta_rows.gated_norm, static_argnames=("eps", "for_fp4")),
-    delta.verify_tree,
-    delta.commit_path,
+    name="xla",
+    row_multiple=1,
+    matmul=jax.jit(matmul.matmul, static_argnames=("split_k", "skip")),
+    gated_matmul=jax.jit(matmul.gated_matmul),
+    add_norm=jax.jit(norm.add_norm, static_argnames=("eps", "zero_centred", "for_fp4")),
+    qkv_rope=jax.jit(
+        qkv_rope.qkv_rope, static_argnames=("kv_heads", "eps", "dtype", "pass_through_dims")
+    ),
+    prompt_attention=jax.jit(attention.prompt_attention, static_argnames="scale"),
+    tree_attention=jax.jit(attention.tree_attention, static_argnames=("rows", "scale")),
+    attention_scratch=attention.attention_scratch,
+    topk_logprobs=jax.jit(topk.topk_logprobs, static_argnames="k"),
+    delta_steps=jax.jit(deltanet_rows.tree_steps, static_argnames=("key_heads", "key")),
+    gated_norm=jax.jit(deltanet_rows.gated_norm, static_argnames=("eps", "for_fp4")),
+    delta_verify=deltanet.verify_tree,
+    delta_commit=deltanet.commit_path,
 )
 
 
 @functools.cache
-def pallas(interpret: Any = None) -> Kernels:
-    """The Mosaic GPU kernels. Given `plgpu.InterpretGPUParams`, they are interpreted on the CPU."""
-    from pallas_kernels import (
-        attention_gpu,
-        best_gpu,
-        delta_gpu,
-        delta_rows_gpu,
-        heads_gpu,
-        matmul_gpu,
-        mosaic,
-        norm_gpu,
-    )
+def pallas(interpret: Any = None, wrap: Callable[..., Any] = lambda kernel: kernel) -> Kernels:
+    """The Mosaic GPU kernels for Hopper.
 
-    operations = (
-        matmul_gpu.matmul,
-        matmul_gpu.gated_matmul,
-        norm_gpu.add_norm,
-        heads_gpu.split_heads,
-        attention_gpu.prompt_attention,
-        attention_gpu.tree_attention,
-        best_gpu.likeliest,
-        delta_rows_gpu.tree_steps,
-        delta_rows_gpu.gated_norm,
-        delta_gpu.verify_tree,
-        delta_gpu.commit_path,
+    Args:
+        interpret: With `plgpu.InterpretGPUParams`, the kernels are interpreted on the CPU.
+        wrap: Applied to each kernel, which it receives as a `functools.partial`.
+    """
+    from pallas_kernels.attention import sm90 as attention
+    from pallas_kernels.deltanet import rowwise_sm90 as deltanet_rows
+    from pallas_kernels.deltanet import sm90 as deltanet
+    from pallas_kernels.matmul import sm90 as matmul
+    from pallas_kernels.mosaic import Launcher
+    from pallas_kernels.norm import sm90 as norm
+    from pallas_kernels.qkv_rope import sm90 as qkv_rope
+    from pallas_kernels.sm90.layouts import ROWS
+    from pallas_kernels.topk import sm90 as topk
+
+    def bind(kernel: Callable[..., Any]) -> Any:
+        return wrap(functools.partial(kernel, Launcher(interpret)))
+
+    return Kernels(
+        name="pallas",
+        row_multiple=ROWS,
+        matmul=bind(matmul.matmul),
+        gated_matmul=bind(matmul.gated_matmul),
+        add_norm=bind(norm.add_norm),
+        qkv_rope=bind(qkv_rope.qkv_rope),
+        prompt_attention=bind(attention.prompt_attention),
+        tree_attention=bind(attention.tree_attention),
+        attention_scratch=attention.attention_scratch,
+        topk_logprobs=bind(topk.topk_logprobs),
+        delta_steps=bind(deltanet_rows.tree_steps),
+        gated_norm=bind(deltanet_rows.gated_norm),
+        delta_verify=bind(deltanet.verify_tree),
+        delta_commit=bind(deltanet.commit_path),
     )
-    launch = mosaic.Launcher(interpret)
-    bound = [functools.partial(operation, launch) for operation in operations]
-    return Kernels("pallas", mosaic.ROWS, *(bound if interpret else map(kept, bound)))
 
 
 def jax_has_kernels() -> bool:
@@ -94,7 +116,6 @@ def jax_has_kernels() -> bool:
 
 
 def device_obstacle(device: Any) -> str | None:
-    """Why the Pallas kernels cannot run on this device, or None if they can."""
     if device.platform != "gpu" or getattr(device, "compute_capability", None) != "9.0":
         return f"they need a Hopper GPU (H100 or H200), and the device is {device.device_kind}"
     if not jax_has_kernels():
@@ -102,23 +123,25 @@ def device_obstacle(device: Any) -> str | None:
     return None
 
 
-def model_obstacle(dtype: DTypeLike, hidden: int, head: int, turned: int, group: int) -> str | None:
-    """Why the Pallas kernels cannot run a model of this geometry, or None if they can."""
+def model_obstacle(dtype: DTypeLike, hidden: int) -> str | None:
     if jnp.dtype(dtype) != jnp.bfloat16:
         return f"they need bfloat16 weights, not {jnp.dtype(dtype).name}"
-    if head not in HEAD_WIDTHS:
-        return f"they need a head width in {HEAD_WIDTHS}, not {head}"
-    if turned % 64:
-        return f"they need RoPE to turn a multiple of 64 of a head's elements, not {turned}"
     if hidden % 64:
         return f"they need a hidden size that is a multiple of 64, not {hidden}"
-    if group > MAX_GROUP:
-        return f"they take at most {MAX_GROUP} query heads for each key head, not {group}"
     return None
 
 
-def delta_obstacle(key: int, value: int) -> str | None:
-    """Why they cannot run Gated DeltaNet heads of these widths, or None if they can."""
-    if (key, value) != (delta.WIDTH, delta.WIDTH):
-        return f"they need DeltaNet keys and values {delta.WIDTH} wide, not {key} and {value}"
+def attention_obstacle(head_dim: int, rotary_dim: int, group: int) -> str | None:
+    if head_dim not in HEAD_DIMS:
+        return f"they need a head_dim in {HEAD_DIMS}, not {head_dim}"
+    if rotary_dim % 64:
+        return f"they need RoPE to rotate a multiple of 64 of a head's elements, not {rotary_dim}"
+    if group > MAX_GROUP:
+        return f"they take at most {MAX_GROUP} query heads for each KV head, not {group}"
+    return None
+
+
+def deltanet_obstacle(key: int, value: int) -> str | None:
+    if (key, value) != (deltanet.WIDTH, deltanet.WIDTH):
+        return f"they need DeltaNet keys and values {deltanet.WIDTH} wide, not {key} and {value}"
     return None

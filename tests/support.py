@@ -14,15 +14,11 @@ from jax.experimental import checkify
 from safetensors.numpy import load_file, save_file
 
 import jaxspec
-from jaxspec.layers.weights import named_tensors, with_tensors
-from jaxspec.mesh import to_host
+from jaxspec.layers.params import named_tensors, with_tensors
+from jaxspec.parallel.mesh import to_host
 from jaxspec.protocols import BufferSpec, DraftSpec, Proposal
 
 GOLDEN = Path(__file__).parent / "golden"
-RELEASED_CONFIGS = Path(__file__).parents[2] / "shared" / "configs"
-needs_released_configs = pytest.mark.skipif(
-    not RELEASED_CONFIGS.is_dir(), reason="the released models' configs are not here"
-)
 
 VOCAB = 64
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)

@@ -9,7 +9,7 @@ import pytest
 import jaxspec
 from tests.test_examples import ROOT
 
-RESULTS_AND_ERRORS = ("CheckpointError", "Completion", "Piece", "Plan", "PlanError", "State")
+RESULTS = ("Completion", "Piece", "Plan", "State")
 IMPORT = """
 import os, sys, flax.nnx, jax
 before = dict(jax.config.values), dict(os.environ), set(sys.modules)
@@ -23,7 +23,7 @@ print(*set(sys.modules) - before[2])
 @pytest.mark.parametrize("name", jaxspec.__all__)
 def test_the_reference_has_every_signature(name):
     wanted = f"`{name}`"
-    if name not in RESULTS_AND_ERRORS:
+    if name not in RESULTS and not name.endswith("Error"):
         parameters = inspect.signature(getattr(jaxspec, name)).parameters.values()
         wanted = f"`{name}{inspect.Signature([p.replace(annotation=p.empty) for p in parameters])}`"
     assert wanted in (ROOT / "docs" / "api.md").read_text()

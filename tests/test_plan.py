@@ -1,20 +1,18 @@
 """The plan's sizes and refusals. Letters and numbers such as A1 name faults in docs/faults.md."""
 
 import dataclasses
-import math
 
 import jax
 import numpy as np
 import pytest
 
 import jaxspec
-from jaxspec import PlanError, Tree, devices, make_plan
+from jaxspec import PlanError, Tree, make_plan
+from jaxspec.runtime import devices
 from tests.support import (
-    RELEASED_CONFIGS,
     ScriptedDraft,
     bits,
     block_draft,
-    needs_released_configs,
     padded,
     plain,
     prompt,
@@ -230,42 +228,3 @@ def test_a_plan_is_hashable_and_prints_its_buffers():
     assert lines["round.logits"] == "float32[2, 8, 64] 4.10 kB batch * nodes * vocab"
     assert lines["headroom"] == "8 max(path, block_size)"
     assert {name for name, buffer in a.buffers.items() if buffer.bytes} <= lines.keys()
-
-
-QWEN3_8B_DRAFTS = {
-    "deepseek-ai--dspark_qwen3_8b_block7": 7,
-    "deepseek-ai--dflash_qwen3_8b_block7": 7,
-    "deepseek-ai--eagle3_qwen3_8b_ttt7": 7,
-    "z-lab--Qwen3-8B-DFlash-b16": 15,
-    "RedHatAI--Qwen3-8B-speculator.eagle3": 3,
-    "AngelSlim--Qwen3-8B_eagle3": 5,
-}
-QWEN38_DRAFTS = {
-    "RadixArk--Qwen3.8-27B-DSpark": 7,
-    "RadixArk--Qwen3.8-27B-DSpark.v1": 7,
-    "z-lab--Qwen3.8-27B-DFlash2": 7,
-}
-
-
-@needs_released_configs
-@pytest.mark.parametrize(
-    ("name", "gigabytes", "drafts"),
-    [
-        ("Qwen--Qwen3-8B", 15.14, QWEN3_8B_DRAFTS),
-        ("Qwen--Qwen3-4B", 8.04, {"ngram": 7}),
-        ("meta-llama--Llama-3.1-8B-Instruct", 15.01, {"yuhuili--EAGLE3-LLaMA3.1-Instruct-8B": 5}),
-        ("Qwen--Qwen3.8-27B", 51.25, QWEN38_DRAFTS | {"mtp": 3}),
-        ("gittensor-model-hub--Qwen3.8-27B-NVFP4-RTX5090", 14.45, QWEN38_DRAFTS),
-        ("unsloth--Qwen3.8-27B-NVFP4", 19.10, QWEN38_DRAFTS | {"mtp": 3}),
-        ("nvidia--Qwen3.6-27B-NVFP4", 17.61, {"mtp": 3}),
-    ],
-)
-def test_released_pairs_plan(name, gigabytes, drafts):
-    """`gigabytes` are the weights that a pass reads."""
-    target = jaxspec.load_target(RELEASED_CONFIGS / f"{name}.json", weights="abstract")
-    assert target.spec.pass_bytes / 1e9 == pytest.approx(gigabytes, abs=0.01)
-    for source, depth in drafts.items():
-        source = RELEASED_CONFIGS / f"{source}.json" if "--" in source else source
-        draft = jaxspec.load_draft(source, target, weights="abstract")
-        plan = make_plan(target, draft, Tree(), batch=1, max_context=4096, memory_limit=math.inf)
-        assert plan.depth == depth

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import jaxspec
+from jaxspec.bench.check import check
 from jaxspec.cli import main
-from jaxspec.verification import check
 from tests.kernels.conftest import ON_HOPPER
 from tests.support import ScriptedDraft, bits, random_tree
 from tests.targets.test_transformer import assert_matches_transformers

@@ -4,9 +4,9 @@ import argparse
 import dataclasses
 from collections.abc import Callable
 
-from jaxspec import devices
 from jaxspec.cli import commands
 from jaxspec.loading import bundled
+from jaxspec.runtime.backends import BACKENDS
 from jaxspec.training.recipe import Recipe
 
 _FILTERS = (
@@ -22,7 +22,7 @@ def _add_models(command: argparse.ArgumentParser, draft: str | None, choices: st
     usual = "bundled for the default target, and ngram for any other"
     add("--draft", default=draft, help=f"{choices} (default: {draft or usual})")
     add("--dtype", choices=("bfloat16", "float32"), help="default: the checkpoint's")
-    add("--backend", choices=devices.BACKENDS, default="auto", help="default: %(default)s")
+    add("--backend", choices=BACKENDS, default="auto", help="default: %(default)s")
 
 
 def _add_tree(command: argparse.ArgumentParser) -> None:

@@ -11,18 +11,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import jaxspec
-from jaxspec import benchmark, verification
+from jaxspec.bench import benchmark
+from jaxspec.bench import check as checking
 from jaxspec.cli.printing import print_pieces
-from jaxspec.display import format_bytes, format_table
+from jaxspec.display.tables import format_bytes, format_table
+from jaxspec.engine.request import context_limit
 from jaxspec.errors import whole_number
 from jaxspec.loading import bundled
 from jaxspec.loading.source import TRAINING_RECORD
 from jaxspec.loading.weights import WeightsMode
-from jaxspec.plan import MAX_BATCH, MAX_CONTEXT, context_limit
-from jaxspec.prompt_files import read_prompts
-from jaxspec.prompts import Placed, Prompt, encode_prompts
+from jaxspec.plan import MAX_BATCH, MAX_CONTEXT
 from jaxspec.protocols import Draft, Target
-from jaxspec.training.fresh import KINDS
+from jaxspec.text.prompt_files import read_prompts
+from jaxspec.text.prompts import LabelledPrompt, Prompt, encode_prompts
+from jaxspec.training.init import KINDS
 
 _SAMPLE_PROMPTS = (
     "Write a Python function that merges two sorted lists, and explain how it works.",
@@ -72,24 +74,18 @@ def _random_prompts(target: Target, count: int, length: int) -> list[list[int]]:
     return np.random.default_rng(0).integers(target.spec.vocab_size, size=(count, length)).tolist()
 
 
-def _given_prompts(args: Namespace) -> list[Prompt | Placed]:
+def _given_prompts(args: Namespace) -> list[Prompt | LabelledPrompt]:
     return [*args.prompt, *(prompt for path in args.prompts for prompt in read_prompts(path))]
 
 
 def _prepare(
-    args: Namespace, prompts: list[Prompt | Placed]
+    args: Namespace, prompts: list[Prompt | LabelledPrompt]
 ) -> tuple[Target, list[list[int]], dict[str, Any]]:
     """The target, the prompts' ids (samples if there are none), and the shared keywords."""
     tree, sampling = _tree(args), _sampling(args)
     # Refuse a bad tree from the configs, before the weights are downloaded.
-    jaxspec.make_plan(
-        *_load(args, "abstract"),
-        tree,
-        batch=1,
-        max_context=1,
-        backend=args.backend,
-        memory_limit=math.inf,
-    )
+    smallest: dict[str, Any] = {"batch": 1, "max_context": 1, "memory_limit": math.inf}
+    jaxspec.make_plan(*_load(args, "abstract"), tree, backend=args.backend, **smallest)
     target, draft = _load(args, "random" if args.random_weights else "checkpoint")
     if not prompts:
         prompts = [*(_SAMPLE_PROMPTS if target.tokenizer else _random_prompts(target, 4, 16))]
@@ -152,7 +148,7 @@ def check(args: Namespace) -> Report:
     if args.draft == "none":
         raise ValueError("check compares a draft with plain decoding. Pass one as --draft.")
     target, ids, options = _prepare(args, _given_prompts(args))
-    result = verification.check(target, ids, batch=args.batch, **options)
+    result = checking.check(target, ids, batch=args.batch, **options)
     lines = [
         f"{'Identical' if result.passed else 'NOT identical'}: {result.tokens:,} tokens and "
         f"log-probabilities of {result.prompts} prompts, on the {result.backend} backend.",

@@ -4,7 +4,7 @@ import collections
 import re
 from collections.abc import Iterable
 
-from jaxspec.streaming import Piece
+from jaxspec.engine.streaming import Piece
 
 STYLES = {True: "bright_blue", False: "dark_orange"}
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -12,15 +12,15 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, UInt
 
-from jaxspec.errors import PlanError, is_integer, whole_number
+from jaxspec.errors import PlanError, check_prompt, check_token_ids, whole_number
 from jaxspec.plan import Plan
 from jaxspec.protocols import Target
-from jaxspec.sampling import Sampling, in_range, with_fixed_dtypes
+from jaxspec.sampling.parameters import Sampling, in_range, with_fixed_dtypes
 
 MAX_SEED = 2**32 - 1
 
 
-class Rules(NamedTuple):
+class SamplingInputs(NamedTuple):
     """What decides the tokens, besides the prompts."""
 
     sampling: Sampling | None
@@ -63,21 +63,6 @@ def budgets(plan: Plan, max_new_tokens: Any) -> Any:
     return array.clip(max=plan.max_context).astype(np.int32)
 
 
-def check_prompt(place: str, ids: list[int], vocab_size: int) -> None:
-    if not ids:
-        raise PlanError(f"{place} is empty. Give it at least one token.")
-    _check_ids(place, ids, vocab_size)
-
-
-def _check_ids(owner: str, ids: list[Any], vocab_size: int) -> None:
-    for token in ids:
-        if not is_integer(token) or not 0 <= token < vocab_size:
-            raise PlanError(
-                f"{owner} holds the id {token!r}, which is outside the target's vocabulary. "
-                f"Pass whole numbers from 0 to {vocab_size - 1}."
-            )
-
-
 def prompt_arrays(plan: Plan, tokens: Any, lengths: Any) -> tuple[Any, Any]:
     """The prompts as wide as the token buffer, so that one program serves every prompt length."""
     tokens, lengths = _integers("tokens", tokens), _integers("lengths", lengths)
@@ -109,7 +94,7 @@ def _stop_mask(target: Target, stop_ids: Any) -> tuple[Any, Any]:
     ids = _integers("stop_ids", list(stop_ids) if listed else stop_ids)
     if not isinstance(ids, np.ndarray):
         return jnp.isin(jnp.arange(vocab_size), ids), ((ids >= 0) & (ids < vocab_size)).all()
-    _check_ids("stop_ids", ids.ravel().tolist(), vocab_size)
+    check_token_ids("stop_ids", ids.ravel().tolist(), vocab_size)
     return np.isin(np.arange(vocab_size), ids), True
 
 
@@ -134,14 +119,14 @@ def check_sampling(plan: Plan, sampling: Sampling | None) -> None:
         )
 
 
-def make_rules(
+def make_sampling_inputs(
     plan: Plan,
     target: Target,
     sampling: Sampling | None = None,
     seed: Any = 0,
     stop_ids: Any = None,
     prompts: int | None = None,
-) -> Rules:
+) -> SamplingInputs:
     """With a seed for each of the plan's sequences, or for each of so many `prompts`."""
     check_sampling(plan, sampling)
     seeds, (stop_mask, valid) = _seeds(prompts or plan.batch, seed), _stop_mask(target, stop_ids)
@@ -150,4 +135,4 @@ def make_rules(
         if not isinstance(sampling.top_k, jax.core.Tracer):
             whole_number("top_k", int(sampling.top_k), 0, plan.target.vocab_size)
         valid = valid & in_range(sampling) & (sampling.top_k <= plan.target.vocab_size)
-    return Rules(sampling, seeds.astype(np.uint32), stop_mask, (seeds >= 0) & valid)
+    return SamplingInputs(sampling, seeds.astype(np.uint32), stop_mask, (seeds >= 0) & valid)

@@ -4,10 +4,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxspec import xla_options
 from jaxspec.decoding.inputs import budgets
 from jaxspec.decoding.rejection import rejection_choices
-from jaxspec.decoding.sampler import (
+from jaxspec.decoding.sharded import sharded, state_specs
+from jaxspec.decoding.state import RoundInfo, State, check_call
+from jaxspec.decoding.trees import TokenTree, accepted_path, build_tree, pick
+from jaxspec.parallel.mesh import BATCH_SHARDED, DATA
+from jaxspec.plan import MAX_CONTEXT, Plan
+from jaxspec.protocols import Committed, Context, Draft, Nodes, Proposal, Target
+from jaxspec.runtime import xla_options
+from jaxspec.sampling.sampler import (
     DRAFT_STREAM,
     TARGET_STREAM,
     Guide,
@@ -15,13 +21,6 @@ from jaxspec.decoding.sampler import (
     make_guide,
     remember,
 )
-from jaxspec.decoding.spread import BY_SEQUENCE, spread, state_specs
-from jaxspec.decoding.state import RoundInfo, State, check_call
-from jaxspec.decoding.trees import TokenTree, accepted_path, build_tree, pick
-from jaxspec.layers.weights import linear
-from jaxspec.mesh import DATA
-from jaxspec.plan import MAX_CONTEXT, Plan
-from jaxspec.protocols import Committed, Context, Draft, Nodes, Proposal, Target
 
 
 def step(
@@ -65,7 +64,7 @@ def _with_budgets(state: State, allowed: Array) -> State:
     return state.replace(budgets=jnp.where(bad, state.budgets, allowed), failed=state.failed | bad)
 
 
-@spread()
+@sharded()
 def run_rounds(
     plan: Plan,
     target: Target,
@@ -104,7 +103,7 @@ _all_rounds = xla_options.jit(run_rounds)
 
 
 @xla_options.jit
-@spread(lambda plan: (state_specs(plan), BY_SEQUENCE))
+@sharded(lambda plan: (state_specs(plan), BATCH_SHARDED))
 def _one_round(
     plan: Plan, target: Target, draft: Draft | None, state: State, allowed: Array
 ) -> tuple[State, RoundInfo]:
@@ -143,6 +142,7 @@ def _choose(
     drafted = jnp.where(steps <= tree.depth[..., None], pick(tree.tokens, tree.path[..., 1:]), -1)
     logits = guide.filter(guide.adjust(logits, tree.depth, path=drafted))
     if _rejects(state) and proposal.logits is not None and proposal.parents is None:
+        state.plan.check("round.proposal_logits", proposal.logits.astype(jnp.float32))
         return rejection_choices(guide, logits, proposal.logits, tree, state.lengths + 1)
     # For a draft that gives no chain's distribution, this is the rejection rule with a one-hot q.
     return guide.choose(logits, tree.depth)
@@ -160,7 +160,7 @@ def _round(
 
     nodes = Nodes(tree.tokens, context.lengths, tree.depth, tree.path)
     verified, records = target.verify(plan.kernels, state.target, nodes, plan.taps)
-    logits = linear(plan.kernels, verified.hidden, target.head)
+    logits = target.logits(plan.kernels, verified.hidden)
     plan.check("round.logits", logits)
     plan.check("round.features", verified.features)
     plan.check_group("records", records)
@@ -175,8 +175,8 @@ def _round(
     cache = target.commit(plan.kernels, state.target, records, context.lengths, path, count)
     plan.check_group("target", cache)
     if draft is not None:
-        kept = (pick(tree.tokens, path), pick(verified.features, path))
-        rows = Committed(jnp.arange(plan.batch), context.lengths, count, *kept, path)
+        emitted = (pick(tree.tokens, path), pick(verified.features, path))
+        rows = Committed(jnp.arange(plan.batch), context.lengths, count, *emitted, path)
         draft_state = draft.commit(plan, target, draft_state, rows)
         plan.check_group("draft", draft_state)
 
@@ -190,8 +190,8 @@ def _emit(state: State, new: Array, logprobs: Array, length: Array) -> tuple[Sta
     stops, broken = state.stop_mask[new], ~jnp.isfinite(logprobs)
     wanted = steps < jnp.minimum(length, state.remaining)[:, None]
     wanted &= jnp.cumsum(stops, axis=1) == stops  # no stop token before this one
-    kept = wanted & (jnp.cumsum(broken, axis=1) == 0)
-    count = kept.sum(-1)
+    emitted = wanted & (jnp.cumsum(broken, axis=1) == 0)
+    count = emitted.sum(-1)
     step = jnp.arange(state.tokens.shape[1])[None] - state.lengths[:, None] - 1
     inside = (step >= 0) & (step < count[:, None])
 
@@ -202,9 +202,9 @@ def _emit(state: State, new: Array, logprobs: Array, length: Array) -> tuple[Sta
         tokens=appended(state.tokens, new),
         logprobs=appended(state.logprobs, logprobs),
         drafted=jnp.where(inside, step < length[:, None] - 1, state.drafted),
-        sampler=remember(state.sampler, new, kept),
+        sampler=remember(state.sampler, new, emitted),
         lengths=state.lengths + count,
-        stopped=state.stopped | (kept & stops).any(-1),
+        stopped=state.stopped | (emitted & stops).any(-1),
         failed=state.failed | (wanted & broken).any(-1),
     )
     return after, count

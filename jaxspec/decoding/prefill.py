@@ -8,15 +8,15 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
-from jaxspec import xla_options
-from jaxspec.decoding.inputs import Rules, make_rules, prompt_arrays
-from jaxspec.decoding.sampler import log_probability, make_guide, remember
-from jaxspec.decoding.spread import spread
+from jaxspec.decoding.inputs import SamplingInputs, make_sampling_inputs, prompt_arrays
+from jaxspec.decoding.sharded import sharded
 from jaxspec.decoding.state import State
-from jaxspec.layers.weights import linear
 from jaxspec.plan import Plan
-from jaxspec.protocols import Arrays, Chunk, Committed, Draft, Target
-from jaxspec.sampling import Sampling
+from jaxspec.protocols import Chunk, Committed, Draft, Target
+from jaxspec.runtime import xla_options
+from jaxspec.sampling.parameters import Sampling
+from jaxspec.sampling.sampler import log_probability, make_guide, remember
+from jaxspec.specs import Arrays
 
 
 def prefill(
@@ -46,9 +46,9 @@ def prefill(
     so under `jax.jit` such a sequence ends at once with `"error"` and the others are unharmed.
     """
     plan.check_models(target, draft)
-    rules = make_rules(plan, target, sampling, seed, stop_ids)
+    inputs = make_sampling_inputs(plan, target, sampling, seed, stop_ids)
     xla_options.warn_if_missing()
-    return first_state(plan, target, draft, *prompt_arrays(plan, tokens, lengths), rules)
+    return first_state(plan, target, draft, *prompt_arrays(plan, tokens, lengths), inputs)
 
 
 def run_prompts(
@@ -81,15 +81,8 @@ def run_prompts(
         plan.check("prefill.features", out.features)
         plan.check_group("target", cache)
         if draft is not None:
-            rows = Committed(
-                sequence[None],
-                start[None],
-                count[None],
-                ids,
-                out.features[None],
-                None,
-                index + 1 == ends[sequence],
-            )
+            entry, is_last = (sequence[None], start[None], count[None]), index + 1 == ends[sequence]
+            rows = Committed(*entry, ids, out.features[None], None, is_last)
             state = draft.commit(plan, target, state, rows)
             plan.check_group("draft", state)
         return hidden.at[sequence].set(out.hidden[count - 1]), cache, state
@@ -97,53 +90,58 @@ def run_prompts(
     hidden = jnp.zeros((plan.batch, plan.target.hidden_size), plan.target.dtype)
     start = (hidden, *(used or (plan.allocate("target"), plan.allocate("draft"))))
     hidden, cache, state = lax.fori_loop(0, ends[-1], run_chunk, start)
-    return linear(plan.kernels, hidden, target.head), cache, state
+    return target.logits(plan.kernels, hidden), cache, state
 
 
 @xla_options.jit
-@spread()
+@sharded()
 def first_state(
-    plan: Plan, target: Target, draft: Draft | None, tokens: Array, lengths: Array, rules: Rules
+    plan: Plan,
+    target: Target,
+    draft: Draft | None,
+    tokens: Array,
+    lengths: Array,
+    inputs: SamplingInputs,
 ) -> State:
     """`prefill` after its checks, on padded prompts."""
-    return begin(plan, tokens, lengths, rules, functools.partial(run_prompts, plan, target, draft))
+    return begin(plan, tokens, lengths, inputs, functools.partial(run_prompts, plan, target, draft))
 
 
 def begin(
     plan: Plan,
     tokens: Array,
     lengths: Array,
-    rules: Rules,
+    inputs: SamplingInputs,
     run: Callable[[Array, Array], tuple[Array, Arrays, Arrays]],
 ) -> State:
     """The state after the first new token. `run` gives what `run_prompts` does."""
     plan.check("loop.tokens", tokens)
     inside = jnp.arange(tokens.shape[1])[None] < lengths[:, None]
     known = (tokens >= 0) & (tokens < plan.target.vocab_size)
-    valid = rules.valid & (lengths >= 1) & (known | ~inside).all(-1)
+    valid = inputs.valid & (lengths >= 1) & (known | ~inside).all(-1)
     tokens = jnp.where(inside & valid[:, None], tokens, 0)
     lengths = jnp.where(valid, lengths, 1)
 
     logits, cache, draft_state = run(tokens, lengths)
     rows, zeros, history = jnp.arange(plan.batch), jnp.zeros_like(lengths), {}
-    if rules.sampling is not None:
+    if inputs.sampling is not None:
         history = plan.allocate("sampler")
         in_prompt = history["in_prompt"].at[rows[:, None], tokens].max(inside)
-        history |= {"seeds": rules.seeds, "in_prompt": in_prompt}
-    guide = make_guide(rules.sampling, history, rules.stop_mask, zeros, lengths, 1)
+        history |= {"seeds": inputs.seeds, "in_prompt": in_prompt}
+    guide = make_guide(inputs.sampling, history, inputs.stop_mask, zeros, lengths, 1)
     first = guide.choose(guide.filter(guide.adjust(logits[:, None], 0)), zeros[:, None])[:, 0]
     logprobs = log_probability(logits, first)
     failed = ~(valid & jnp.isfinite(logprobs))
     at = (rows, lengths)
     history = remember(history, first[:, None], ~failed[:, None])
-    state = State(plan, cache, draft_state, rules.sampling, history, **plan.allocate("loop"))
+    state = State(plan, cache, draft_state, inputs.sampling, history, **plan.allocate("loop"))
     return state.replace(
         tokens=tokens.at[at].set(first),
         logprobs=state.logprobs.at[at].set(logprobs),
         prompt_lengths=lengths,
         lengths=lengths - failed,
         budgets=state.budgets + plan.max_context,
-        stopped=rules.stop_mask[first] & ~failed,
+        stopped=inputs.stop_mask[first] & ~failed,
         failed=failed,
-        stop_mask=rules.stop_mask,
+        stop_mask=inputs.stop_mask,
     )

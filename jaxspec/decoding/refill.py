@@ -7,13 +7,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Int
 
-from jaxspec.decoding.inputs import Rules
+from jaxspec.decoding.inputs import SamplingInputs
 from jaxspec.decoding.loop import count_sequences, counted_rounds
 from jaxspec.decoding.prefill import begin, run_prompts
-from jaxspec.decoding.spread import BY_SEQUENCE, WHOLE, result_specs, spread, state_specs
+from jaxspec.decoding.sharded import result_specs, sharded, state_specs
 from jaxspec.decoding.state import State, without_caches
+from jaxspec.parallel.mesh import BATCH_SHARDED, REPLICATED
 from jaxspec.plan import Plan
-from jaxspec.protocols import Arrays, Draft, Target
+from jaxspec.protocols import Draft, Target
+from jaxspec.specs import Arrays
 
 
 class Refilled(NamedTuple):
@@ -25,19 +27,19 @@ class Refilled(NamedTuple):
 
 
 def refilled_specs(plan: Plan, gathered: bool = False) -> Refilled:
-    results: Any = (WHOLE, WHOLE) if gathered else (BY_SEQUENCE, result_specs(plan))
+    results: Any = (REPLICATED, REPLICATED) if gathered else (BATCH_SHARDED, result_specs(plan))
     return Refilled(state_specs(plan), *results)
 
 
-@spread()
-def empty_state(plan: Plan, rules: Rules) -> State:
+@sharded()
+def empty_state(plan: Plan, inputs: SamplingInputs) -> State:
     """Zeros, for `run_refilling` to fill."""
-    history = {} if rules.sampling is None else plan.allocate("sampler")
+    history = {} if inputs.sampling is None else plan.allocate("sampler")
     cache, draft_state = plan.allocate("target"), plan.allocate("draft")
-    return State(plan, cache, draft_state, rules.sampling, history, **plan.allocate("loop"))
+    return State(plan, cache, draft_state, inputs.sampling, history, **plan.allocate("loop"))
 
 
-@spread(refilled_specs)
+@sharded(refilled_specs)
 def run_refilling(
     plan: Plan,
     target: Target,
@@ -46,7 +48,7 @@ def run_refilling(
     allowed: Int[Array, " batch"],
     tokens: Int[Array, "batch capacity"],
     lengths: Int[Array, " batch"],
-    rules: Rules,
+    inputs: SamplingInputs,
     budget: Int[Array, ""],
     most: Int[Array, ""] | None,
     running: Int[Array, ""],
@@ -61,11 +63,11 @@ def run_refilling(
         return (lengths > 0) & ~now.started & (now.state.remaining == 0)
 
     def start(now: Refilled) -> Refilled:
-        fresh = due(now)
-        begun = _begun(plan, target, draft, now.state, fresh, tokens, lengths, rules)
+        admitted = due(now)
+        begun = _begun(plan, target, draft, now.state, admitted, tokens, lengths, inputs)
         begun = begun.replace(budgets=jnp.full_like(allowed, budget))
-        ended = _merged(plan, fresh, without_caches(now.state), now.ended)
-        return Refilled(_merged(plan, fresh, begun, now.state), now.started | fresh, ended)
+        ended = _merged(plan, admitted, without_caches(now.state), now.ended)
+        return Refilled(_merged(plan, admitted, begun, now.state), now.started | admitted, ended)
 
     def start_and_run(carry: tuple[Refilled, Array, Array]) -> tuple[Refilled, Array, Array]:
         now, left = start(carry[0]), carry[1]
@@ -85,11 +87,11 @@ def run_refilling(
     return lax.while_loop(lambda carry: carry[2], start_and_run, (first, most, jnp.bool(True)))[0]
 
 
-def _merged(plan: Plan, fresh: Array, new: State, old: State) -> State:
-    """`new`, but with the results of `old` outside the `fresh` slots."""
+def _merged(plan: Plan, admitted: Array, new: State, old: State) -> State:
+    """`new`, but with the results of `old` outside the `admitted` slots."""
 
     def merged(new: Array, old: Array) -> Array:
-        return jnp.where(fresh.reshape(-1, *[1] * (new.ndim - 1)), new, old)
+        return jnp.where(admitted.reshape(-1, *[1] * (new.ndim - 1)), new, old)
 
     names = [name for name, buffer in plan.group("loop").items() if buffer.batch_axis == 0]
     rows = {
@@ -104,23 +106,23 @@ def _begun(
     target: Target,
     draft: Draft | None,
     state: State,
-    fresh: Array,
+    admitted: Array,
     tokens: Array,
     lengths: Array,
-    rules: Rules,
+    inputs: SamplingInputs,
 ) -> State:
-    """What `first_state` gives for the `fresh` slots. The other slots keep only their caches."""
-    used = (state.target, _cleared(plan, state.draft, fresh))
+    """What `first_state` gives for the `admitted` slots. The other slots keep only their caches."""
+    used = (state.target, _cleared(plan, state.draft, admitted))
 
-    def run_fresh(tokens: Array, lengths: Array) -> tuple[Array, Arrays, Arrays]:
-        return run_prompts(plan, target, draft, tokens, lengths * fresh, used)
+    def prefill_admitted(tokens: Array, lengths: Array) -> tuple[Array, Arrays, Arrays]:
+        return run_prompts(plan, target, draft, tokens, lengths * admitted, used)
 
-    return begin(plan, tokens, lengths, rules, run_fresh)
+    return begin(plan, tokens, lengths, inputs, prefill_admitted)
 
 
-def _cleared(plan: Plan, draft_state: Arrays, fresh: Array) -> Arrays:
+def _cleared(plan: Plan, draft_state: Arrays, admitted: Array) -> Arrays:
     """A draft's arrays start as zeros for each prompt. The target's cache need not."""
-    slots = jnp.argsort(~fresh)
+    slots = jnp.argsort(~admitted)
 
     def clear(index: Array, arrays: Arrays) -> Arrays:
         cleared = dict(arrays)
@@ -130,4 +132,4 @@ def _cleared(plan: Plan, draft_state: Arrays, fresh: Array) -> Arrays:
                 cleared[name] = lax.dynamic_update_slice_in_dim(x, zeros, slots[index], axis)
         return cleared
 
-    return lax.fori_loop(0, fresh.sum(), clear, draft_state)
+    return lax.fori_loop(0, admitted.sum(), clear, draft_state)

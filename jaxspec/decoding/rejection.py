@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
-from jaxspec.decoding.filters import likelihoods, normalised
-from jaxspec.decoding.sampler import ACCEPT_STREAM, Guide, position_keys
 from jaxspec.decoding.trees import TokenTree
+from jaxspec.sampling.filters import likelihoods, normalised
+from jaxspec.sampling.sampler import ACCEPT_STREAM, Guide, position_keys
 
 
 def rejection_choices(

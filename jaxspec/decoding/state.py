@@ -11,10 +11,11 @@ from jaxtyping import Bool, Float, Int
 
 from jaxspec.decoding.inputs import check_sampling
 from jaxspec.errors import PlanError
-from jaxspec.mesh import to_host
+from jaxspec.parallel.mesh import to_host
 from jaxspec.plan import Plan
-from jaxspec.protocols import Arrays, Draft, Target
-from jaxspec.sampling import Sampling
+from jaxspec.protocols import Draft, Target
+from jaxspec.sampling.parameters import Sampling
+from jaxspec.specs import Arrays
 
 
 @jax.tree_util.register_dataclass

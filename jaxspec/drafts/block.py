@@ -16,24 +16,27 @@ from flax import nnx
 from jax import Array
 from jaxtyping import Float, Int
 
-from jaxspec.devices import array_bytes
 from jaxspec.drafts.dflash2 import Convolution, DFlash2Config, Selector
 from jaxspec.drafts.heads import ConfidenceHead, MarkovHead, MarkovKind, Vocabulary
 from jaxspec.drafts.search import Children, Expand, Frontier, grow
-from jaxspec.layers.cache import append, first_visible
-from jaxspec.layers.decoder import Attend, DecoderStack, flat_and_padded, unflattened
-from jaxspec.layers.geometry import Geometry
-from jaxspec.layers.weights import Weights, linear, lookup, param, value
-from jaxspec.origin import Origin
+from jaxspec.layers.kv_cache import append
+from jaxspec.layers.linear import flatten_rows, linear, lookup, unflatten_rows
+from jaxspec.layers.norm import add_norm
+from jaxspec.layers.params import Weights, param, value
+from jaxspec.layers.stack import DecoderStack, StackSpec
+from jaxspec.layers.tree_attention import first_visible
 from jaxspec.plan import Plan, largest_depth
-from jaxspec.protocols import Arrays, Committed, Context, DraftSpec, Proposal, Target
+from jaxspec.protocols import Committed, Context, Proposal, Target
+from jaxspec.runtime.devices import array_bytes
+from jaxspec.specs import Arrays, DraftSpec
+from jaxspec.targets.checkpoint_meta import CheckpointMeta
 from pallas_kernels import Kernels
-from pallas_kernels.attention import TreeView
+from pallas_kernels.attention.reference import TreeView
 
 
 @dataclasses.dataclass(frozen=True)
 class BlockConfig:
-    geometry: Geometry
+    stack: StackSpec
     causal: tuple[bool, ...]
     """For each layer, whether a row of the block is blind to the rows after it."""
     block_size: int
@@ -41,7 +44,7 @@ class BlockConfig:
     mask_token: int
     taps: tuple[int, ...]
     vocab_size: int
-    origin: Origin
+    meta: CheckpointMeta
     markov: MarkovKind | None = None
     markov_rank: int = 0
     confidence: Literal["hidden", "hidden+markov"] | None = None
@@ -55,10 +58,10 @@ class BlockDraft(nnx.Module):
 
     def __init__(self, config: BlockConfig, weights: Weights, target: Target) -> None:
         self.config = c = config
-        hidden = c.geometry.hidden
+        hidden = c.stack.hidden
         self.fc = param(weights, "fc.weight", hidden, len(c.taps) * hidden)
         self.context_norm = param(weights, "hidden_norm.weight", hidden)
-        self.stack = DecoderStack(c.geometry, weights, "")
+        self.stack = DecoderStack(c.stack, weights, "")
         self.vocabulary = Vocabulary(weights, target, c.vocab_size)
         self.markov = (
             MarkovHead(weights, c.markov, c.markov_rank, target, c.vocab_size) if c.markov else None
@@ -71,7 +74,7 @@ class BlockDraft(nnx.Module):
         self.convolutions: nnx.List[Convolution] = nnx.List()
         if c.dflash2 is not None:
             name, max_topk = "DFlash2", c.dflash2.candidates
-            for layer, kind in itertools.product(range(c.geometry.layers), ("attention", "mlp")):
+            for layer, kind in itertools.product(range(len(c.stack.layers)), ("attention", "mlp")):
                 prefix = f"layers.{layer}.{kind}_conv."
                 self.convolutions.append(Convolution(c.dflash2, weights, prefix, hidden))
         if c.confidence_threshold:
@@ -83,30 +86,33 @@ class BlockDraft(nnx.Module):
             block_size=c.block_size,
             layout=c.layout,
             taps=c.taps,
-            state=(c.geometry.cache(weights.dtype),),
+            state=c.stack.arrays("buffers", weights.dtype),
+            attention=c.stack.layers[0].attention.shape,
             target=target.spec,
             round_bytes=array_bytes(
                 (self.fc, self.stack, self.convolutions, self.vocabulary.head(target))
             ),
             level_bytes=array_bytes(self.markov and (self.markov.out, self.markov.mix)),
-            kernel_obstacle=c.geometry.kernel_obstacle(weights.dtype),
+            kernel_obstacle=c.stack.kernel_obstacle(weights.dtype),
         )
 
-    def context_entries(
+    def context_kv(
         self, kernels: Kernels, features: Array, positions: Int[Array, "entries rows"]
     ) -> Float[Array, "layers 2 kv_heads entries rows head"]:
         """Every layer's keys and values for positions that the target has run."""
-        geometry = self.config.geometry
-        rotation = geometry.rope.rotation(flat_and_padded(kernels, positions, 2))
-        parts = kernels.matmul(flat_and_padded(kernels, features, 2), self.fc[...])
-        _, x = kernels.add_norm(
-            jnp.zeros_like(parts[0]), parts, self.context_norm[...], geometry.eps
+        spec = self.config.stack
+        rotation = spec.layers[0].attention.rope.rotation(flatten_rows(kernels, positions, 2))
+        partials = kernels.matmul(flatten_rows(kernels, features, 2), self.fc[...])
+        _, x = add_norm(
+            kernels, spec.final_norm, self.context_norm, jnp.zeros_like(partials[0]), partials
         )
-        fresh = jnp.stack([layer.entries(kernels, x, rotation) for layer in self.stack.layers])
-        return unflattened(fresh, positions.shape)
+        new_kv = jnp.stack(
+            [layer.mixer.project_kv(kernels, x, rotation) for layer in self.stack.layers]
+        )
+        return unflatten_rows(new_kv, positions.shape)
 
     def commit(self, plan: Plan, target: Target, state: Arrays, rows: Committed) -> Arrays:
-        entries = self.context_entries(plan.kernels, rows.features, rows.positions)
+        entries = self.context_kv(plan.kernels, rows.features, rows.positions)
         return {"kv": append(state["kv"], entries, rows.sequences, rows.start)}
 
     def run_blocks(
@@ -115,7 +121,7 @@ class BlockDraft(nnx.Module):
         target: Target,
         anchors: Int[Array, " blocks"],
         positions: Int[Array, "blocks draft_rows"],
-        attend: Attend,
+        attend: Callable[..., Array],
     ) -> Float[Array, "blocks draft_rows hidden"]:
         """Run a block for each anchor. `attend` supplies the context, within `visible`."""
         config, row = self.config, jnp.arange(positions.shape[1])[None]
@@ -128,7 +134,7 @@ class BlockDraft(nnx.Module):
 
         embedded = self.vocabulary.embed(target, tokens).astype(jnp.float32)
         embedded *= config.dflash2.embedding_scale if config.dflash2 else 1
-        return self.stack(kernels, embedded, positions, attend, around=around).hidden
+        return self.stack(kernels, embedded, positions, [attend], around=around).hidden
 
     def hidden(
         self, plan: Plan, target: Target, state: Arrays, context: Context
@@ -140,10 +146,18 @@ class BlockDraft(nnx.Module):
         # As a constant, it costs no launch.
         path = jnp.asarray(np.arange(plan.batch * size).reshape(-1, 1, size).repeat(size, 1))
 
-        def attend(layer: int, queries: Array, fresh: Array) -> Array:
-            view = TreeView(context.lengths, *self.visible(layer, positions), path)
+        def attend(
+            layer: int, queries: Array, new_kv: Array, window: int | None, scale: float
+        ) -> Array:
+            view = TreeView(context.lengths, *self.visible(layer, window, positions), path)
             return plan.kernels.tree_attention(
-                queries, fresh, state["kv"], jnp.int32(layer), view, rows=fresh.shape[2]
+                queries,
+                new_kv,
+                state["kv"],
+                jnp.int32(layer),
+                view,
+                rows=new_kv.shape[2],
+                scale=scale,
             )
 
         hidden = self.run_blocks(plan.kernels, target, context.anchors, positions, attend)
@@ -154,9 +168,8 @@ class BlockDraft(nnx.Module):
         first = 1 if self.config.layout == "in-place" else 0
         return hidden[:, first : first + depth]
 
-    def visible(self, layer: int, positions: Array) -> tuple[Array, Array]:
+    def visible(self, layer: int, window: int | None, positions: Array) -> tuple[Array, Array]:
         """The first and last position that each row of the block sees."""
-        window = self.config.geometry.windows[layer]
         first, end = first_visible(positions, window), positions[:, -1:]
         if self.config.causal[layer]:
             return first, positions

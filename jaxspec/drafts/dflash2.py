@@ -8,11 +8,11 @@ from flax import nnx
 from jax import Array
 from jaxtyping import Float, Int
 
-from jaxspec.layers.decoder import flat_and_padded, unflattened
-from jaxspec.layers.weights import Weights, linear, lookup, param
+from jaxspec.layers.linear import flatten_rows, linear, lookup, unflatten_rows
+from jaxspec.layers.params import Weights, param
 from pallas_kernels import Kernels
-from pallas_kernels.best import best_columns
-from pallas_kernels.ordered import ordered_sum, pinned, round_to, sum_parts
+from pallas_kernels.batch_invariant import no_fma, ordered_sum, round_to, sum_partials
+from pallas_kernels.topk.reference import two_level_topk
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,19 +40,19 @@ class Convolution(nnx.Module):
     ) -> Array:
         """Filter the sublayer's input and its output. `x` holds `[batch, block_size]` flat rows."""
         base = self.base[...].astype(jnp.float32)
-        corrections = unflattened(linear(kernels, x, self.projection[...]), block)
+        corrections = unflatten_rows(linear(kernels, x, self.projection[...]), block)
         corrections = corrections.reshape(*block, *base.shape[:2], -1)
         taps = base[None, None] + jnp.repeat(corrections, self.group_size, axis=-1)
 
         def convolve(side: int, rows: Array) -> Array:
-            rows = unflattened(rows.astype(jnp.float32), block)
+            rows = unflatten_rows(rows.astype(jnp.float32), block)
             total = jnp.zeros_like(rows)
             for lag in range(base.shape[1]):
                 earlier = jnp.pad(rows, ((0, 0), (lag, 0), (0, 0)))[:, : block[1]]
-                total += pinned(taps[:, :, side, lag] * earlier)
-            return flat_and_padded(kernels, total, 2)
+                total += no_fma(taps[:, :, side, lag] * earlier)
+            return flatten_rows(kernels, total, 2)
 
-        return convolve(1, sum_parts(sublayer(round_to(convolve(0, x), x.dtype))))[None]
+        return convolve(1, sum_partials(sublayer(round_to(convolve(0, x), x.dtype))))[None]
 
 
 class Selector(nnx.Module):
@@ -69,10 +69,10 @@ class Selector(nnx.Module):
 
     def shortlist(self, logits: Array) -> tuple[Array, Array]:
         """Each row's candidates, best first: their scaled logits, and their columns."""
-        values, columns = best_columns(logits, self.config.candidates)
-        values = pinned(values * self.config.logit_scale)
+        values, columns = two_level_topk(logits, self.config.candidates)
+        values = no_fma(values * self.config.logit_scale)
         cap = self.config.logit_cap
-        return pinned(cap * jnp.tanh(values / cap)) if cap else values, columns
+        return no_fma(cap * jnp.tanh(values / cap)) if cap else values, columns
 
     def __call__(
         self,
@@ -82,4 +82,4 @@ class Selector(nnx.Module):
     ) -> Float[Array, "batch frontier candidates"]:
         before = lookup(self.predecessors[...], previous).astype(jnp.float32) * projected[:, None]
         after = lookup(self.successors[...], candidates).astype(jnp.float32)
-        return ordered_sum(pinned(before[:, :, None] * after[:, None]))
+        return ordered_sum(no_fma(before[:, :, None] * after[:, None]))

@@ -8,11 +8,12 @@ from flax import nnx
 from jax import Array
 from jaxtyping import Float, Int
 
-from jaxspec.layers.weights import Weights, linear, lookup, param, table_unless, value
+from jaxspec.layers.linear import linear, lookup
+from jaxspec.layers.params import Weights, param, table_unless, value
 from jaxspec.protocols import Target
 from pallas_kernels import Kernels
-from pallas_kernels.ordered import ordered_sum, pinned, round_to
-from pallas_kernels.packed import Matrix
+from pallas_kernels.batch_invariant import no_fma, ordered_sum, round_to
+from pallas_kernels.quantised import Matrix
 
 MarkovKind = Literal["vanilla", "gated", "rnn"]
 
@@ -26,7 +27,7 @@ class Vocabulary(nnx.Module):
         self.own_embedding = table_unless(weights, "embed_tokens.weight", target.embedding)
         reduced = size < full
         self.own_head = (
-            param(weights, "lm_head.weight", size, hidden, side="vocabulary")
+            param(weights, "lm_head.weight", size, hidden, parallel="vocab")
             if reduced
             else table_unless(weights, "lm_head.weight", target.head)
         )
@@ -78,7 +79,7 @@ class MarkovHead(nnx.Module):
             else:
                 gate, candidate, out = jnp.split(mixed, 3, axis=-1)
                 keep = jax.nn.sigmoid(gate)
-                memory = pinned(keep * memory) + pinned((1 - keep) * jnp.tanh(candidate))
+                memory = no_fma(keep * memory) + no_fma((1 - keep) * jnp.tanh(candidate))
                 code = jnp.tanh(out)
         return round_to(code, hidden.dtype), memory
 

@@ -12,19 +12,9 @@ from jax import Array
 
 from jaxspec.decoding.trees import pick
 from jaxspec.drafts.search import Children, Frontier, grow
-from jaxspec.layers.weights import linear
-from jaxspec.plan import Plan, with_rows
-from jaxspec.protocols import (
-    Arrays,
-    BufferSpec,
-    Chunk,
-    Committed,
-    Context,
-    DraftSpec,
-    Nodes,
-    Proposal,
-    Target,
-)
+from jaxspec.plan import Plan
+from jaxspec.protocols import Chunk, Committed, Context, Nodes, Proposal, Target
+from jaxspec.specs import Arrays, BufferSpec, DraftSpec
 
 _RECORDS = "records."
 _SLOTS = BufferSpec("slots", ("batch", "nodes"), "int32")
@@ -48,7 +38,7 @@ class ModelDraft(nnx.Module):
         self.model = nnx.data(model)
         spec = model.spec
         records = [
-            with_rows(r, "tree_scratch")._replace(name=_RECORDS + r.name) for r in spec.records
+            r.with_rows("tree_scratch")._replace(name=_RECORDS + r.name) for r in spec.records
         ]
         self.spec = DraftSpec(
             name="plain model",
@@ -60,6 +50,8 @@ class ModelDraft(nnx.Module):
             target=target.spec,
             level_bytes=spec.pass_bytes,
             kernel_obstacle=spec.kernel_obstacle,
+            scratch=spec.scratch,
+            attention=spec.attention,
         )
 
     def _known(self, tokens: Array) -> Array:
@@ -78,11 +70,13 @@ class ModelDraft(nnx.Module):
             is_behind = (frontier.level == 0) & (jnp.arange(rows) == behind)[None]
             tokens = jnp.where(is_behind, context.last(1)[:, None], frontier.tokens[:, row])
             depth = jnp.broadcast_to(jnp.where(is_behind, 0, frontier.level + 1), tokens.shape)
-            path = jnp.pad(frontier.trail[:, row], ((0, 0), (0, 0), (1, 0)), constant_values=behind)
+            path = jnp.pad(
+                frontier.ancestor_slots[:, row], ((0, 0), (0, 0), (1, 0)), constant_values=behind
+            )
             nodes = Nodes(self._known(tokens), context.lengths - 1, depth, path)
             earlier = (records, frontier.level * rows)
             out, records = self.model.verify(plan.kernels, cache, nodes, (), earlier)
-            logits = linear(plan.kernels, out.hidden[:, :width], self.model.head)
+            logits = self.model.logits(plan.kernels, out.hidden[:, :width])
             return Children(logits[..., : plan.target.vocab_size]), records
 
         grown = grow(plan, context, expand, scratch=records, filtered=True)

@@ -5,7 +5,8 @@ from flax import nnx
 
 from jaxspec.decoding.trees import pick
 from jaxspec.plan import Plan
-from jaxspec.protocols import Arrays, Committed, Context, DraftSpec, Proposal, Target
+from jaxspec.protocols import Committed, Context, Proposal, Target
+from jaxspec.specs import Arrays, DraftSpec
 
 LONGEST_MATCH = 4
 

@@ -16,13 +16,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxspec import devices
 from jaxspec.decoding.trees import pick
 from jaxspec.plan import Plan
 from jaxspec.protocols import Context, Proposal
-from pallas_kernels.ordered import pad_axis
+from jaxspec.runtime import devices
+from pallas_kernels.batch_invariant import pad_axis
 
-_MOST_PAIRS = 2**22
+_MAX_PAIRS = 2**22
 """Up to here, a GPU compares every pair of candidates sooner than it sorts them."""
 
 
@@ -31,7 +31,7 @@ class Frontier(NamedTuple):
 
     level: Int[Array, ""]
     tokens: Int[Array, "batch frontier"]
-    trail: Int[Array, "batch frontier depth"]
+    ancestor_slots: Int[Array, "batch frontier depth"]
     """The tree scratch of each ancestor, root first, then the node's own, repeated to the end."""
     memory: Any
     """What each node inherits from its parent: arrays of shape `[batch, frontier, ...]`."""
@@ -66,7 +66,7 @@ Expand = Callable[[Frontier, Any], tuple[Children, Any]]
 def best_first(scores: Float[Array, "batch candidates"], count: int) -> Int[Array, "batch count"]:
     """Ties go to the earlier candidate, so a parent always comes before its children."""
     scores = jnp.where(scores > -jnp.inf, scores, -jnp.inf)  # NaN too
-    if scores.size * scores.shape[1] > _MOST_PAIRS:
+    if scores.size * scores.shape[1] > _MAX_PAIRS:
         return jnp.argsort(-scores, axis=-1, stable=True)[:, :count]
     place = jnp.arange(scores.shape[1])[None, None]
     own, other = scores[:, :, None], scores[:, None]
@@ -96,7 +96,7 @@ def _row_major(x: Array) -> Array:
     return lax.optimization_barrier(x.ravel()).reshape(x.shape)
 
 
-def _fertile(plan: Plan, level: int) -> int:
+def _expandable(plan: Plan, level: int) -> int:
     """How many of a level's best nodes can have a child in the tree.
 
     A child enters only after its parent, the better nodes of that level, and all their ancestors.
@@ -126,20 +126,22 @@ def grow(
     batch, width, topk, guide = plan.batch, plan.size("frontier"), plan.topk, context.guide
     stride, place = plan.size("draft_rows"), jnp.arange(width)[None]
 
-    def spread(x: Array) -> Array:
+    def broadcast(x: Array) -> Array:
         return jnp.broadcast_to(x[:, None], (batch, width, *x.shape[1:]))
 
     def widened(x: Array) -> Array:
         """The last row stands in for the nodes that were not expanded."""
-        return jnp.concatenate([x, spread(x[:, -1])[:, x.shape[1] :]], axis=1)
+        return jnp.concatenate([x, broadcast(x[:, -1])[:, x.shape[1] :]], axis=1)
 
     def one_level(
         carry: tuple[Any, ...], level: Array, live: int
     ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        tokens, trail, memory, scores, names, scratch = carry
+        tokens, ancestor_slots, memory, scores, names, scratch = carry
         own = jnp.broadcast_to(level * stride + place, tokens.shape)
-        trail = jnp.where(jnp.arange(plan.depth)[None, None] < level, trail, own[..., None])
-        nodes = jax.tree.map(lambda x: x[:, :live], (tokens, trail, memory))
+        ancestor_slots = jnp.where(
+            jnp.arange(plan.depth)[None, None] < level, ancestor_slots, own[..., None]
+        )
+        nodes = jax.tree.map(lambda x: x[:, :live], (tokens, ancestor_slots, memory))
         children, scratch = expand(Frontier(level, *nodes), scratch)
         if topk == 1 or guide.sampling is not None:
             children = children.summed()
@@ -149,18 +151,18 @@ def grow(
         if topk == 1:
             tokens = _target_ids(children.ids, noisy.argmax(-1))
             drawn_from = _over_vocabulary(plan, logits[:, 0], children.ids)
-            return (tokens, trail, children.memory, scores, names, scratch), (
-                tokens[:, 0],
-                drawn_from,
-            )
+            carry = (tokens, ancestor_slots, children.memory, scores, names, scratch)
+            return carry, (tokens[:, 0], drawn_from)
 
-        found = plan.kernels.likeliest(noisy.reshape(-1, noisy.shape[-1]), children.shared, k=topk)
+        found = plan.kernels.topk_logprobs(
+            noisy.reshape(-1, noisy.shape[-1]), children.shared, k=topk
+        )
         logprobs, columns = (widened(x.reshape(batch, -1, topk)) for x in found)
         scores = (scores[..., None] + jnp.minimum(logprobs, 0)).reshape(batch, -1)
         tokens = _target_ids(children.ids, columns).reshape(batch, -1)
         memory = jax.tree.map(widened, children.memory)
         best = best_first(scores, width)
-        inherited = jax.tree.map(lambda x: pick(x, best // topk), (trail, memory))
+        inherited = jax.tree.map(lambda x: pick(x, best // topk), (ancestor_slots, memory))
         named = 1 + level * width * topk + best
         carry = (pick(tokens, best), *inherited, pick(scores, best), named, scratch)
         return carry, (tokens, scores, names)
@@ -168,17 +170,26 @@ def grow(
     # A node's name is 0 for the anchor, and else its place among all candidates plus one.
     zeros = jnp.zeros((batch, width), jnp.int32)
     scores = jnp.where(zeros + place == 0, jnp.float32(0), -jnp.inf)
-    trail = jnp.zeros((batch, width, plan.depth), jnp.int32)
-    carry = (spread(context.anchors), trail, jax.tree.map(spread, memory), scores, zeros, scratch)
+    ancestor_slots = jnp.zeros((batch, width, plan.depth), jnp.int32)
+    carry = (
+        broadcast(context.anchors),
+        ancestor_slots,
+        jax.tree.map(broadcast, memory),
+        scores,
+        zeros,
+        scratch,
+    )
     # The first levels of a wide tree have few nodes, and the best come first.
     narrow: list[tuple[Any, ...]] = []
-    while not plan.draft.stepwise and (live := topk ** len(narrow)) < _fertile(plan, len(narrow)):
+    while not plan.draft.stepwise and (live := topk ** len(narrow)) < _expandable(
+        plan, len(narrow)
+    ):
         carry, candidates = one_level(carry, jnp.int32(len(narrow)), live)
         narrow.append(jax.tree.map(lambda x: x[None], candidates))
     # A block draft's levels are a few short kernels each, which a GPU runs best without a loop.
     unroll = not plan.draft.stepwise and not devices.on_cpu()
     others = jnp.arange(len(narrow), plan.depth)
-    live = width if plan.draft.stepwise else _fertile(plan, len(narrow))
+    live = width if plan.draft.stepwise else _expandable(plan, len(narrow))
     full_level = functools.partial(one_level, live=live)
     (*_, scratch), stacked = lax.scan(full_level, carry, others, unroll=unroll)
     levels = [jnp.concatenate(x).swapaxes(0, 1) for x in zip(*narrow, stacked, strict=True)]
@@ -195,10 +206,10 @@ def grow(
 def _select(plan: Plan, tokens: Array, scores: Array, expanded: Array) -> tuple[Proposal, Array]:
     """Keep the best candidates, in the order of their making. `expanded` names each frontier."""
     plan.check("round.candidates", scores)
-    kept = jnp.sort(best_first(scores, plan.proposals), axis=-1)
-    names = jnp.pad(kept + 1, ((0, 0), (1, 0)))
-    parents = (pick(expanded, kept // plan.topk)[..., None] == names[:, None]).argmax(-1)
-    tokens = jnp.where(pick(scores, kept) > -jnp.inf, pick(tokens, kept), -1)
+    selected = jnp.sort(best_first(scores, plan.proposals), axis=-1)
+    names = jnp.pad(selected + 1, ((0, 0), (1, 0)))
+    parents = (pick(expanded, selected // plan.topk)[..., None] == names[:, None]).argmax(-1)
+    tokens = jnp.where(pick(scores, selected) > -jnp.inf, pick(tokens, selected), -1)
     place = (names[..., None] == expanded[:, None]).argmax(-1)
     level, row = jnp.divmod(place, plan.size("frontier"))
     return Proposal(tokens, parents), level * plan.size("draft_rows") + row

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pallas_kernels.heads import Rotation
+from pallas_kernels.qkv_rope.reference import Rotation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,6 +17,10 @@ class Rope:
     theta: float
     frequencies: tuple[float, ...]
     gain: float = 1.0
+
+    @property
+    def rotary_dim(self) -> int:
+        return 2 * len(self.frequencies)
 
     def rotation(self, positions: Array) -> Rotation:
         frequencies = np.array([self.frequencies], np.float32)
@@ -28,9 +32,9 @@ def _frequencies(width: int, theta: float) -> np.ndarray:
     return theta ** (-np.arange(0, width, 2) / width)
 
 
-def _stretch(frequencies: np.ndarray, kept: np.ndarray, factor: float) -> tuple[float, ...]:
-    kept = np.clip(kept, 0, 1)
-    return tuple((frequencies * (kept + (1 - kept) / factor)).tolist())
+def _stretch(frequencies: np.ndarray, unscaled: np.ndarray, factor: float) -> tuple[float, ...]:
+    unscaled = np.clip(unscaled, 0, 1)
+    return tuple((frequencies * (unscaled + (1 - unscaled) / factor)).tolist())
 
 
 def plain_rope(width: int, theta: float) -> Rope:

@@ -1,12 +1,13 @@
 """The trained draft that ships with the package."""
 
 import json
+from importlib import resources
 from pathlib import Path
 
 import jax
 
 from jaxspec.errors import CheckpointError
-from jaxspec.layers.weights import fingerprint
+from jaxspec.layers.params import fingerprint
 from jaxspec.loading.source import TRAINING_RECORD
 from jaxspec.protocols import Target
 
@@ -17,7 +18,7 @@ _SHAPE = {"layers": 30, "hidden_size": 576, "vocab_size": 49152}
 
 def _folder() -> Path:
     """A wheel holds it inside the package, and a checkout beside it."""
-    package = Path(__file__).parents[1]
+    package = Path(str(resources.files("jaxspec")))
     for folder in (package / _PLACE, package.parent / _PLACE):
         if (folder / TRAINING_RECORD).is_file():
             return folder

@@ -8,18 +8,26 @@ from jaxspec.drafts.eagle3 import Eagle3Draft
 from jaxspec.drafts.model import ModelDraft
 from jaxspec.drafts.ngram import NgramDraft
 from jaxspec.errors import CheckpointError, PlanError, is_integer
-from jaxspec.layers.weights import Weights, is_packed
-from jaxspec.loading import draft_formats
+from jaxspec.layers.params import Weights, is_quantised
 from jaxspec.loading.bundled import bundled_folder
 from jaxspec.loading.config import Config
-from jaxspec.loading.draft_formats import Format, Taps
+from jaxspec.loading.formats.drafts import (
+    DraftFormat,
+    Taps,
+    detect_format,
+    draft_tensor_name,
+    read_block,
+    read_eagle3,
+    with_taps,
+)
+from jaxspec.loading.formats.orbax import read_manifest
 from jaxspec.loading.mtp import read_mtp
-from jaxspec.loading.saved import read_manifest
 from jaxspec.loading.source import Source, SourceLike
 from jaxspec.loading.target import read_target
 from jaxspec.loading.weights import WeightsMode, build, list_tensors
-from jaxspec.mesh import no_ambient_mesh
-from jaxspec.protocols import Draft, Target, TargetSpec
+from jaxspec.parallel.mesh import no_ambient_mesh
+from jaxspec.protocols import Draft, Target
+from jaxspec.specs import TargetSpec
 
 
 @no_ambient_mesh()
@@ -79,7 +87,7 @@ def load_draft(
         if manifest and manifest.kind in ("ngram", "mtp"):
             source = manifest.kind
         else:
-            form = draft_formats.detect(files.config)
+            form = detect_format(files.config)
         if manifest and confidence_threshold is None:
             threshold = manifest.confidence_threshold
     if threshold and (form is None or form.kind == "eagle3"):
@@ -89,13 +97,13 @@ def load_draft(
     if files is not None and form is not None:
         config = files.config
         if taps is not None:
-            config = draft_formats.with_taps(config, form, checked_taps(taps, target))
+            config = with_taps(config, form, checked_taps(taps, target))
         make = draft_maker(config, form, target, threshold)
-        find = functools.partial(list_tensors, rename=draft_formats.tensor_name)
+        find = functools.partial(list_tensors, rename=draft_tensor_name)
         draft = build(
             make, files, target.spec.dtype, weights, seed, progress, find, target.spec.mesh
         )
-        if is_packed(draft):
+        if is_quantised(draft):
             raise CheckpointError(f"{files.name} is quantised. Use an unquantised draft.")
         return draft
     if taps is not None:
@@ -117,13 +125,13 @@ def load_draft(
 
 
 def draft_maker(
-    config: Config, form: Format, target: Target, threshold: float = 0.0
+    config: Config, form: DraftFormat, target: Target, threshold: float = 0.0
 ) -> Callable[[Weights], BlockDraft | Eagle3Draft]:
     """From a supply of weights to the draft that a config describes."""
     if form.kind == "eagle3":
-        eagle = draft_formats.read_eagle3(config, form, target.spec)
+        eagle = read_eagle3(config, form, target.spec)
         return lambda weights: Eagle3Draft(eagle, weights, target)
-    block = draft_formats.read_block(config, form, target.spec, threshold)
+    block = read_block(config, form, target.spec, threshold)
     return lambda weights: BlockDraft(block, weights, target)
 
 

@@ -1,16 +1,19 @@
 """Finding a target's MTP head, in its own checkpoint or in another."""
 
-import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
 
 from jaxspec.drafts.mtp import MtpDraft
 from jaxspec.errors import CheckpointError
-from jaxspec.loading import hybrid
-from jaxspec.loading.saved import read_manifest
+from jaxspec.loading.families import FAMILIES
+from jaxspec.loading.families.common import Family
+from jaxspec.loading.formats.orbax import read_manifest
+from jaxspec.loading.formats.safetensors import read_header
 from jaxspec.loading.source import MANIFEST, Source
-from jaxspec.loading.tensors import read_header
 from jaxspec.loading.weights import Tensors, WeightsMode, build, list_tensors
 from jaxspec.protocols import Target
-from jaxspec.targets.hybrid import Hybrid
+from jaxspec.targets.transformer import Transformer
 
 SIDE_FILE = "model_mtp.safetensors"
 _ELSEWHERE = (
@@ -23,7 +26,7 @@ def _mtp_tensors(source: Source) -> Tensors:
     tensors = (
         read_header(side)
         if side and side.exists()
-        else list_tensors(source, hybrid.mtp_tensor_name)
+        else list_tensors(source, lambda name: name if name.startswith("mtp.") else None)
     )
     if not tensors:
         raise CheckpointError(
@@ -32,15 +35,16 @@ def _mtp_tensors(source: Source) -> Tensors:
     return tensors
 
 
-def _check_release(source: Source, target: Hybrid) -> None:
-    if source.config.values.get("model_type") not in tuple(hybrid.FAMILIES):
+def _mtp_family(values: Mapping[str, Any]) -> Family | None:
+    family = FAMILIES.get(str(values.get("model_type")))
+    return family if family and family.has_mtp else None
+
+
+def _check_release(source: Source, target: Transformer) -> None:
+    if (family := _mtp_family(source.config.values)) is None:
         source.config.refuse("model_type", f"has no MTP head. {_ELSEWHERE}")
-    theirs, ours = (
-        hybrid.read_hybrid_geometry(hybrid.text_config(source.config)),
-        target.stack.geometry,
-    )
-    # The RoPE may differ: an owner can stretch the target's.
-    if dataclasses.replace(theirs, rope=ours.rope) != ours:
+    # `repr` leaves out the RoPE, which may differ: a user can extend the target's context with YaRN.
+    if repr(family.read_stack(family.text_config(source.config))) != repr(target.stack.spec):
         raise CheckpointError(
             f"{source.name} has other shapes than the target, so its MTP head does not fit. Pass a "
             "release of the same model."
@@ -51,12 +55,12 @@ def read_mtp(
     source: Source | None, target: Target, weights: WeightsMode, seed: int, progress: bool
 ) -> MtpDraft:
     """Without a `source`, the head is in the checkpoint that the target came from."""
-    if not isinstance(target, Hybrid):
+    if not isinstance(target, Transformer) or not (family := _mtp_family(target.meta.config)):
         raise CheckpointError(
             "This target has no MTP head: only Qwen3.5 and its successors do. Pass another draft."
         )
-    source = source or Source(*target.origin.address())
-    config = hybrid.text_config(source.config)
+    source = source or Source(*target.meta.address())
+    config = family.text_config(source.config)
     manifest = read_manifest(source)
     if not (manifest and manifest.kind == "mtp"):  # a saved head has no config of its own
         _check_release(source, target)
@@ -65,14 +69,5 @@ def read_mtp(
         config.refuse("mtp_num_hidden_layers", f"says that there is no MTP head. {_ELSEWHERE}")
     config.choice("mtp_num_hidden_layers", (1,), 1)
     config.choice("mtp_use_dedicated_embeddings", (False,), False)
-    dtype = target.spec.dtype
-    return build(
-        lambda w: MtpDraft(w, target),
-        source,
-        dtype,
-        weights,
-        seed,
-        progress,
-        _mtp_tensors,
-        target.spec.mesh,
-    )
+    make, spec = functools.partial(MtpDraft, target=target), target.spec
+    return build(make, source, spec.dtype, weights, seed, progress, _mtp_tensors, spec.mesh)

@@ -7,25 +7,17 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxspec.errors import CheckpointError
-from jaxspec.layers.geometry import Geometry
-from jaxspec.loading import hybrid
 from jaxspec.loading.config import Config
-from jaxspec.loading.geometry import read_geometry, read_max_context, read_windows
+from jaxspec.loading.families import family_of
+from jaxspec.loading.families.common import Family, read_max_context
 from jaxspec.loading.source import Source, SourceLike
-from jaxspec.loading.tokenizer import Tokenizer, load_tokenizer
+from jaxspec.loading.tokenizer import load_tokenizer
 from jaxspec.loading.weights import WeightsMode, build, list_tensors
-from jaxspec.mesh import checked_mesh, no_ambient_mesh
-from jaxspec.origin import Origin
+from jaxspec.parallel.mesh import checked_mesh, no_ambient_mesh
 from jaxspec.protocols import Target
-from jaxspec.targets.hybrid import Hybrid
+from jaxspec.targets.checkpoint_meta import CheckpointMeta
 from jaxspec.targets.transformer import Transformer, TransformerConfig
-
-FAMILIES = {
-    "llama": "LlamaForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-    **hybrid.FAMILIES,
-}
+from jaxspec.text.tokenizer import Tokenizer
 
 
 @no_ambient_mesh()
@@ -74,20 +66,19 @@ def read_target(
     progress: bool,
     mesh: Mesh | None,
 ) -> Transformer:
-    tokenizer = load_tokenizer(source)
-    config = _read_config(source, tokenizer)
-    name = _dtype_name(source.config, dtype)
-    kind, find = Transformer, list_tensors
-    if config.geometry.delta:
-        kind, find = Hybrid, functools.partial(list_tensors, rename=hybrid.tensor_name)
+    tokenizer, family = load_tokenizer(source), family_of(source.config)
+    make = functools.partial(
+        Transformer, _read_config(source, family, tokenizer), tokenizer=tokenizer
+    )
+    find = functools.partial(list_tensors, rename=family.tensor_name)
     return build(
-        lambda w: kind(config, w, tokenizer), source, name, weights, seed, progress, find, mesh
+        make, source, _dtype_name(source.config, family, dtype), weights, seed, progress, find, mesh
     )
 
 
-def _dtype_name(config: Config, dtype: DTypeLike | None) -> str:
+def _dtype_name(config: Config, family: Family, dtype: DTypeLike | None) -> str:
     if dtype is None:
-        values = hybrid.text_config(config).values | config.values
+        values = family.text_config(config).values | config.values
         stored = values.get("dtype", values.get("torch_dtype"))
         return "bfloat16" if stored == "bfloat16" else "float32"  # float32 holds float16 exactly
     try:
@@ -99,41 +90,13 @@ def _dtype_name(config: Config, dtype: DTypeLike | None) -> str:
     return name
 
 
-def _family(config: Config) -> str:
-    family = str(config.values.get("model_type"))
-    advice = f"Targets are {', '.join(FAMILIES.values())}; a draft loads with load_draft."
-    if family not in FAMILIES:
-        problem = "is not supported" if "model_type" in config else "is missing"
-        config.refuse("model_type", f"{problem}. {advice}")
-    if config.strings("architectures") not in ([], [FAMILIES[family]]):
-        config.refuse("architectures", f"is not supported. {advice}")
-    return family
-
-
-def _read_geometry(config: Config, family: str) -> Geometry:
-    if family in hybrid.FAMILIES:
-        return hybrid.read_hybrid_geometry(config)
-    windows: tuple[int | None, ...] = (None,) * config.integer("num_hidden_layers")
-    if family != "llama" and config.flag("use_sliding_window") and "sliding_window" in config:
-        windows = read_windows(config, config.integer("max_window_layers", 28, least=0))
-    biased = family != "qwen2" and config.flag("attention_bias")
-    return read_geometry(
-        config,
-        default_head=128 if family == "qwen3" else None,
-        windows=windows,
-        head_norms=family == "qwen3",
-        qkv_bias=biased or family == "qwen2",
-        out_bias=biased,
-        mlp_bias=family == "llama" and config.flag("mlp_bias"),
-    )
-
-
-def _stop_ids(source: Source, tokenizer: Tokenizer | None, vocab_size: int) -> tuple[int, ...]:
+def _stop_ids(
+    source: Source, family: Family, tokenizer: Tokenizer | None, vocab_size: int
+) -> tuple[int, ...]:
     key, owners, found = "eos_token_id", [source.json("generation_config.json")], set()
     if key not in owners[0]:
-        owners = [source.config, hybrid.text_config(source.config)]
-        # This family's config lacks the token that ends a chat turn.
-        if tokenizer is not None and _family(source.config) in hybrid.FAMILIES:
+        owners = [source.config, family.text_config(source.config)]
+        if tokenizer is not None and family.stops_at_eos_token:
             found = {token for token in tokenizer.end_ids if token < vocab_size}
     for owner in owners:
         found |= set(owner.integers(key, []))
@@ -142,21 +105,17 @@ def _stop_ids(source: Source, tokenizer: Tokenizer | None, vocab_size: int) -> t
     return tuple(sorted(found))
 
 
-def _read_config(source: Source, tokenizer: Tokenizer | None) -> TransformerConfig:
-    family, config = _family(source.config), hybrid.text_config(source.config)
-    geometry, vocab_size = _read_geometry(config, family), config.integer("vocab_size")
-    # Only a hybrid may come back for an MTP head. Others share programs wherever they came from.
-    folder = source.folder.absolute() if source.folder and geometry.delta else None
+def _read_config(source: Source, family: Family, tokenizer: Tokenizer | None) -> TransformerConfig:
+    config = family.text_config(source.config)
+    stack, vocab_size = family.read_stack(config), config.integer("vocab_size")
+    # The folder is needed only to find an MTP head later. It is static data, so recording it would
+    # stop equal models from different folders from sharing compiled programs.
+    folder = source.folder.absolute() if source.folder and family.has_mtp else None
     return TransformerConfig(
-        geometry=geometry,
+        stack=stack,
         vocab_size=vocab_size,
         max_context=read_max_context(config),
         tied=source.config.flag("tie_word_embeddings", config.flag("tie_word_embeddings")),
-        stop_ids=_stop_ids(source, tokenizer, vocab_size),
-        origin=Origin(
-            source.config.as_given,
-            source.companions(),
-            source.hub_id,
-            folder,
-        ),
+        stop_ids=_stop_ids(source, family, tokenizer, vocab_size),
+        meta=CheckpointMeta(source.config.as_given, source.companions(), source.hub_id, folder),
     )

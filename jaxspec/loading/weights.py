@@ -1,7 +1,5 @@
-"""The three supplies of weights: a checkpoint's, random ones, and shapes alone."""
+"""Building a model from a checkpoint's tensors, which are all checked before the first is read."""
 
-import functools
-import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar
 
@@ -11,19 +9,20 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxspec import devices, xla_options
-from jaxspec.display import format_bytes
+from jaxspec.display.progress import progress_bar
+from jaxspec.display.tables import format_bytes
 from jaxspec.errors import CheckpointError, whole_number
-from jaxspec.layers.splits import device_bytes
-from jaxspec.layers.weights import Shape, Weights
-from jaxspec.loading import quantised
-from jaxspec.loading.pickles import PickledTensor, read_pickle
-from jaxspec.loading.quantised import Expected, Scheme
-from jaxspec.loading.saved import SavedTensor, read_manifest, saved_tensors
+from jaxspec.layers.params import Shape, Weights
+from jaxspec.loading.formats import quantised
+from jaxspec.loading.formats.orbax import SavedTensor, read_manifest, saved_tensors
+from jaxspec.loading.formats.quantised import Scheme
+from jaxspec.loading.formats.safetensors import FusedTensor, Tensor, read_header, read_shards
+from jaxspec.loading.formats.torch import PickledTensor, read_pickle
+from jaxspec.loading.random_weights import AbstractWeights, RandomWeights, module_name
 from jaxspec.loading.source import INDEX, MODELOPT, Source
-from jaxspec.loading.tensors import Joined, Tensor, read_header, read_shards
-from jaxspec.progress import draws_bars
-from pallas_kernels.packed import FP4_GROUP, Matrix, Packed, Quantised
+from jaxspec.parallel.weights import device_bytes
+from jaxspec.runtime import devices
+from pallas_kernels.quantised import Matrix, Quantised
 
 WeightsMode = Literal["checkpoint", "random", "abstract"]
 Model = TypeVar("Model")
@@ -32,96 +31,6 @@ Rename = Callable[[str], str | None]
 
 _FLOATS = ("BF16", "F16", "F32", "F64")
 _PROBLEMS_SHOWN = 4
-
-
-def _joined(parts: tuple[tuple[str, Shape], ...]) -> Shape:
-    return (sum(shape[0] for _, shape in parts), *parts[0][1][1:])
-
-
-def _module(name: str) -> str:
-    return name.removesuffix(".weight")
-
-
-class AbstractWeights:
-    """Shapes and dtypes with no memory behind them: enough to plan, and for `jax.eval_shape`."""
-
-    def __init__(
-        self, dtype: str, scheme: Expected = lambda _: None, mesh: Mesh | None = None
-    ) -> None:
-        self.dtype, self._scheme, self.mesh = dtype, scheme, mesh
-
-    def has(self, name: str, usual: bool) -> bool:
-        return usual
-
-    def take(self, *parts: tuple[str, Shape]) -> Any:
-        return jax.ShapeDtypeStruct(_joined(parts), jnp.dtype(self.dtype))
-
-    def take_matrix(self, *parts: tuple[str, Shape]) -> Any:
-        schemes = [self._scheme(_module(name)) for name, _ in parts]
-        if not any(schemes):
-            return self.take(*parts)
-        taken = []
-        for (name, shape), scheme in zip(parts, schemes, strict=True):
-            if scheme and scheme.startswith("nvfp4") and shape[1] % FP4_GROUP:
-                raise CheckpointError(
-                    f"{name} is NVFP4 with {shape[1]} columns, which is no multiple of {FP4_GROUP}. "
-                    "Use the config and the weights of one checkpoint."
-                )
-            taken.append(
-                self._quantised(scheme, name, shape) if scheme else self.take((name, shape))
-            )
-        return Packed(tuple(taken), _joined(parts))
-
-    def _quantised(self, scheme: Scheme, name: str, shape: Shape) -> Quantised:
-        return quantised.shaped(scheme, shape, jax.ShapeDtypeStruct)
-
-    def repeats(self, weight: Array, twin: Matrix) -> bool:
-        return True
-
-    def take_token_map(self, size: int, vocab_size: int) -> Any:
-        return jax.ShapeDtypeStruct((size,), jnp.int32)
-
-
-@functools.partial(xla_options.jit, static_argnums=(0, 1, 2))
-def _random(shape: Shape, dtype: str, is_norm: bool, seed: Array, index: Array) -> Array:
-    key = jax.random.fold_in(jax.random.key(seed, impl="rbg"), index)
-    # Drawn in the weights' own dtype, so that making a large one needs little more than its size.
-    noise = jax.random.uniform(key, shape, dtype, -1, 1)
-    return 1 + noise / 8 if is_norm else noise * (3 / shape[-1]) ** 0.5
-
-
-@functools.partial(xla_options.jit, static_argnums=(0, 1))
-def _random_quantised(scheme: Scheme, shape: Shape, seed: Array, index: Array) -> Quantised:
-    key = jax.random.fold_in(jax.random.key(seed, impl="rbg"), index)
-
-    def array(own: Shape, dtype: Any) -> Array:
-        if dtype == jnp.uint8:
-            return jax.random.bits(key, own, jnp.uint8)
-        if dtype == jnp.float8_e4m3fn and own == shape:
-            return jax.random.uniform(key, own, jnp.bfloat16, -5, 5).astype(dtype)
-        # Either kind of code has a spread of about 3.
-        size = 1 if dtype == jnp.float8_e4m3fn else shape[1] ** -0.5 / 3
-        return (size * jax.random.uniform(key, own, jnp.float32, 0.5, 1.5)).astype(dtype)
-
-    return quantised.shaped(scheme, shape, array)
-
-
-class RandomWeights(AbstractWeights):
-    """Weights made on the device, scaled so that activations keep their size."""
-
-    def __init__(self, dtype: str, seed: int, scheme: Expected, mesh: Mesh | None) -> None:
-        super().__init__(dtype, scheme, mesh)
-        self._seed, self._count = np.uint32(seed), itertools.count()
-
-    def take(self, *parts: tuple[str, Shape]) -> Array:
-        is_norm = "norm" in parts[0][0]
-        return _random(_joined(parts), self.dtype, is_norm, self._seed, next(self._count))
-
-    def _quantised(self, scheme: Scheme, name: str, shape: Shape) -> Quantised:
-        return _random_quantised(scheme, shape, self._seed, next(self._count))
-
-    def take_token_map(self, size: int, vocab_size: int) -> Array:
-        return jnp.asarray(np.arange(size) * vocab_size // size, jnp.int32)
 
 
 class _Audit(AbstractWeights):
@@ -149,14 +58,14 @@ class _Audit(AbstractWeights):
                 f"{name} in {tensor.path.name} has the shape {list(tensor.shape)}, not {list(shapes[0])}"
             )
 
-    def take(self, *parts: tuple[str, Shape]) -> Any:
-        for name, shape in parts:
+    def take(self, *sources: tuple[str, Shape]) -> Any:
+        for name, shape in sources:
             self._expect(name, _FLOATS, (shape,))
-        return super().take(*parts)
+        return super().take(*sources)
 
     def _quantised(self, scheme: Scheme, name: str, shape: Shape) -> Quantised:
         for suffix, options in quantised.layout(scheme, shape).items():
-            self._expect(f"{_module(name)}.{suffix}", *options)
+            self._expect(f"{module_name(name)}.{suffix}", *options)
         return super()._quantised(scheme, name, shape)
 
     def take_token_map(self, size: int, vocab_size: int) -> Any:
@@ -198,13 +107,14 @@ class _FileWeights(AbstractWeights):
         self._advance(tensor.bytes)
         return tensor.mapped() if self.mesh and isinstance(tensor, Tensor) else tensor.read()
 
-    def take(self, *parts: tuple[str, Shape]) -> Any:
-        joined = Joined([self._read(name) for name, _ in parts], jnp.dtype(self.dtype))
+    def take(self, *sources: tuple[str, Shape]) -> Any:
+        joined = FusedTensor([self._read(name) for name, _ in sources], jnp.dtype(self.dtype))
         return joined if self.mesh else jax.device_put(joined[:]).block_until_ready()
 
     def _quantised(self, scheme: Scheme, name: str, shape: Shape) -> Quantised:
         arrays = (
-            self._read(f"{_module(name)}.{suffix}") for suffix in quantised.layout(scheme, shape)
+            self._read(f"{module_name(name)}.{suffix}")
+            for suffix in quantised.layout(scheme, shape)
         )
         part = quantised.assemble(scheme, *arrays)
         return part if self.mesh else jax.block_until_ready(jax.device_put(part))
@@ -275,21 +185,16 @@ def build(
     if mode == "random":
         return make(RandomWeights(dtype, whole_number("seed", seed, 0, 2**32 - 1), scheme, mesh))
 
-    from rich import progress as bars
-    from rich.console import Console
-
     tensors = find(source)
     audit = _Audit(dtype, tensors, mesh)
     stored = make(audit)
     audit.report(source)
     _check_memory(source, stored)  # the files may be quantised otherwise than the config says
-    console = Console(stderr=True)
-    columns = (
-        bars.TextColumn("{task.description}", markup=False),
-        bars.BarColumn(),
-        bars.DownloadColumn(),
-    )
-    shown = progress and draws_bars(console)
-    with bars.Progress(*columns, console=console, transient=True, disable=not shown) as bar:
-        task = bar.add_task(f"Loading {source.name}", total=sum(t.bytes for t in tensors.values()))
-        return make(_FileWeights(dtype, tensors, mesh, functools.partial(bar.advance, task)))
+    read, total = 0, sum(tensor.bytes for tensor in tensors.values())
+    with progress_bar(f"Loading {source.name}", progress, transient=True) as show:
+
+        def advance(size: int) -> None:
+            nonlocal read
+            show((read := read + size) / total, f"{format_bytes(read)} of {format_bytes(total)}")
+
+        return make(_FileWeights(dtype, tensors, mesh, advance))

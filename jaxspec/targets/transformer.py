@@ -1,72 +1,64 @@
-"""The dense transformer targets: Llama, Qwen2 and Qwen3."""
-
-from __future__ import annotations
+"""The target model of every family: an embedding, a stack of decoder layers and an LM head."""
 
 import dataclasses
-from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jaxspec.devices import array_bytes, on_cpu
-from jaxspec.layers.cache import append, first_visible
-from jaxspec.layers.decoder import DecoderStack, Recur, unflattened
-from jaxspec.layers.dense import causal_attention
-from jaxspec.layers.geometry import Geometry
-from jaxspec.layers.tree import TreePass, commit_path
-from jaxspec.layers.weights import Weights, lookup, matrix, param, table_unless
-from jaxspec.origin import Origin
-from jaxspec.protocols import Activations, Arrays, Chunk, Nodes, TargetSpec
+from jaxspec.layers.cache_groups import CacheGroup, CachePass
+from jaxspec.layers.linear import linear, lookup
+from jaxspec.layers.params import Weights, matrix, param, table_unless
+from jaxspec.layers.stack import DecoderStack, StackSpec
+from jaxspec.protocols import Activations, Chunk, Nodes
+from jaxspec.runtime.devices import array_bytes
+from jaxspec.specs import Arrays, TargetSpec
+from jaxspec.targets.checkpoint_meta import CheckpointMeta
+from jaxspec.text.tokenizer import Tokenizer
 from pallas_kernels import Kernels
-from pallas_kernels.attention import PromptView
-from pallas_kernels.packed import Matrix
-
-if TYPE_CHECKING:
-    from jaxspec.loading.tokenizer import Tokenizer
+from pallas_kernels.quantised import Matrix
 
 
 @dataclasses.dataclass(frozen=True)
 class TransformerConfig:
-    geometry: Geometry
+    stack: StackSpec
     vocab_size: int
     max_context: int
     tied: bool
     stop_ids: tuple[int, ...]
-    origin: Origin
+    meta: CheckpointMeta
 
 
 class Transformer(nnx.Module):
-    """A `jaxspec.protocols.Target`. It holds weights only; a tied head is stored once."""
+    """A `jaxspec.protocols.Target`. It holds weights only, and a tied LM head is stored once."""
 
     def __init__(
         self, config: TransformerConfig, weights: Weights, tokenizer: Tokenizer | None = None
     ) -> None:
-        geometry, dtype = config.geometry, weights.dtype
-        geometry.on_one_device(weights.mesh)  # its refusals name the config's keys
-        table = (config.vocab_size, geometry.hidden)
-        self.tokenizer = tokenizer
-        self.origin, self.stop_ids = config.origin, config.stop_ids
-        self.embed_tokens = param(weights, "model.embed_tokens.weight", *table, side="vocabulary")
-        self.stack = DecoderStack(geometry, weights, "model.")
+        stack, dtype = config.stack, weights.dtype
+        stack.check_mesh(weights.mesh)  # before the embedding, whose refusal helps less
+        table = (config.vocab_size, stack.hidden)
+        self.tokenizer, self.meta, self.stop_ids = tokenizer, config.meta, config.stop_ids
+        self.embed_tokens = param(weights, "model.embed_tokens.weight", *table, parallel="vocab")
+        self.stack = DecoderStack(stack, weights, "model.")
         self.lm_head = (
             table_unless(weights, "lm_head.weight", self.embedding)
             if config.tied and not weights.has("lm_head.weight_scale", usual=False)
-            else matrix(weights, ("lm_head.weight", table), side="vocabulary")
+            else matrix(weights, ("lm_head.weight", table), parallel="vocab")
         )
-        delta = geometry.delta
         self.spec = TargetSpec(
             vocab_size=config.vocab_size,
-            hidden_size=geometry.hidden,
-            layers=geometry.layers,
+            hidden_size=stack.hidden,
+            layers=len(stack.layers),
             max_context=config.max_context,
             dtype=dtype,
-            cache=(geometry.cache(dtype), *(delta.cache(dtype) if delta else ())),
-            records=(geometry.records(dtype), *(delta.records(dtype) if delta else ())),
-            scratch=delta.scratch() if delta else (),
+            cache=stack.arrays("buffers", dtype),
+            records=stack.arrays("records", dtype),
+            scratch=stack.arrays("scratch", dtype),
+            attention=stack.widest_attention.attention.shape,
             mesh=weights.mesh,
             pass_bytes=array_bytes((self.stack, self.head)),
-            kernel_obstacle=geometry.kernel_obstacle(dtype),
+            kernel_obstacle=stack.kernel_obstacle(dtype),
         )
 
     @property
@@ -77,50 +69,23 @@ class Transformer(nnx.Module):
     def head(self) -> Matrix:
         return self.embedding if self.lm_head is None else self.lm_head.get_value()
 
+    @property
+    def _groups(self) -> tuple[CacheGroup, ...]:
+        return self.stack.spec.cache_groups
+
+    def logits(self, kernels: Kernels, hidden: Array) -> Array:
+        return linear(kernels, hidden, self.head)
+
     def read(self, kernels: Kernels, tokens: Array, taps: tuple[int, ...] = ()) -> Activations:
-        return self._read(kernels, tokens, taps, None)
-
-    def _read(
-        self, kernels: Kernels, tokens: Array, taps: tuple[int, ...], recur: Recur | None
-    ) -> Activations:
         positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
-
-        def attend(layer: int, queries: Array, fresh: Array) -> Array:
-            window = self.stack.geometry.windows[layer]
-            return causal_attention(queries, unflattened(fresh, tokens.shape), window)
-
-        return self.stack(
-            kernels, lookup(self.embedding, tokens), positions, attend, taps, recur=recur
-        )
+        passes = [group.cache.training_pass(kernels, tokens.shape) for group in self._groups]
+        return self.stack(kernels, lookup(self.embedding, tokens), positions, passes, taps)
 
     def prefill(
         self, kernels: Kernels, cache: Arrays, chunk: Chunk, taps: tuple[int, ...] = ()
     ) -> tuple[Activations, Arrays]:
-        return self._prefill(kernels, cache, chunk, taps, None)
-
-    def _prefill(
-        self,
-        kernels: Kernels,
-        cache: Arrays,
-        chunk: Chunk,
-        taps: tuple[int, ...],
-        recur: Recur | None,
-    ) -> tuple[Activations, Arrays]:
-        kv, windows = cache["kv"], self.stack.geometry.windows
-        # Padding rows look from the last real position, so that no real row meets their keys.
-        last = jnp.maximum(chunk.count - 1, 0)
-        positions = chunk.start + jnp.minimum(jnp.arange(len(chunk.tokens)), last)
-
-        def attend(layer: int, queries: Array, fresh: Array) -> Array:
-            nonlocal kv
-            kv = append(kv, fresh[None, :, :, None], chunk.sequence[None], chunk.start[None], layer)
-            view = PromptView(chunk.sequence, first_visible(positions, windows[layer]), positions)
-            return kernels.prompt_attention(queries, kv, jnp.int32(layer), view)
-
-        activations = self.stack(
-            kernels, lookup(self.embedding, chunk.tokens), positions, attend, taps, recur=recur
-        )
-        return activations, {"kv": kv}
+        passes = [g.cache.prefill_pass(kernels, g.own(cache), chunk) for g in self._groups]
+        return self._run(kernels, chunk, passes, taps)
 
     def verify(
         self,
@@ -130,23 +95,22 @@ class Transformer(nnx.Module):
         taps: tuple[int, ...] = (),
         earlier: tuple[Arrays, Array] | None = None,
     ) -> tuple[Activations, Arrays]:
-        return self._verify(kernels, cache, nodes, taps, earlier, None)
+        passes = [
+            g.cache.verify_pass(
+                kernels, g.own(cache), nodes, earlier and (g.own(earlier[0]), earlier[1])
+            )
+            for g in self._groups
+        ]
+        return self._run(kernels, nodes, passes, taps)
 
-    def _verify(
-        self,
-        kernels: Kernels,
-        cache: Arrays,
-        nodes: Nodes,
-        taps: tuple[int, ...],
-        earlier: tuple[Arrays, Array] | None,
-        recur: Recur | None,
+    def _run(
+        self, kernels: Kernels, rows: Chunk | Nodes, passes: list[CachePass], taps: tuple[int, ...]
     ) -> tuple[Activations, Arrays]:
-        grown = earlier and (earlier[0]["kv"], earlier[1])
-        tree = TreePass(kernels, self.stack.geometry, cache["kv"], nodes, grown)
-        activations = self.stack(
-            kernels, lookup(self.embedding, nodes.tokens), tree.positions, tree, taps, recur=recur
-        )
-        return activations, {"kv": tree.records()}
+        out = self.stack(kernels, lookup(self.embedding, rows.tokens), rows.positions, passes, taps)
+        results: Arrays = {}
+        for group, cache_pass in zip(self._groups, passes, strict=True):
+            results |= group.prefixed(cache_pass.results())
+        return out, results
 
     def commit(
         self,
@@ -157,9 +121,9 @@ class Transformer(nnx.Module):
         path: Array,
         count: Array,
     ) -> Arrays:
-        # The whole path is written, and the slots past `count` stay dead.
-        if on_cpu():
-            # Adds zero. In plain decoding nothing else orders this write after the last layer's
-            # read, and XLA's CPU compiler would then copy the whole cache twice in each step.
-            committed = committed + jnp.minimum(count, 0)
-        return {"kv": commit_path(cache["kv"], records["kv"], committed, path)}
+        new: Arrays = {}
+        for g in self._groups:
+            new |= g.prefixed(
+                g.cache.commit(kernels, g.own(cache), g.own(records), committed, path, count)
+            )
+        return new

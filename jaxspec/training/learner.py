@@ -14,38 +14,46 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from jaxspec import devices
-from jaxspec.compiled import Layout, Program
-from jaxspec.decoding.spread import BY_SEQUENCE, WHOLE, on_each_device
-from jaxspec.display import format_bytes
+from jaxspec.display.tables import format_bytes
 from jaxspec.drafts.block import BlockDraft
 from jaxspec.errors import PlanError
-from jaxspec.layers.shares import sharing, with_shares
-from jaxspec.layers.splits import device_bytes, partition_specs
-from jaxspec.layers.weights import named_tensors, with_tensors
-from jaxspec.mesh import DATA, MODEL, axis_size, on_mesh
-from jaxspec.protocols import Activations, Arrays, Target
-from jaxspec.training.block_pass import BlockPass
-from jaxspec.training.corpus import Texts
-from jaxspec.training.eagle_pass import EaglePass
-from jaxspec.training.fresh import Trainable
-from jaxspec.training.objective import Batch, Objective
-from jaxspec.training.optimisers import Learned, improve
+from jaxspec.layers.params import named_tensors, with_tensors
+from jaxspec.parallel.collectives import tensor_parallel, with_local_shards
+from jaxspec.parallel.mesh import (
+    BATCH_SHARDED,
+    DATA,
+    MODEL,
+    REPLICATED,
+    axis_size,
+    replicate,
+    shard_map_on,
+)
+from jaxspec.parallel.weights import device_bytes, partition_specs
+from jaxspec.protocols import Activations, Target
+from jaxspec.runtime import devices
+from jaxspec.runtime.program import Layout, Program
+from jaxspec.specs import Arrays
+from jaxspec.training.data.corpus import Texts
+from jaxspec.training.init import Trainable
+from jaxspec.training.losses.block import BlockLoss
+from jaxspec.training.losses.eagle3 import Eagle3Loss
+from jaxspec.training.losses.objective import Batch, Objective
+from jaxspec.training.optimisers import TrainState, make_optimiser
 from jaxspec.training.recipe import Recipe
 from pallas_kernels import Kernels
-from pallas_kernels.mixed import mixed_precision
+from pallas_kernels.mixed_precision import mixed_precision
 
 FROZEN = ("embed_tokens.weight", "lm_head.weight")
 _EVERY = PartitionSpec((DATA, MODEL))
 
 
-def initial(draft: Trainable) -> Learned:
+def initial_state(optimiser: str, draft: Trainable) -> TrainState:
     tensors = {name: x for name, x in named_tensors(draft) if name not in FROZEN}
     weights = {name: jnp.array(x, jnp.float32) for name, x in tensors.items()}  # copies, to donate
-    return Learned(weights, *(jax.tree.map(jnp.zeros_like, weights) for _ in range(2)))
+    return TrainState(weights, make_optimiser(optimiser).init(weights))
 
 
-def with_learned(draft: Trainable, weights: Arrays) -> Trainable:
+def with_weights(draft: Trainable, weights: Arrays) -> Trainable:
     """The draft as it would be exported."""
     return with_tensors(draft, {name: x.astype(draft.fc.dtype) for name, x in weights.items()})
 
@@ -53,8 +61,8 @@ def with_learned(draft: Trainable, weights: Arrays) -> Trainable:
 def objective_for(draft: Trainable, recipe: Recipe) -> Objective:
     kernels = mixed_precision(draft.fc.dtype.name)
     if isinstance(draft, BlockDraft):
-        return BlockPass(kernels, draft, min(recipe.anchors, recipe.length))
-    return EaglePass(kernels, recipe.unroll, recipe.length)
+        return BlockLoss(kernels, draft, min(recipe.anchors, recipe.length))
+    return Eagle3Loss(kernels, recipe.unroll, recipe.length)
 
 
 def conversations_each(target: Target, recipe: Recipe) -> int:
@@ -68,10 +76,10 @@ def conversations_each(target: Target, recipe: Recipe) -> int:
     return recipe.batch // count
 
 
-def _part_size(target: Target, draft: Trainable, recipe: Recipe, rows: int) -> int:
+def _microbatch_size(target: Target, draft: Trainable, recipe: Recipe, rows: int) -> int:
     """The conversations that run at once, which bounds the logits and the attention scores."""
-    geometry = draft.config.geometry
-    widest = max(target.spec.vocab_size, geometry.layers * geometry.heads * recipe.length)
+    heads = sum(layer.attention.heads for layer in draft.config.stack.layers)
+    widest = max(target.spec.vocab_size, heads * recipe.length)
     most = (2**26 if devices.on_cpu() else 2**29) // (max(rows, recipe.length) * widest)
     own = conversations_each(target, recipe)
     return max(n for n in range(1, max(most, 1) + 1)[:own] if own % n == 0)
@@ -98,30 +106,34 @@ def check_memory(target: Target, draft: Trainable, recipe: Recipe) -> None:
         )
 
 
-def _in_parts(size: int, arrays: Any) -> Any:
+def _microbatches(size: int, arrays: Any) -> Any:
     return jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), arrays)
 
 
-def _map_parts(size: int, function: Callable[[Any], Any], arrays: Any) -> Any:
-    results = lax.map(function, _in_parts(size, arrays))
+def _map_microbatches(size: int, function: Callable[[Any], Any], arrays: Any) -> Any:
+    results = lax.map(function, _microbatches(size, arrays))
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), results)
 
 
-def _divided(target: Target, function: Callable[..., Any], outputs: PartitionSpec) -> Any:
+def _data_parallel(target: Target, function: Callable[..., Any], outputs: PartitionSpec) -> Any:
     """`function(whole, conversations)`. Of the target, `whole` gathers only what the draft borrows."""
     mesh = target.spec.mesh
-    return function if mesh is None else on_each_device(mesh, function, (WHOLE, _EVERY), outputs)
+    return function if mesh is None else shard_map_on(mesh, function, (REPLICATED, _EVERY), outputs)
 
 
 def _read(size: int, taps: tuple[int, ...], target: Target, texts: Texts) -> Batch:
     kernels, mesh = mixed_precision(target.spec.dtype), target.spec.mesh
 
     def read(kernels: Kernels, target: Target, tokens: Any) -> Activations:
-        return _map_parts(size, lambda part: with_shares(target).read(kernels, part, taps), tokens)
+        return _map_microbatches(
+            size,
+            lambda microbatch: with_local_shards(target).read(kernels, microbatch, taps),
+            tokens,
+        )
 
-    run = functools.partial(read, kernels if mesh is None else sharing(kernels))
+    run = functools.partial(read, kernels if mesh is None else tensor_parallel(kernels))
     if mesh is not None:
-        run = on_each_device(mesh, run, (partition_specs(target), BY_SEQUENCE), BY_SEQUENCE)
+        run = shard_map_on(mesh, run, (partition_specs(target), BATCH_SHARDED), BATCH_SHARDED)
     out = run(target, texts.tokens)
     return Batch(jnp.asarray(texts.tokens), jnp.asarray(texts.answer), *out)
 
@@ -132,43 +144,45 @@ def _update(
     optimiser: str,
     target: Target,
     draft: Trainable,
-    learned: Learned,
+    state: TrainState,
     batch: Batch,
     seed: Array,
     step: Array,
     rate: Array,
-) -> tuple[Learned, Arrays]:
+) -> tuple[TrainState, Arrays]:
     key = jax.random.fold_in(jax.random.key(seed, impl="threefry2x32"), step)
 
     def differentiate(whole: tuple[Target, Trainable, Arrays], conversations: Any) -> Any:
         target, draft, weights = whole
 
-        def loss(weights: Arrays, part: Any) -> tuple[Array, Arrays]:
-            terms = objective.losses(with_tensors(draft, weights), target, *part)
+        def loss(weights: Arrays, microbatch: Any) -> tuple[Array, Arrays]:
+            terms = objective.losses(with_tensors(draft, weights), target, *microbatch)
             return terms["loss"], terms
 
-        def add_part(total: Arrays, part: Any) -> tuple[Arrays, Arrays]:
-            gradient, terms = jax.grad(loss, has_aux=True)(weights, part)
+        def accumulate(total: Arrays, microbatch: Any) -> tuple[Arrays, Arrays]:
+            gradient, terms = jax.grad(loss, has_aux=True)(weights, microbatch)
             return jax.tree.map(jnp.add, total, gradient), terms
 
-        parts = _in_parts(size, conversations)
-        sums = lax.scan(add_part, jax.tree.map(jnp.zeros_like, weights), parts)
+        microbatches = _microbatches(size, conversations)
+        sums = lax.scan(accumulate, jax.tree.map(jnp.zeros_like, weights), microbatches)
         return sums if target.spec.mesh is None else lax.psum(sums, (DATA, MODEL))
 
-    gradient, terms = _divided(target, differentiate, WHOLE)(
-        (target, draft, learned.weights), (batch, objective.draw(key, batch.answer))
+    gradient, terms = _data_parallel(target, differentiate, REPLICATED)(
+        (target, draft, state.weights), (batch, objective.draw(key, batch.answer))
     )
-    learned, norm = improve(optimiser, learned, gradient, step, rate)
-    return learned, jax.tree.map(jnp.sum, terms) | {"gradient_norm": norm}
+    steps, moments = make_optimiser(optimiser).update(gradient, state.optimiser, state.weights)
+    weights = jax.tree.map(lambda x, change: x - rate * change, state.weights, steps)
+    norm = jnp.sqrt(sum(jnp.sum(x * x) for x in gradient.values()))
+    return TrainState(weights, moments), jax.tree.map(jnp.sum, terms) | {"gradient_norm": norm}
 
 
 def _guess(
     size: int, objective: Objective, target: Target, draft: Trainable, weights: Arrays, batch: Batch
 ) -> Array:
     def guess(models: tuple[Trainable, Target], batch: Batch) -> Array:
-        return _map_parts(size, functools.partial(objective.guesses, *models), batch)
+        return _map_microbatches(size, functools.partial(objective.guesses, *models), batch)
 
-    return _divided(target, guess, _EVERY)((with_learned(draft, weights), target), batch)
+    return _data_parallel(target, guess, _EVERY)((with_weights(draft, weights), target), batch)
 
 
 def count_rounds(texts: Texts, guesses: np.ndarray) -> tuple[int, int]:
@@ -192,37 +206,40 @@ class Learner:
 
     def __init__(self, target: Target, draft: Trainable, recipe: Recipe) -> None:
         objective, shape = objective_for(draft, recipe), (recipe.batch, recipe.length)
-        size = _part_size(target, draft, recipe, objective.rows)
+        size = _microbatch_size(target, draft, recipe, objective.rows)
         self._mesh = mesh = target.spec.mesh
-        self._target, self._batch = jax.tree.leaves(on_mesh(mesh, target)), recipe.batch
+        self._target, self._batch = jax.tree.leaves(replicate(mesh, target)), recipe.batch
 
         def program(function: Any, arguments: Any, result: PartitionSpec, *donate: int) -> Program:
-            specs = [BY_SEQUENCE if isinstance(x, Batch) else WHOLE for x in arguments]
+            specs = [BATCH_SHARDED if isinstance(x, Batch) else REPLICATED for x in arguments]
             layout = None if mesh is None else Layout(mesh, specs, result)
             return Program(function, target, *arguments, donate=donate, layout=layout)
 
         texts = Texts(np.zeros(shape, np.int32), np.zeros(shape, bool))
-        self._read = program(functools.partial(_read, size, draft.spec.taps), [texts], BY_SEQUENCE)
-        learned, batch = jax.eval_shape(initial, draft), self._read.outputs
+        self._read = program(
+            functools.partial(_read, size, draft.spec.taps), [texts], BATCH_SHARDED
+        )
+        state = jax.eval_shape(functools.partial(initial_state, recipe.optimiser), draft)
+        batch = self._read.outputs
         update = functools.partial(_update, size, objective, recipe.optimiser)
         numbers = np.uint32(0), np.int32(0), np.float32(0)
-        self._update = program(update, [draft, learned, batch, *numbers], WHOLE, 1)
+        self._update = program(update, [draft, state, batch, *numbers], REPLICATED, 1)
         guess = functools.partial(_guess, size, objective)
-        self._guess = program(guess, [draft, learned.weights, batch], WHOLE)
+        self._guess = program(guess, [draft, state.weights, batch], REPLICATED)
 
-    def placed(self, arrays: Any) -> Any:
+    def to_device(self, arrays: Any) -> Any:
         """Where the programs want a draft and its training state."""
-        return jax.device_put(arrays) if self._mesh is None else on_mesh(self._mesh, arrays)
+        return jax.device_put(arrays) if self._mesh is None else replicate(self._mesh, arrays)
 
     def read(self, texts: Texts) -> Batch:
         return self._read(self._target, texts)
 
     def update(
-        self, draft: Trainable, learned: Learned, batch: Batch, seed: int, step: int, rate: float
-    ) -> tuple[Learned, Arrays]:
-        """One step of the optimiser, and the loss before it. `learned` is donated."""
+        self, draft: Trainable, state: TrainState, batch: Batch, seed: int, step: int, rate: float
+    ) -> tuple[TrainState, Arrays]:
+        """One step of the optimiser, and the loss before it. `state` is donated."""
         numbers = np.uint32(seed), np.int32(step), np.float32(rate)
-        return self._update(self._target, draft, learned, batch, *numbers)
+        return self._update(self._target, draft, state, batch, *numbers)
 
     def accepted_length(self, draft: Trainable, weights: Arrays, held_out: Texts) -> float:
         """What greedy decoding with a full chain would reach, read off the training pass."""

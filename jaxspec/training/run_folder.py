@@ -10,53 +10,36 @@ import re
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from jaxspec.errors import CheckpointError
 from jaxspec.loading.config import REQUIRED, Config
+from jaxspec.loading.formats.orbax import check_version, load_arrays, save_arrays
 from jaxspec.loading.source import TRAINING_RECORD
-from jaxspec.storage import PARTIAL, check_version, load_arrays, save_arrays, write_json
-from jaxspec.training.optimisers import Learned
+from jaxspec.runtime.files import PARTIAL, write_json
 
 FORMAT, VERSION = "jaxspec-training", 1
 _UNSTATED = {"optimiser": "adam"}
 """The meaning of settings that a record may lack."""
-_LOCK = ".lock"
+STATE, _LOCK = "state", ".lock"
 _RESTART = "pass another folder, or overwrite=True (--overwrite) to discard the run"
 
 
-class Position(NamedTuple):
-    step: int = 0
-    done: float = 0.0
-    """The share of the schedule."""
-
-
-def _named(learned: Learned, position: Position) -> dict[str, Any]:
-    arrays = {
-        f"{kind}.{n}": x for kind, group in learned._asdict().items() for n, x in group.items()
-    }
-    return arrays | {"done": np.array([position.done], np.float64)}
+def refusal(path: Path, problem: str, fix: str) -> CheckpointError:
+    return CheckpointError(f"The run in {path} {problem}. {fix}, or {_RESTART}.")
 
 
 class RunFolder:
     """An open run. `record` is the content of `training.json`."""
 
     def __init__(self, path: Path, record: dict[str, Any]) -> None:
-        self.path, self.record, self._state = path, record, path / "state"
-
-    @property
-    def corpus_path(self) -> Path:
-        self._state.mkdir(exist_ok=True)
-        return self._state / "conversations.bin"
+        self._path, self.record, self._state = path, record, path / STATE
 
     def note(self, **changes: Any) -> None:
         self.record |= changes
-        write_json(self.path / TRAINING_RECORD, self.record)
-
-    def refusal(self, problem: str, fix: str) -> CheckpointError:
-        return CheckpointError(f"The run in {self.path} {problem}. {fix}, or {_RESTART}.")
+        write_json(self._path / TRAINING_RECORD, self.record)
 
     def _steps(self) -> list[int]:
         names = (re.fullmatch(r"step-(\d+)", entry.name) for entry in self._state.glob("step-*"))
@@ -68,33 +51,30 @@ class RunFolder:
             if entry.name != f"step-{step}":
                 shutil.rmtree(entry)
 
-    def save(self, learned: Learned, position: Position) -> None:
-        if position.step not in self._steps():
-            save_arrays(self._state / f"step-{position.step}", _named(learned, position))
-        self._keep_only(position.step)
+    def save(self, arrays: Mapping[str, Any], step: int, done: float) -> None:
+        """Write the checkpoint of a step. `done` is the share of the schedule that lies behind it."""
+        if step not in self._steps():
+            save_arrays(
+                self._state / f"step-{step}", {**arrays, "done": np.array([done], np.float64)}
+            )
+        self._keep_only(step)
 
-    def restore(self, like: Learned) -> tuple[Learned, Position] | None:
-        """The newest checkpoint, if there is one, on the host. `like` gives the shapes."""
-        step = max(self._steps(), default=None)
-        if step is None:
+    def restore(self, like: Mapping[str, Any]) -> dict[str, Any] | None:
+        """What `save` was last given, by name, or None. `like` gives the arrays' shapes."""
+        if (step := max(self._steps(), default=None)) is None:
             self._keep_only(None)
             return None
-        arrays = load_arrays(self._state / f"step-{step}", _named(like, Position()))
+        arrays = load_arrays(
+            self._state / f"step-{step}", {**like, "done": np.zeros(1, np.float64)}
+        )
         self._keep_only(step)
-        groups: Any = [{n: arrays[f"{kind}.{n}"] for n in like.weights} for kind in Learned._fields]
-        return Learned(*groups), Position(step, float(arrays["done"][0]))
+        return {"done": float(arrays.pop("done")[0]), "step": step, "arrays": arrays}
 
 
 def _differences(stored: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:
-    return [
-        f"another {name}"
-        if name in ("target", "draft")
-        else "other prompts"
-        if name == "prompts"
-        else f"{name}={stored.get(name)}, not {value}"
-        for name, value in given.items()
-        if stored.get(name) != value
-    ]
+    digests = {"target": "another target", "draft": "another draft", "prompts": "other prompts"}
+    changed = {name: value for name, value in given.items() if stored.get(name) != value}
+    return [digests.get(n, f"{n}={stored.get(n)}, not {value}") for n, value in changed.items()]
 
 
 def _check_ours(path: Path) -> None:
@@ -143,14 +123,14 @@ def open_run(path: Path, settings: Mapping[str, Any], overwrite: bool) -> Iterat
             f"Another process is training in {path}. Wait for it, or pass another folder."
         ) from None
     try:
-        discarded = path / f"state{PARTIAL}"
+        discarded = path / (STATE + PARTIAL)
         shutil.rmtree(discarded, ignore_errors=True)
         if (path / TRAINING_RECORD).exists() and not overwrite:
             run = RunFolder(path, _resumed(path, settings))
         else:
             # An earlier draft stays until the new one replaces it.
-            if (path / "state").exists():
-                (path / "state").rename(discarded)
+            if (path / STATE).exists():
+                (path / STATE).rename(discarded)
             run = RunFolder(path, {"format": FORMAT, "version": VERSION})
             run.note(settings=settings, finished=False, history=[])
             shutil.rmtree(discarded, ignore_errors=True)

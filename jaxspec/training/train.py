@@ -12,33 +12,34 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxspec.decoding.inputs import MAX_SEED, make_rules
+from jaxspec.decoding.inputs import MAX_SEED, make_sampling_inputs
 from jaxspec.drafts.block import BlockDraft
 from jaxspec.drafts.eagle3 import Eagle3Draft
-from jaxspec.errors import PlanError, whole_number
-from jaxspec.layers.weights import fingerprint
+from jaxspec.errors import PlanError, TrainingError, whole_number
+from jaxspec.layers.params import fingerprint
 from jaxspec.loading.draft import load_draft
-from jaxspec.mesh import DATA, axis_size, check_writer, leads, led, no_ambient_mesh
+from jaxspec.loading.export import export_draft
+from jaxspec.parallel.mesh import DATA, axis_size, no_ambient_mesh
+from jaxspec.parallel.multihost import check_writer, is_leader, leader_proxy
 from jaxspec.plan import check_pair, check_roles, make_plan
 from jaxspec.protocols import Draft, Target
-from jaxspec.sampling import Sampling
-from jaxspec.saving import export_draft
-from jaxspec.storage import folder_path
+from jaxspec.runtime.files import folder_path
+from jaxspec.sampling.parameters import Sampling
 from jaxspec.targets.transformer import Transformer
-from jaxspec.training import fresh
-from jaxspec.training.conversations import GivenPrompts, InventedPrompts, Prompts, Style
-from jaxspec.training.corpus import Corpus
+from jaxspec.training.data.corpus import Corpus
+from jaxspec.training.data.generation import plan_slots
+from jaxspec.training.data.prompts import GivenPrompts, InventedPrompts, Prompts, Style
+from jaxspec.training.init import KINDS, Trainable, complete_recipe, init_draft, unsharded
 from jaxspec.training.learner import Learner, check_memory, conversations_each
-from jaxspec.training.phases import Job, learn, write_conversations
+from jaxspec.training.phases import Job, generate_conversations, learn
 from jaxspec.training.recipe import SHAPE, Recipe, positive
-from jaxspec.training.run_folder import RunFolder, open_run
+from jaxspec.training.run_folder import STATE, RunFolder, open_run, refusal
 from jaxspec.training.schedule import Clock
-from jaxspec.training.writer import plan_slots
 from pallas_kernels import Kernels
 
 DEFAULT_MINUTES = 10
 DEFAULT_TEMPERATURE = 0.7
-USUAL_EPOCHS, MOST_EPOCHS = 4, 10
+DEFAULT_EPOCHS, MAX_EPOCHS = 4, 10
 _FILTERS = ("temperature", "top_k", "top_p", "min_p")
 
 
@@ -92,6 +93,7 @@ def train_draft(
 
     Raises:
         PlanError: A setting or a prompt is unusable.
+        TrainingError: The loss turned non-finite, or the time ran out.
         CheckpointError: The folder holds something else.
 
     Example:
@@ -101,13 +103,13 @@ def train_draft(
     model = _checked_target(target)
     mesh = model.spec.mesh
     check_writer(mesh)
-    clock = led(mesh, Clock, Clock)
+    clock = leader_proxy(mesh, Clock, Clock)
     path, seed = folder_path(folder), whole_number("seed", seed, 0, MAX_SEED)
     steps = None if steps is None else whole_number("steps", steps, 1, 2**31 - 1)
     if conversations is not None:
         conversations = whole_number("conversations", conversations, 1)
     save_seconds = save_seconds if save_seconds == 0 else positive("save_seconds", save_seconds)
-    progress = progress and leads(mesh)
+    progress = progress and is_leader(mesh)
     recipe, shaped = _checked_recipe(model, draft, Recipe() if recipe is None else recipe)
     sampling = _checked_sampling(target, sampling)
     if not isinstance(template_variables, Mapping | None):
@@ -123,7 +125,7 @@ def train_draft(
     )
     asked = conversations or source.natural_count
     wanted = source.held_out + (
-        asked or (steps and -(-steps * recipe.batch // USUAL_EPOCHS)) or math.inf
+        asked or (steps and -(-steps * recipe.batch // DEFAULT_EPOCHS)) or math.inf
     )
     plan = plan_slots(target, recipe.length, wanted, backend)
     settings = {
@@ -140,21 +142,25 @@ def train_draft(
         **dataclasses.asdict(recipe),
     }
     with contextlib.ExitStack() as stack:
-        run = led(mesh, RunFolder, lambda: stack.enter_context(open_run(path, settings, overwrite)))
+        run = leader_proxy(
+            mesh, RunFolder, lambda: stack.enter_context(open_run(path, settings, overwrite))
+        )
         if minutes is None and steps is None:
             minutes = run.record.get("minutes") or DEFAULT_MINUTES
         if run.record["finished"] and run.record.get("minutes") != minutes:
             problem = f"has finished, with minutes={run.record.get('minutes')}"
-            raise run.refusal(problem, "Load its draft with load_draft")
+            raise refusal(path, problem, "Load its draft with load_draft")
         if not run.record["finished"]:
             run.note(minutes=minutes)
             clock.allow(minutes, spent=run.record.get("seconds", 0.0))
-            place = run.corpus_path, recipe.length, target.spec.vocab_size
-            corpus = led(mesh, Corpus, lambda: Corpus(*place))
-            job = Job(target, source, recipe, seed, run, corpus, clock, save_seconds, progress)
+            place = path / STATE / "conversations.bin", recipe.length, target.spec.vocab_size
+            corpus = leader_proxy(mesh, Corpus, lambda: Corpus(*place))
+            job = Job(
+                target, source, recipe, seed, path, run, corpus, clock, save_seconds, progress
+            )
             learner = functools.cache(functools.partial(Learner, target, shaped, recipe))
             if "conversations" not in run.record:
-                write_conversations(job, plan, sampling, wanted, meanwhile=learner)
+                generate_conversations(job, plan, sampling, wanted, meanwhile=learner)
             _finish(
                 job, learner(), model, draft if isinstance(draft, str) else shaped, steps, asked
             )
@@ -172,8 +178,10 @@ def _finish(
     """Train on the finished corpus, and export."""
     corpus, held = job.corpus, job.source.held_out
     if corpus.count != (written := job.run.record["conversations"]):
-        raise job.run.refusal(
-            f"wrote {written} conversations, but holds {corpus.count}", "Restore its state folder"
+        raise refusal(
+            job.path,
+            f"wrote {written} conversations, but holds {corpus.count}",
+            "Restore its state folder",
         )
     if asked and corpus.count - held < asked:
         warnings.warn(
@@ -183,14 +191,14 @@ def _finish(
         )
     counts = corpus.answer_counts(held)
     if counts.sum() == corpus.count - held:
-        raise PlanError(
+        raise TrainingError(
             "The target ended every answer with its first token, so there is nothing to learn. "
             "Check the prompts and chat_template."
         )
     if isinstance(draft, str):
-        draft = fresh.fresh_draft(draft, job.recipe, target, counts, job.seed)
-    steps = steps or -(-MOST_EPOCHS * (corpus.count - held) // job.recipe.batch)
-    export_draft(learn(job, learner, draft, steps), target, job.run.path)
+        draft = init_draft(draft, job.recipe, target, counts, job.seed)
+    steps = steps or -(-MAX_EPOCHS * (corpus.count - held) // job.recipe.batch)
+    export_draft(learn(job, learner, draft, steps), target, job.path)
     device = jax.local_devices()[0].device_kind
     job.note(finished=True, answer_tokens=int(counts.sum()), device=device)
 
@@ -204,25 +212,23 @@ def _checked_target(target: Target) -> Transformer:
     return target
 
 
-def _checked_recipe(
-    target: Transformer, draft: Any, recipe: Recipe
-) -> tuple[Recipe, fresh.Trainable]:
+def _checked_recipe(target: Transformer, draft: Any, recipe: Recipe) -> tuple[Recipe, Trainable]:
     """The completed recipe, and a draft of the right shapes."""
     if not isinstance(recipe, Recipe):
         raise PlanError(f"recipe={recipe!r:.80} is no Recipe. Pass, for example, Recipe(layers=2).")
-    if isinstance(draft, str) and draft in fresh.KINDS:
-        recipe = fresh.complete(recipe, draft, target)
-        draft = fresh.fresh_draft(draft, recipe, target, None)
+    if isinstance(draft, str) and draft in KINDS:
+        recipe = complete_recipe(recipe, draft, target)
+        draft = init_draft(draft, recipe, target, None)
     elif isinstance(draft, Eagle3Draft) or (isinstance(draft, BlockDraft) and not draft.selector):
         recipe.refuse(SHAPE, "a loaded draft keeps its shape")
         if not isinstance(draft.fc.get_value(), jax.Array):
             raise PlanError("The draft has no weights. Load it without weights='abstract'.")
         check_pair(target.spec, draft.spec)
-        draft = fresh.undivided(draft, target)
+        draft = unsharded(draft, target)
     else:
         shown = f"The {draft.spec.name} draft" if hasattr(draft, "spec") else f"draft={draft!r:.80}"
         raise PlanError(
-            f"{shown} cannot be trained. Pass one of {fresh.KINDS}, or a draft of those kinds from "
+            f"{shown} cannot be trained. Pass one of {KINDS}, or a draft of those kinds from "
             "load_draft."
         )
     if isinstance(draft, Eagle3Draft):
@@ -240,7 +246,7 @@ def _checked_recipe(
 def _checked_sampling(target: Target, sampling: Sampling | None) -> Sampling:
     sampling = Sampling(temperature=DEFAULT_TEMPERATURE) if sampling is None else sampling
     plan = make_plan(target, batch=axis_size(target.spec.mesh, DATA), max_context=1)
-    make_rules(plan, target, sampling)
+    make_sampling_inputs(plan, target, sampling)
     if sampling != Sampling(**{name: getattr(sampling, name) for name in _FILTERS}):
         raise PlanError(
             f"The answers for training take only {', '.join(_FILTERS)}. Leave out the other "

@@ -13,9 +13,10 @@ from flax import nnx
 
 import jaxspec
 from jaxspec import Sampling, Tree
-from jaxspec.decoding import loop, sampler
+from jaxspec.decoding import loop
 from jaxspec.drafts.search import Children, grow
 from jaxspec.protocols import Activations, DraftSpec, TargetSpec
+from jaxspec.sampling import sampler
 from tests.support import slow
 
 P, Q = np.array([0.1, 0.6, 0.3]), np.array([0.5, 0.4, 0.1])
@@ -28,6 +29,9 @@ class FixedTarget(nnx.Module):
 
     def __init__(self):
         self.head = jnp.log(P)[:, None]
+
+    def logits(self, kernels, hidden):
+        return hidden @ self.head.T
 
     def _run(self, tokens):
         return Activations(jnp.ones((*tokens.shape, 1)), jnp.ones((*tokens.shape, 0))), {}

@@ -9,10 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxspec
-from jaxspec import PlanError, Sampling, Tree, devices, generate, make_plan
-from jaxspec.decoding.filters import apply_filters
-from jaxspec.sampling import with_fixed_dtypes
-from jaxspec.verification import next_logits
+from jaxspec import PlanError, Sampling, Tree, generate, make_plan
+from jaxspec.bench.check import next_logits
+from jaxspec.runtime import devices
+from jaxspec.sampling.filters import apply_filters
+from jaxspec.sampling.parameters import with_fixed_dtypes
 from tests.support import (
     ScriptedDraft,
     any_draft,

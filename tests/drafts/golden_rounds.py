@@ -10,7 +10,7 @@ import jaxspec
 from jaxspec.decoding.loop import context_of
 from jaxspec.decoding.trees import build_tree
 from jaxspec.drafts.search import Frontier
-from jaxspec.layers.weights import linear
+from jaxspec.layers.linear import linear
 from jaxspec.protocols import Nodes, Proposal
 from tests.support import GOLDEN, expected, golden_target, padded
 
@@ -27,8 +27,8 @@ def walk(context, expand, memory, scratch, tokens):
     memory = None if memory is None else memory[:, None]
     inputs, levels = jnp.concatenate([context.anchors[:, None], tokens], axis=1), []
     for level in range(tokens.shape[1]):
-        trail = 2 * jnp.minimum(jnp.arange(tokens.shape[1]), level)[None, None]
-        frontier = Frontier(jnp.int32(level), inputs[:, level : level + 1], trail, memory)
+        ancestor_slots = 2 * jnp.minimum(jnp.arange(tokens.shape[1]), level)[None, None]
+        frontier = Frontier(jnp.int32(level), inputs[:, level : level + 1], ancestor_slots, memory)
         children, scratch = expand(frontier, scratch)
         memory = children.memory
         levels.append(children)

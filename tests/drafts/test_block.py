@@ -11,7 +11,7 @@ import pytest
 import jaxspec
 from jaxspec import Tree, make_plan
 from jaxspec.decoding.loop import context_of
-from jaxspec.layers.weights import linear
+from jaxspec.layers.linear import linear
 from tests.drafts.golden_rounds import assert_rounds_match, proposed_tree, start, walk
 from tests.support import GOLDEN, expected, golden_copy, golden_target, paths, slow
 

@@ -7,10 +7,10 @@ import pytest
 
 import jaxspec
 from jaxspec import PlanError, Tree, generate, make_plan
-from jaxspec.decoding.sampler import Guide
+from jaxspec.bench.check import next_logits
 from jaxspec.drafts.search import Children, best_first, grow
 from jaxspec.protocols import Context
-from jaxspec.verification import next_logits
+from jaxspec.sampling.sampler import Guide
 from tests.support import (
     GOLDEN,
     any_draft,

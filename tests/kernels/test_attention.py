@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from pallas_kernels import XLA
-from pallas_kernels.attention import PromptView, TreeView, dense_tree_attention
+from pallas_kernels.attention.reference import PromptView, TreeView, dense_tree_attention
 from tests.kernels.arrays import assert_close, assert_same_bits, normal, wide
 
-LAYER = jnp.int32(1)
+LAYER, SCALE = jnp.int32(1), 0.11  # not any head's default
 PARENTS = [-1, 0, 0, 2, 1, 3, 5]
 
 
@@ -35,17 +35,17 @@ def make_view(lengths, parents, window=None):
 
 
 def softmax_attention(queries, pair):
-    scores = np.einsum("hgd,hkd->hgk", queries, pair[0]) / np.sqrt(queries.shape[-1])
+    scores = np.einsum("hgd,hkd->hgk", queries, pair[0]) * SCALE
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     return np.einsum("hgk,hkd->hgd", weights / weights.sum(-1, keepdims=True), pair[1]).ravel()
 
 
-def expected_tree(queries, fresh, cache, view):
-    queries, fresh, cache = wide(queries), wide(fresh), wide(cache)
+def expected_tree(queries, new_kv, cache, view):
+    queries, new_kv, cache = wide(queries), wide(new_kv), wide(cache)
     committed, first, last, path = map(np.asarray, view)
     rows = []
     for row, (b, node) in enumerate(np.ndindex(last.shape)):
-        pair = np.concatenate([cache[1, :, b, :, : committed[b]], fresh[:, :, path[b, node]]], 2)
+        pair = np.concatenate([cache[1, :, b, :, : committed[b]], new_kv[:, :, path[b, node]]], 2)
         seen = pair[:, :, first[b, node] : last[b, node] + 1]
         rows.append(softmax_attention(queries[:, row], seen))
     return np.array(rows)
@@ -54,8 +54,8 @@ def expected_tree(queries, fresh, cache, view):
 def tree_inputs(lengths, parents, kv_heads, group, head, window=None):
     rows = len(lengths) * len(parents)
     cache = make_cache(lengths, kv_heads, head, -(-(max(lengths) + len(parents)) // 64) * 64)
-    queries, fresh = normal(2, kv_heads, rows, group, head), normal(3, 2, kv_heads, rows, head)
-    return queries, fresh, cache, make_view(lengths, parents, window)
+    queries, new_kv = normal(2, kv_heads, rows, group, head), normal(3, 2, kv_heads, rows, head)
+    return queries, new_kv, cache, make_view(lengths, parents, window)
 
 
 @pytest.mark.parametrize(
@@ -69,47 +69,49 @@ def tree_inputs(lengths, parents, kv_heads, group, head, window=None):
     ],
 )
 def test_tree_attention(kernels, lengths, parents, kv_heads, group, head, window):
-    queries, fresh, cache, view = tree_inputs(lengths, parents, kv_heads, group, head, window)
+    queries, new_kv, cache, view = tree_inputs(lengths, parents, kv_heads, group, head, window)
     rows = queries.shape[1]
-    out = kernels.tree_attention(queries, fresh, cache, LAYER, view, rows=rows + 1)
-    assert_close(out[:rows], expected_tree(queries, fresh, cache, view), 6e-3)
+    out = kernels.tree_attention(queries, new_kv, cache, LAYER, view, rows=rows + 1, scale=SCALE)
+    assert_close(out[:rows], expected_tree(queries, new_kv, cache, view), 6e-3)
     assert not wide(out[rows]).any()
 
 
 def test_a_crowded_grid_has_one_stage_and_the_same_bits(kernels, monkeypatch):
     if kernels is XLA:
         pytest.skip("only the kernel has a pipeline")
-    from pallas_kernels import attention_gpu
+    from pallas_kernels.attention import sm90
 
-    queries, fresh, cache, view = tree_inputs([1200], [-1, 0], 1, 4, 64)
-    roomy = kernels.tree_attention(queries, fresh, cache, LAYER, view, rows=2)
-    monkeypatch.setattr(attention_gpu, "MULTIPROCESSORS", 2)
-    assert attention_gpu._schedule(16, 1, cache.shape[4], 64).stages == 1
-    crowded = kernels.tree_attention(queries, fresh, cache, LAYER, view, rows=3)  # a new trace
+    queries, new_kv, cache, view = tree_inputs([1200], [-1, 0], 1, 4, 64)
+    roomy = kernels.tree_attention(queries, new_kv, cache, LAYER, view, rows=2, scale=SCALE)
+    monkeypatch.setattr(sm90, "NUM_SMS", 2)
+    assert sm90._schedule(16, 1, cache.shape[4], 64).stages == 1
+    crowded = kernels.tree_attention(
+        queries, new_kv, cache, LAYER, view, rows=3, scale=SCALE
+    )  # a new trace
     assert_same_bits(crowded[:2], roomy)
 
 
 def test_dense_form_agrees():
-    queries, fresh, cache, view = tree_inputs([0, 121], PARENTS, 2, 3, 16, window=20)
-    arrays = map(jnp.float32, (queries, fresh, cache))
-    out = dense_tree_attention(*arrays, LAYER, view).reshape(14, -1)
-    assert_close(out, expected_tree(queries, fresh, cache, view), 6e-3)
+    queries, new_kv, cache, view = tree_inputs([0, 121], PARENTS, 2, 3, 16, window=20)
+    arrays = map(jnp.float32, (queries, new_kv, cache))
+    out = dense_tree_attention(*arrays, LAYER, view, SCALE).reshape(14, -1)
+    assert_close(out, expected_tree(queries, new_kv, cache, view), 6e-3)
 
 
 @pytest.mark.parametrize(("length", "window"), [(125, None), (158, 70)])
 def test_node_equals_plain_step(kernels, length, window):
     """Pitfalls C5 and D1: the path crosses a block's edge, and leaves the first child."""
-    queries, fresh, cache, view = tree_inputs([7, length], PARENTS, 1, 4, 64, window)
-    tree = kernels.tree_attention(queries, fresh, cache, LAYER, view, rows=14)
+    queries, new_kv, cache, view = tree_inputs([7, length], PARENTS, 1, 4, 64, window)
+    tree = kernels.tree_attention(queries, new_kv, cache, LAYER, view, rows=14, scale=SCALE)
     alone = jnp.pad(cache[:, :, 1:], [(0, 0)] * 4 + [(0, 128), (0, 0)])
     for step, node in enumerate(ancestry(PARENTS, 6)):
         row = slice(7 + node, 8 + node)
         view = make_view([length + step], [-1], window)
         plain = kernels.tree_attention(
-            queries[:, row], fresh[:, :, row], alone, LAYER, view, rows=1
+            queries[:, row], new_kv[:, :, row], alone, LAYER, view, rows=1, scale=SCALE
         )
         assert_same_bits(plain, tree[row])
-        alone = alone.at[1, :, 0, :, length + step].set(fresh[:, :, 7 + node])
+        alone = alone.at[1, :, 0, :, length + step].set(new_kv[:, :, 7 + node])
 
 
 on_the_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="tests the CPU's routine")
@@ -123,15 +125,19 @@ on_the_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="tests th
 def test_a_nodes_place_among_others_changes_no_float32_bit(parents, kv_heads, group, head, window):
     lengths = [190, 128, 0]
     *arrays, view = tree_inputs(lengths, parents, kv_heads, group, head, window)
-    queries, fresh, cache = (jnp.float32(x) * 1.1 for x in arrays)
-    together = XLA.tree_attention(queries, fresh, cache, LAYER, view, rows=view.last.size)
+    queries, new_kv, cache = (jnp.float32(x) * 1.1 for x in arrays)
+    together = XLA.tree_attention(
+        queries, new_kv, cache, LAYER, view, rows=view.last.size, scale=SCALE
+    )
     for row, (b, node) in enumerate(np.ndindex(view.last.shape)):
         earlier = np.array(ancestry(parents, parents[node]), int) + b * len(parents)
         length, own = lengths[b] + len(earlier), slice(row, row + 1)
         alone = np.array(cache[:, :, b : b + 1])
-        alone[1, :, 0, :, lengths[b] : length] = np.array(fresh)[:, :, earlier]
+        alone[1, :, 0, :, lengths[b] : length] = np.array(new_kv)[:, :, earlier]
         step = make_view([length], [-1], window)
-        plain = XLA.tree_attention(queries[:, own], fresh[:, :, own], alone, LAYER, step, rows=1)
+        plain = XLA.tree_attention(
+            queries[:, own], new_kv[:, :, own], alone, LAYER, step, rows=1, scale=SCALE
+        )
         assert_same_bits(plain, together[own])
 
 
@@ -139,10 +145,10 @@ def test_a_nodes_place_among_others_changes_no_float32_bit(parents, kv_heads, gr
 @pytest.mark.parametrize("part", [0, 1], ids=["key", "value"])
 def test_a_node_that_is_not_finite_harms_only_its_descendants(part):
     parents = [-1, 0, 1, 1, 2]
-    queries, fresh, cache, view = tree_inputs([70], parents, 2, 2, 16)
-    clean = XLA.tree_attention(queries, fresh, cache, LAYER, view, rows=5)
-    spoiled = fresh.at[part, :, 2].set(jnp.inf)
-    out = XLA.tree_attention(queries, spoiled, cache, LAYER, view, rows=5)
+    queries, new_kv, cache, view = tree_inputs([70], parents, 2, 2, 16)
+    clean = XLA.tree_attention(queries, new_kv, cache, LAYER, view, rows=5, scale=SCALE)
+    spoiled = new_kv.at[part, :, 2].set(jnp.inf)
+    out = XLA.tree_attention(queries, spoiled, cache, LAYER, view, rows=5, scale=SCALE)
     others = np.array([0, 1, 3])
     assert_same_bits(out[others], clean[others])
     assert not np.isfinite(wide(out)[[2, 4]]).any()
@@ -158,12 +164,16 @@ def test_prompt_attention(kernels, start, window, head):
         softmax_attention(wide(queries)[:, row], wide(cache)[1, :, 1, :, a : b + 1])
         for row, (a, b) in enumerate(zip(first, last, strict=True))
     ]
-    assert_close(kernels.prompt_attention(queries, cache, LAYER, view), np.array(expected), 6e-3)
+    assert_close(
+        kernels.prompt_attention(queries, cache, LAYER, view, scale=SCALE), np.array(expected), 6e-3
+    )
 
 
 def test_refuses_what_it_cannot_keep_exact(kernels):
-    queries, fresh, cache, view = tree_inputs([1], list(range(-1, 32)), 1, 1, 64)
+    queries, new_kv, cache, view = tree_inputs([1], list(range(-1, 32)), 1, 1, 64)
     with pytest.raises(ValueError, match="33 uncommitted rows"):
-        kernels.tree_attention(queries, fresh, cache, LAYER, view, rows=33)
+        kernels.tree_attention(queries, new_kv, cache, LAYER, view, rows=33, scale=SCALE)
     with pytest.raises(ValueError, match="capacity 63"):
-        kernels.tree_attention(queries, fresh, cache[..., :63, :], LAYER, view, rows=33)
+        kernels.tree_attention(
+            queries, new_kv, cache[..., :63, :], LAYER, view, rows=33, scale=SCALE
+        )

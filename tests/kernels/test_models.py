@@ -76,7 +76,7 @@ def test_the_loop_lowers_for_cuda(family, shape, vocab_size, batch, devices):
     [(NVFP4, (1, 2)), ({"quant_method": "fp8", "weight_block_size": [128, 128]}, None)],
 )
 def test_a_quantised_hybrid_lowers_for_cuda_at_the_27b_widths(settings, devices):
-    config = runpy.run_path(ROOT / "examples" / "qwen3_27b.py")["TARGET"]
+    config = runpy.run_path(ROOT / "benchmarks" / "qwen3_27b.py")["TARGET"]
     config |= {"num_hidden_layers": 4, "mtp_num_hidden_layers": 1, "quantization_config": settings}
     target = jaxspec.load_target(config, weights="abstract", mesh=devices and mesh(*devices))
     draft = jaxspec.load_draft("mtp", target, weights="abstract")

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from pallas_kernels import XLA
-from pallas_kernels.heads import Rotation
-from pallas_kernels.ordered import ordered_sum, sum_parts
+from pallas_kernels.batch_invariant import ordered_sum, sum_partials
+from pallas_kernels.qkv_rope.reference import Rotation
 from tests.kernels.arrays import assert_close, assert_same_bits, normal, wide
 
 
@@ -25,15 +25,15 @@ from tests.kernels.arrays import assert_close, assert_same_bits, normal, wide
 )
 def test_matmul(kernels, rows, n, k):
     x, weight = normal(0, rows, k), normal(1, n, k)
-    assert_close(sum_parts(kernels.matmul(x, weight)), wide(x) @ wide(weight).T, 1e-5)
-    assert kernels.matmul(x, weight, split=False).shape == (1, rows, n)
+    assert_close(sum_partials(kernels.matmul(x, weight)), wide(x) @ wide(weight).T, 1e-5)
+    assert kernels.matmul(x, weight, split_k=False).shape == (1, rows, n)
 
 
 @pytest.mark.parametrize(("n", "skip"), [(256, 128), (200, 72), (136, 128), (70, 64)])
 def test_matmul_leaves_out_its_first_outputs(kernels, n, skip):
     x, weight = normal(0, 8, 512), normal(1, n, 512)
     assert_close(
-        sum_parts(kernels.matmul(x, weight, skip=skip)), wide(x) @ wide(weight)[skip:].T, 1e-5
+        sum_partials(kernels.matmul(x, weight, skip=skip)), wide(x) @ wide(weight)[skip:].T, 1e-5
     )
 
 
@@ -51,7 +51,7 @@ def test_matmul_row_ignores_its_neighbours(kernels, dtype):
         pytest.skip("only a GPU shows the order in which wgmma sums, and only in bfloat16")
     x, weight = normal(0, 264, 2048, dtype=dtype), normal(1, 256, 2048, dtype=dtype)
     for op in (
-        lambda x: sum_parts(kernels.matmul(x, weight)),
+        lambda x: sum_partials(kernels.matmul(x, weight)),
         lambda x: kernels.matmul(x, weight[:1])[0],
         lambda x: kernels.gated_matmul(x / 32, weight, weight[::-1]),
     ):
@@ -67,16 +67,18 @@ def rms(x, weight):
 @pytest.mark.parametrize(
     ("width", "parts", "centred"), [(576, 3, False), (1024, 1, True), (384, 0, False)]
 )
-def test_add_norm(kernels, width, parts, centred):
+def test_add_norm(kernels, width, parts, zero_centred):
     """At a width of 1,024, one block writes each of 33 rows, two each of 17, and four a single row."""
     residual, weight = normal(0, 33, width, dtype=jnp.float32), normal(1, width)
     delta = normal(2, parts, 33, width, dtype=jnp.float32)
-    run = jax.jit(lambda r, d: kernels.add_norm(r, d if parts else None, weight, 1e-6, centred))
+    run = jax.jit(
+        lambda r, d: kernels.add_norm(r, d if parts else None, weight, 1e-6, zero_centred)
+    )
     total, normed = run(residual, delta)
     expected = wide(residual) + wide(delta).sum(0)
     assert_close(total, expected, 1e-6)
     assert normed.dtype == weight.dtype
-    assert_close(normed, rms(expected, wide(weight) + centred), 4e-3)
+    assert_close(normed, rms(expected, wide(weight) + zero_centred), 4e-3)
     for start in (16, 32):
         few_totals, few_normed = run(residual[start:], delta[:, start:])
         assert_same_bits(few_totals, total[start:])
@@ -108,7 +110,7 @@ def test_split_heads(kernels, head, half, group, biased, normed):
         turn = Rotation(*(jnp.float32(f(angles[start:])) for f in (np.cos, np.sin)))
         options = {"kv_heads": 2, "eps": 1e-6, "dtype": jnp.bfloat16, "unturned": head - 2 * half}
         own_bias = bias[skip:] if biased else None
-        return kernels.split_heads(parts[:, start:, skip:], own_bias, norms, turn, **options)
+        return kernels.qkv_rope(parts[:, start:, skip:], own_bias, norms, turn, **options)
 
     def turned(x, which):
         x = rms(x, norms[which]) if normed else x
@@ -116,14 +118,14 @@ def test_split_heads(kernels, head, half, group, biased, normed):
         return np.concatenate([z.real, z.imag, x[..., 2 * half :]], -1)
 
     x = (wide(parts).sum(0) + (wide(bias) if biased else 0)).reshape(rows, -1, head)
-    queries, fresh = run(0)
+    queries, new_kv = run(0)
     expected = turned(x[:, :-4], 0).reshape(rows, 2, group, head).swapaxes(0, 1)
     assert_close(queries[:, :rows], expected, 4e-3)
-    assert_close(fresh, np.stack([turned(x[:, -4:-2], 1), x[:, -2:]]).swapaxes(1, 2), 4e-3)
+    assert_close(new_kv, np.stack([turned(x[:, -4:-2], 1), x[:, -2:]]).swapaxes(1, 2), 4e-3)
     last_query, last_fresh = run(9)
     assert_same_bits(last_query[:, 0], queries[:, 9])
-    assert_same_bits(last_fresh[:, :, 0], fresh[:, :, 9])
-    assert_same_bits(run(0, skip=2 * group * head)[1], fresh)
+    assert_same_bits(last_fresh[:, :, 0], new_kv[:, :, 9])
+    assert_same_bits(run(0, skip=2 * group * head)[1], new_kv)
 
 
 @pytest.mark.parametrize(("width", "k"), [(96, 1), (5000, 4), (5000, 33)])
@@ -132,7 +134,7 @@ def test_likeliest(kernels, width, k):
     logits[0, -3:] = 9, 8, 7  # all in the last, partly filled run
     logits[1, width * 3 // 4 :][:2] = 6, 7  # where two runs overlap
     logits[2, :-2], logits[3, 5] = -np.inf, np.nan
-    logprobs, columns = map(np.asarray, kernels.likeliest(logits, k=k))
+    logprobs, columns = map(np.asarray, kernels.topk_logprobs(logits, k=k))
     assert 0 <= columns.min() <= columns.max() < width
     wanted = np.argsort(-logits[:3])[:, :k]
     expected = np.take_along_axis(np.asarray(jax.nn.log_softmax(logits[:3])), wanted, axis=1)
@@ -140,13 +142,13 @@ def test_likeliest(kernels, width, k):
     finite = np.isfinite(expected)
     np.testing.assert_array_equal(columns[:3][finite], wanted[finite])
     assert np.isnan(logprobs[3]).all()
-    assert_same_bits(kernels.likeliest(logits[1:2], k=k)[0], logprobs[1:2])
+    assert_same_bits(kernels.topk_logprobs(logits[1:2], k=k)[0], logprobs[1:2])
 
 
 def test_likeliest_adds_a_shared_term(kernels):
     logits, shared = (normal(rows, rows, 2100, dtype=jnp.float32) for rows in (4, 2))
     summed = logits + jnp.repeat(shared, 2, axis=0)
-    apart, together = kernels.likeliest(logits, shared, k=2), kernels.likeliest(summed, k=2)
+    apart, together = kernels.topk_logprobs(logits, shared, k=2), kernels.topk_logprobs(summed, k=2)
     for a, b in zip(apart, together, strict=True):
         assert_same_bits(a, b)
 

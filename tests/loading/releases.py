@@ -117,8 +117,8 @@ def quantise(scheme, weight):
     return {"weight": codes, suffix: scales}, codes.astype(np.float32) * step
 
 
-def write_release(folder, schemes=None, mtp=False, unpacked=False, tensors=None, **config):
-    """`schemes` maps patterns of module names to formats. With `unpacked`, their values as floats."""
+def write_release(folder, schemes=None, mtp=False, dequantised=False, tensors=None, **config):
+    """`schemes` maps patterns of module names to formats. With `dequantised`, their values as floats."""
     stored, random = {}, np.random.default_rng(0)
     for name, shape in (TEXT | (MTP if mtp else {})).items():
         weight = (random.normal(size=shape) * shape[-1] ** -0.5).astype(np.float32)
@@ -130,7 +130,7 @@ def write_release(folder, schemes=None, mtp=False, unpacked=False, tensors=None,
         )
         if scheme is None:
             stored[name] = weight.astype(bfloat16)
-        elif unpacked:
+        elif dequantised:
             stored[name] = quantise(scheme, weight)[1]
         else:
             stored |= under(f"{module}.", quantise(scheme, weight)[0])

@@ -1,17 +1,12 @@
-import json
-
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from jaxspec import CheckpointError, devices, load_draft, load_target
+from jaxspec import CheckpointError, load_draft
 from tests.support import (
     GOLDEN,
-    RELEASED_CONFIGS,
-    TINY,
     golden_copy,
     golden_target,
-    needs_released_configs,
 )
 
 
@@ -95,29 +90,3 @@ def test_early_specforge_names_and_shipped_code(tmp_path):
 def test_a_threshold_is_never_ignored(source, threshold, message):
     with pytest.raises(CheckpointError, match=message):
         load_draft(source, golden_target(), confidence_threshold=threshold)
-
-
-@needs_released_configs
-@pytest.mark.parametrize(
-    ("name", "layers", "depth", "parameters"),
-    [
-        ("RadixArk--Qwen3.8-27B-DSpark", 64, 7, 1_857_358_337),
-        ("RadixArk--Qwen3.8-27B-DSpark.v1", 64, 7, 1_359_284_737),
-        ("RedHatAI--Qwen3-30B-A3B-speculator.dflash", 48, 7, None),
-        ("z-lab--Qwen3.5-9B-DFlash", 32, 15, None),
-        ("z-lab--Qwen3.8-27B-DFlash2", 64, 7, 1_924_404_480),
-        ("deepseek-ai--eagle3_qwen3_8b_ttt7", 36, 7, None),
-        ("RedHatAI--Qwen3-8B-speculator.eagle3", 36, 3, None),
-        ("AngelSlim--Qwen3-8B_eagle3", 36, 5, None),
-        ("yuhuili--EAGLE3-LLaMA3.1-Instruct-8B", 32, 5, None),
-    ],
-)
-def test_released_configs_on_a_stand_in_target(name, layers, depth, parameters):
-    config = json.loads((RELEASED_CONFIGS / f"{name}.json").read_text())
-    inner = config.get("transformer_layer_config", config)
-    shape = {key: inner[key] for key in ("hidden_size", "vocab_size")} | {
-        "num_hidden_layers": layers
-    }
-    draft = load_draft(config, load_target(TINY | shape, weights="abstract"), weights="abstract")
-    assert draft.spec.default_depth == depth
-    assert parameters in (None, devices.array_bytes(draft) // 2)

@@ -10,11 +10,11 @@ from safetensors.numpy import load_file, save_file
 
 import jaxspec
 from jaxspec import CheckpointError, PlanError, Tree, make_plan
-from jaxspec.layers.weights import named_tensors
-from jaxspec.loading import quantised
-from jaxspec.loading.tensors import read_header
-from pallas_kernels import XLA, packed
-from pallas_kernels.packed import Fp4, Fp8, Fp8Blocks, Packed
+from jaxspec.layers.params import named_tensors
+from jaxspec.loading.formats import quantised
+from jaxspec.loading.formats.safetensors import read_header
+from pallas_kernels import XLA
+from pallas_kernels.quantised import Fp4, Fp8, Fp8Blocks, QuantisedMatrix, take_rows
 from tests.loading.releases import VOCAB, write_release
 from tests.support import (
     GOLDEN,
@@ -55,10 +55,8 @@ def test_the_golden_tensors_match(file, module, name):
     arrays = (
         tensors[f"{module}.{suffix}"].read() for suffix in quantised.layout(scheme, (32, 128))
     )
-    weight = jax.device_put(Packed((quantised.assemble(scheme, *arrays),), (32, 128)))
-    np.testing.assert_allclose(
-        packed.take_rows(weight, jnp.arange(32), "float32"), wanted, rtol=1e-6
-    )
+    weight = jax.device_put(QuantisedMatrix((quantised.assemble(scheme, *arrays),), (32, 128)))
+    np.testing.assert_allclose(take_rows(weight, jnp.arange(32), "float32"), wanted, rtol=1e-6)
     np.testing.assert_allclose(
         XLA.matmul(jnp.eye(128, dtype=jnp.bfloat16), weight)[0].T, wanted, rtol=1e-6
     )
@@ -72,16 +70,16 @@ def random_model(settings, **changes):
     "settings", [NVFP4, slow({"quant_method": "fp8", "weight_block_size": [128, 128]})]
 )
 def test_a_product_in_blocks_is_right_and_invariant(settings, monkeypatch):
-    monkeypatch.setattr(packed, "UNPACKED_AT_ONCE", 1)
+    monkeypatch.setattr("pallas_kernels.quantised.DEQUANTISED_AT_ONCE", 1)
     weight = (
         random_model(settings, hidden_size=272, intermediate_size=304, num_hidden_layers=1)
         .stack.layers[0]
-        .up.get_value()
+        .mlp.up.get_value()
     )
     x = jnp.asarray(np.random.default_rng(0).normal(size=(9, 272)), jnp.bfloat16)
     whole = np.asarray(XLA.matmul(x, weight)[0])
-    unpacked = np.asarray(packed.take_rows(weight, jnp.arange(304), "float32"))
-    np.testing.assert_allclose(whole, np.asarray(x, np.float32) @ unpacked.T, atol=0.02)
+    dequantised = np.asarray(take_rows(weight, jnp.arange(304), "float32"))
+    np.testing.assert_allclose(whole, np.asarray(x, np.float32) @ dequantised.T, atol=0.02)
     assert 0.5 < whole.std() < 2
     for rows in (slice(4, 5), slice(2, 6)):
         np.testing.assert_array_equal(XLA.matmul(x[rows], weight)[0], whole[rows])
@@ -110,12 +108,17 @@ def test_each_module_has_the_form_that_its_tensors_say(tmp_path):
     target = jaxspec.load_target(
         write_release(tmp_path / "a", MIXED, quantization_config=NVFP4), "float32"
     )
-    forms = [type(part) for part in target.stack.layers[1].qkv.get_value().parts]
+    forms = [type(part) for part in target.stack.layers[1].mixer.qkv.get_value().segments]
     assert forms[:2] == [Fp8Blocks, Fp4]
     assert issubclass(forms[2], jax.Array)
-    assert [type(part) for part in target.stack.layers[0].inputs.get_value().parts] == [Fp4, Fp8]
+    assert [type(part) for part in target.stack.layers[0].mixer.inputs.get_value().segments] == [
+        Fp4,
+        Fp8,
+    ]
     assert target.stop_ids == (60, 62)
-    reference = jaxspec.load_target(write_release(tmp_path / "b", MIXED, unpacked=True), "float32")
+    reference = jaxspec.load_target(
+        write_release(tmp_path / "b", MIXED, dequantised=True), "float32"
+    )
     ours, theirs = (
         first_chunk(make_plan(t, batch=1, max_context=64), t, np.array(prompt(30)))[2]
         for t in (target, reference)
@@ -176,7 +179,7 @@ def test_an_mtp_head_comes_from_the_release_or_from_another(pair, tmp_path):
     own = jaxspec.load_draft("mtp", jaxspec.load_target(base))
     (base / "model-00001-of-00003.safetensors").unlink()  # it holds nothing of the head
     borrowed = jaxspec.load_draft(f"mtp:{base}", pair[0])
-    assert isinstance(borrowed.layer.up.get_value(), Packed)
+    assert isinstance(borrowed.layer.up.get_value(), QuantisedMatrix)
     np.testing.assert_array_equal(borrowed.fc[...], own.fc[...])
     (base / "model.safetensors.index.json").unlink()
     save_file(

@@ -155,13 +155,13 @@ YARN = {"factor": 4.0, "original_max_position_embeddings": 256}
 def test_spellings_load_alike(one, other):
     """H4."""
     a, b = (load_target(TINY | c, weights="abstract") for c in (one, other))
-    b.origin = a.origin  # the config's text, kept for `save`
+    b.meta = a.meta  # the config's text, kept for `save`
     assert jax.tree.flatten(a) == jax.tree.flatten(b)
 
 
 def test_the_rotary_base_is_read():
     """H4."""
-    assert tiny_target(rope_theta=1e6).stack.geometry != tiny_target().stack.geometry
+    assert tiny_target(rope_theta=1e6).stack.spec != tiny_target().stack.spec
 
 
 def test_generation_config_gives_the_stop_tokens(tmp_path):

@@ -1,7 +1,7 @@
 import pytest
 
 from jaxspec import PlanError, load_target
-from jaxspec.prompts import encode_prompts
+from jaxspec.text.prompts import encode_prompts
 from tests.support import CHAT_TEMPLATE, add_tokenizer, golden_copy
 
 

@@ -9,8 +9,8 @@ import jax
 import pytest
 
 import jaxspec
-from jaxspec.layers.weights import fingerprint
-from jaxspec.loading.tensors import Joined
+from jaxspec.layers.params import fingerprint
+from jaxspec.loading.formats.safetensors import FusedTensor
 from tests.mesh.test_decoding import OPTIONS as DECODING
 from tests.mesh.test_decoding import PROMPTS, generate
 from tests.mesh.test_weights import held
@@ -36,14 +36,14 @@ def stream(target):
 
 def load(mesh):
     """The share of a checkpoint that this process read, and that each of its devices holds."""
-    read, original = [], Joined.__getitem__
+    read, original = [], FusedTensor.__getitem__
 
     def counted(self, index):
         read.append((part := original(self, index)).nbytes)
         return part
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Joined, "__getitem__", counted)
+        patch.setattr(FusedTensor, "__getitem__", counted)
         target = jaxspec.load_target(GOLDEN / "target", mesh=mesh)
     whole = sum(x.nbytes for x in jax.tree.leaves(target))
     return [size / whole for size in (sum(read), *held(target))]

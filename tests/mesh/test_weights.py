@@ -9,8 +9,8 @@ from jax.sharding import Mesh
 
 import jaxspec
 from jaxspec import PlanError, make_plan
-from jaxspec.layers.weights import named_tensors
-from jaxspec.loading.tensors import Joined
+from jaxspec.layers.params import named_tensors
+from jaxspec.loading.formats.safetensors import FusedTensor
 from tests.loading.releases import write_release
 from tests.support import GOLDEN, TINY, block_draft, mesh, similar_model, tiny_target
 
@@ -64,7 +64,7 @@ def test_a_save_shows_no_trace_of_the_mesh(tmp_path):
 
 def test_joined_arrays_slice_like_their_concatenation():
     arrays = [np.arange(n * 4).reshape(n, 4) + 100 * n for n in (3, 1, 4)]
-    joined, whole = Joined(arrays, np.dtype("float32")), np.concatenate(arrays)
+    joined, whole = FusedTensor(arrays, np.dtype("float32")), np.concatenate(arrays)
     for start in range(8):
         for stop in range(start + 1, 9):
             np.testing.assert_array_equal(joined[start:stop, 1:3], whole[start:stop, 1:3])

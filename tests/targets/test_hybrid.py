@@ -11,9 +11,9 @@ from safetensors.numpy import load_file, save_file
 
 import jaxspec
 from jaxspec import CheckpointError, Sampling, Tree, make_plan
-from jaxspec.layers.weights import named_tensors
-from jaxspec.training import writer
-from pallas_kernels.mixed import mixed_precision
+from jaxspec.layers.params import named_tensors
+from jaxspec.training.data.generation import plan_slots, run_scripts
+from pallas_kernels.mixed_precision import mixed_precision
 from tests.drafts.test_eagle3 import observe
 from tests.kernels.conftest import ON_HOPPER
 from tests.support import (
@@ -218,7 +218,7 @@ def test_training_reads_and_writes_what_decoding_does():
     np.testing.assert_allclose(read.features[1], decoding[1], atol=1e-4)
     prompts = [prompt(5), prompt(9)]  # the second takes over the first's slot
     scripts = iter([one_request(np.array(p), 20, 0, 0) for p in prompts])
-    stretches = writer.write(writer.plan_slots(target, 20, 1, "auto"), target, Sampling(), scripts)
+    stretches = run_scripts(plan_slots(target, 20, 1, "auto"), target, Sampling(), scripts)
     texts = [text.tolist() for results, _ in stretches for text in results]
     assert texts == [p + plain(target, p, 20 - len(p)).tokens for p in prompts]
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import jaxspec
-from jaxspec.layers.weights import linear
+from jaxspec.bench.check import next_logits
+from jaxspec.layers.linear import linear
 from jaxspec.protocols import Chunk
-from jaxspec.verification import next_logits
 from tests.support import TINY, expected, golden_target, plain, prompt
 
 

@@ -9,23 +9,23 @@ from hypothesis import strategies as st
 
 import jaxspec
 from jaxspec import PlanError, Sampling
-from jaxspec.training import conversations, writer
-from jaxspec.training.conversations import Conversation, GivenPrompts, InventedPrompts, Style
-from jaxspec.training.corpus import Corpus, shuffled
-from jaxspec.training.openings import draw_opening
+from jaxspec.training.data.corpus import Corpus, read_texts, shuffled
+from jaxspec.training.data.generation import Continuation, plan_slots, run_scripts
+from jaxspec.training.data.prompts import Conversation, GivenPrompts, InventedPrompts, Style
+from jaxspec.training.data.seed_prompts import draw_seed_prompt
 from tests.support import add_tokenizer, golden_copy, plain, prompt, slow, tiny_target
 
 STYLE = Style(length=40, temperature=0.7, seed=0, chat_template=True, template_variables={})
 
 
 def written(target, scripts, slots, sampling=None):
-    plan = writer.plan_slots(target, STYLE.length, slots, "auto")
-    stretches = writer.write(plan, target, sampling or Sampling(), iter(scripts))
+    plan = plan_slots(target, STYLE.length, slots, "auto")
+    stretches = run_scripts(plan, target, sampling or Sampling(), iter(scripts))
     return [result for results, _ in stretches for result in results]
 
 
 def one_request(*request):
-    return (yield writer.Request(*request))
+    return (yield Continuation(*request))
 
 
 @pytest.fixture(scope="module")
@@ -68,12 +68,12 @@ def test_invented_prompts_fill_the_template_and_do_not_depend_on_the_slots(chatt
     assert [c.tokens.tolist() for c in later] == [c.tokens.tolist() for c in texts[17:]]
 
 
-def test_openings_cover_chat_code_and_arithmetic():
-    openings = [draw_opening(np.random.default_rng(seed)) for seed in range(2000)]
-    assert not [text for text in openings if re.search(r"[<>|\\]|\s$|^$", text.removesuffix("\n"))]
-    assert len(set(openings)) > 700
-    assert sum("```python" in text for text in openings) > 50
-    assert sum(bool(re.search(r"\d", text)) for text in openings) > 300
+def test_seed_prompts_cover_chat_code_and_arithmetic():
+    drawn = [draw_seed_prompt(np.random.default_rng(seed)) for seed in range(2000)]
+    assert not [text for text in drawn if re.search(r"[<>|\\]|\s$|^$", text.removesuffix("\n"))]
+    assert len(set(drawn)) > 700
+    assert sum("```python" in text for text in drawn) > 50
+    assert sum(bool(re.search(r"\d", text)) for text in drawn) > 300
 
 
 def test_held_out_prompts_are_never_trained_on():
@@ -105,7 +105,7 @@ def test_the_corpus_drops_a_torn_end(tmp_path, tail):
     path.write_bytes(path.read_bytes() + tail)
     Corpus(path, 8, 10).append([Conversation(np.arange(8), 7)])
     corpus = Corpus(path, 8, 10)
-    tokens, answer = corpus.read([2, 1])
+    tokens, answer = read_texts(corpus, [2, 1])
     assert corpus.count == 3
     assert tokens[answer].tolist() == [7, 6, 6, 9]
     assert corpus.answer_counts(1).tolist() == [0, 0, 0, 0, 0, 0, 2, 1, 0, 1]
@@ -118,8 +118,11 @@ def test_each_epoch_visits_every_conversation_once(count, size, seed):
         assert sorted(order[epoch * count :][:count]) == list(range(count))
 
 
-def test_without_a_template_no_held_out_opening_is_trained_on(chatty, monkeypatch):
-    monkeypatch.setattr(conversations, "draw_opening", lambda random: f"w{random.integers(5, 15)}")
+def test_without_a_template_no_held_out_seed_prompt_is_trained_on(chatty, monkeypatch):
+    monkeypatch.setattr(
+        "jaxspec.training.data.prompts.draw_seed_prompt",
+        lambda random: f"w{random.integers(5, 15)}",
+    )
     source = InventedPrompts(chatty, STYLE._replace(chat_template=False), held_out=4)
     prompts = [tuple(next(source.script(index)).tokens) for index in range(100)]
     assert len(set(prompts)) == 10

@@ -17,13 +17,15 @@ from safetensors.numpy import load_file
 
 import jaxspec
 from jaxspec import CheckpointError, PlanError, Recipe, Sampling, Tree
+from jaxspec.bench.timing import mean_accepted_length
 from jaxspec.cli import main
-from jaxspec.layers.weights import named_tensors, with_tensors
+from jaxspec.errors import TrainingError
+from jaxspec.layers.params import named_tensors, with_tensors
 from jaxspec.loading.config import Config
-from jaxspec.loading.draft_formats import detect
-from jaxspec.training import fresh, learner, run_folder, schedule
-from jaxspec.training.corpus import Corpus
-from jaxspec.verification import mean_accepted_length
+from jaxspec.loading.formats.drafts import detect_format
+from jaxspec.training import learner, run_folder, schedule
+from jaxspec.training.data.corpus import Corpus, read_texts
+from jaxspec.training.init import complete_recipe, init_draft
 from tests.support import (
     GOLDEN,
     add_tokenizer,
@@ -92,7 +94,7 @@ def test_training_raises_the_accepted_length_that_decoding_reaches(
     first, *_, last = record(folder)["history"]
     assert first["accepted_length"] < 1.2
     assert last["accepted_length"] > 1.8
-    held_out = Corpus(folder / "state" / "conversations.bin", 32, 64).read(range(16)).tokens
+    held_out = read_texts(Corpus(folder / "state" / "conversations.bin", 32, 64), range(16)).tokens
     options = {"draft": draft, "tree": Tree(), "max_new_tokens": 29}
     completions = jaxspec.generate(target(), held_out[:, :3], **options)
     assert [c.tokens for c in completions] == held_out[:, 3:].tolist()
@@ -110,10 +112,10 @@ def test_training_raises_the_accepted_length_that_decoding_reaches(
     ],
 )
 def test_a_new_draft_states_its_format_in_published_keys(kind, vocab_size, writer, layout):
-    recipe = fresh.complete(Recipe(vocab_size=vocab_size), kind, golden_target())
-    draft = fresh.fresh_draft(kind, recipe, golden_target(), np.arange(96))
-    config = draft.config.origin.config
-    assert detect(Config(config, "")).writer == writer
+    recipe = complete_recipe(Recipe(vocab_size=vocab_size), kind, golden_target())
+    draft = init_draft(kind, recipe, golden_target(), np.arange(96))
+    config = draft.config.meta.config
+    assert detect_format(Config(config, "")).writer == writer
     assert (draft.spec.layout, draft.spec.taps) == (layout, recipe.taps)
     case = {"deepspec": "specforge", "z-lab": "zlab"}.get(writer, writer)
     published = json.loads((GOLDEN / f"{case}-{kind}" / "config.json").read_text())
@@ -207,8 +209,8 @@ def test_a_process_that_is_killed_resumes(tmp_path, finished, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_parts_of_a_batch_add_up_to_the_whole(tmp_path, finished, monkeypatch):
-    monkeypatch.setattr(learner, "_part_size", lambda *_: 4)
+def test_microbatches_add_up_to_the_whole_batch(tmp_path, finished, monkeypatch):
+    monkeypatch.setattr(learner, "_microbatch_size", lambda *_: 4)
     train(tmp_path)
     ours, theirs = (record(folder)["history"][1] for folder in (tmp_path, finished))
     for name in ("loss", "gradient_norm", "accepted_length"):
@@ -232,7 +234,9 @@ def test_fine_tuning_keeps_the_format_the_embedding_and_the_head(tmp_path, case)
     assert all(np.array_equal(x, before[name]) for name, x in named_tensors(draft))
     history = record(tmp_path)["history"]
     assert history[-1]["loss"] < history[1]["loss"]
-    held_out = Corpus(tmp_path / "state" / "conversations.bin", 32, 96).read(range(16)).tokens
+    held_out = read_texts(
+        Corpus(tmp_path / "state" / "conversations.bin", 32, 96), range(16)
+    ).tokens
     out = jaxspec.generate(
         golden_target(), held_out[:, :3], draft=tuned, tree=Tree(), max_new_tokens=29
     )
@@ -244,14 +248,14 @@ def test_a_time_budget_ends_both_phases_and_the_schedule(tmp_path, monkeypatch):
     """On a clock that goes on a second whenever it is read."""
     ticks = iter(range(10**6))
     monkeypatch.setattr(schedule, "time", type("Time", (), {"monotonic": ticks.__next__}))
-    with pytest.raises(PlanError, match=r"minutes=0\.1 ran out"):
+    with pytest.raises(TrainingError, match=r"minutes=0\.1 ran out"):
         train(tmp_path, steps=None, minutes=0.1, conversations=10**6)
     options = {"steps": None, "conversations": 10**6}
     with pytest.warns(UserWarning, match="of the 1,000,000 conversations"):  # noqa: PT031
         kill_at(monkeypatch, learner.Learner, "update", 4)
         with pytest.raises(Killed):
             train(tmp_path, minutes=12, save_seconds=0, **options)
-        with pytest.raises(PlanError, match="ran out before the schedule could end, at step 3"):
+        with pytest.raises(TrainingError, match="ran out before the schedule could end, at step 3"):
             train(tmp_path, minutes=1, **options)
         train(tmp_path, minutes=12, **options)
     train(tmp_path, **options)  # without minutes, the run's own hold
@@ -335,8 +339,9 @@ def test_the_default_path_needs_no_data_and_runs_in_bfloat16(tmp_path):
 
 @pytest.mark.slow
 def test_a_diverging_run_stops_with_its_cause(tmp_path):
-    with pytest.raises(PlanError, match=r"non-finite at step \d+.*learning_rate"):
+    with pytest.raises(PlanError, match=r"non-finite at step \d+.*learning_rate") as raised:
         train(tmp_path, changes={"learning_rate": 1e37})
+    assert raised.type is TrainingError
     assert not (tmp_path / "config.json").exists()
 
 

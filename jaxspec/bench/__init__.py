@@ -1,0 +1,1 @@
+"""Measuring on the user's own device: `jaxspec bench`, `jaxspec check`, `sweep` and `tune`."""

@@ -1,0 +1,109 @@
+"""Whether a draft and a batch leave the output's bits alone on the user's own device."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxspec.bench.timing import mean_accepted_length
+from jaxspec.decoding.prefill import run_prompts
+from jaxspec.engine.completion import Completion
+from jaxspec.engine.request import make_request, plan_for
+from jaxspec.engine.scheduler import pack, run
+from jaxspec.errors import PlanError, whole_number
+from jaxspec.plan import Plan, Tree
+from jaxspec.protocols import Draft, Target
+from jaxspec.runtime import xla_options
+from jaxspec.sampling.parameters import Sampling
+from jaxspec.text.prompts import Prompt, encode_prompts
+
+
+@dataclasses.dataclass(frozen=True)
+class Mismatch:
+    """Where a prompt's speculative output first leaves the plain one. Positions count new tokens."""
+
+    prompt: int
+    position: int
+    """The first whose token or log-probability differs."""
+    token_position: int | None
+    """The first whose token differs, if any does."""
+    top_two_gap: float
+    """Between the best two raw logits at `token_position`, or else `position`, in a fresh pass."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    backend: str
+    tree: Tree
+    prompts: int
+    tokens: int
+    """How many were compared."""
+    accepted_length: float
+    mismatches: list[Mismatch]
+    errors: list[int]
+    """The prompts whose logits turned non-finite, and so could not be compared to the end."""
+
+    @property
+    def passed(self) -> bool:
+        return not self.mismatches and not self.errors
+
+
+def next_logits(plan: Plan, target: Target, ids: list[int]) -> np.ndarray:
+    """The target's logits after `ids`, under a plain plan for one sequence."""
+    logits, _, _ = xla_options.jit(run_prompts)(plan, target, None, *pack(plan, [ids]))
+    return np.asarray(logits[0])
+
+
+def _first_difference(a: Sequence[object], b: Sequence[object]) -> int | None:
+    shorter = None if len(a) == len(b) else min(len(a), len(b))
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), shorter)
+
+
+def _compare(
+    plan: Plan, target: Target, index: int, ids: list[int], plain: Completion, other: Completion
+) -> Mismatch | None:
+    pairs = [list(zip(c.tokens, c.logprobs, strict=True)) for c in (plain, other)]
+    position = _first_difference(*pairs)
+    if position is None:
+        return None
+    token = _first_difference(plain.tokens, other.tokens)
+    prefix = ids + plain.tokens[: position if token is None else token]
+    second, best = np.sort(next_logits(plan, target, prefix))[-2:]
+    return Mismatch(index, position, token, float(best - second))
+
+
+def check(
+    target: Target,
+    prompts: Sequence[Prompt],
+    *,
+    draft: Draft,
+    tree: Tree | None = None,
+    sampling: Sampling | None = None,
+    seed: int = 0,
+    max_new_tokens: int = 128,
+    stop_ids: Sequence[int] | None = None,
+    batch: int = 4,
+    backend: str = "auto",
+) -> Check:
+    """Decode each prompt plainly and alone, then with the draft in batches, and compare the bits."""
+    if sampling is not None and sampling.rule == "rejection":
+        raise PlanError("The rejection rule does not keep the tokens. Check with rule='shared'.")
+    ids = encode_prompts(target, prompts)
+    whole_number("max_new_tokens", max_new_tokens, 1)
+    batch = min(whole_number("batch", batch, 1), len(ids))
+    plan = plan_for(target, draft, tree, ids, max_new_tokens, backend, batch, sampling)
+    solo = plan_for(target, None, None, ids, max_new_tokens, backend, batch=1)
+    settings = max_new_tokens, sampling, seed, stop_ids
+    plain = [run(make_request(solo, target, None, [prompt], *settings))[0] for prompt in ids]
+    drafted = run(make_request(plan, target, draft, ids, *settings))
+    rows = enumerate(zip(ids, plain, drafted, strict=True))
+    mismatches = [_compare(solo, target, index, *row) for index, row in rows]
+    return Check(
+        backend=plan.backend,
+        tree=plan.tree,
+        prompts=len(ids),
+        tokens=sum(len(c.tokens) for c in plain),
+        accepted_length=mean_accepted_length(drafted),
+        mismatches=[mismatch for mismatch in mismatches if mismatch],
+        errors=[index for index, c in enumerate(plain) if c.finish_reason == "error"],
+    )

@@ -1,0 +1,81 @@
+"""`sweep`: a timing of every tree at every batch size, as flat records."""
+
+import functools
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from jaxspec.bench.timing import Workload, check_has_trees
+from jaxspec.display.progress import progress_bar
+from jaxspec.engine.request import prompt_ids
+from jaxspec.errors import PlanError
+from jaxspec.plan import Tree
+from jaxspec.protocols import Draft, Target
+from jaxspec.sampling.parameters import Sampling
+from jaxspec.text.prompts import Prompt
+from pallas_kernels import Kernels
+
+
+def _listed(name: str, values: Any) -> list[Any]:
+    if not isinstance(values, Iterable) or not (values := list(values)):
+        raise PlanError(f"{name}={values!r:.80} is not usable. Pass a list that is not empty.")
+    return values
+
+
+def sweep(
+    target: Target,
+    draft: Draft,
+    prompts: str | Sequence[Prompt],
+    trees: Iterable[Tree],
+    *,
+    batches: Iterable[int] | None = None,
+    sampling: Sampling | None = None,
+    max_new_tokens: int = 128,
+    chat_template: bool = True,
+    template_variables: Mapping[str, Any] | None = None,
+    backend: str | Kernels = "auto",
+    progress: bool = True,
+) -> list[dict[str, Any]]:
+    """Time every tree at every batch size against plain decoding. The other arguments are `tune`'s.
+
+    Every plan is checked before the first runs. Returns a flat record for each, for a data frame or
+    for `jaxspec.plots`.
+
+    Example:
+        >>> pandas.DataFrame(sweep(target, draft, prompts, [Tree(depth) for depth in (1, 3, 7)]))
+    """
+    ids = prompt_ids(target, draft, prompts, chat_template, template_variables)
+    check_has_trees(draft)
+    workload = Workload(target, draft, ids, max_new_tokens, sampling, backend)
+    trees, sizes = (
+        _listed("trees", trees),
+        _listed("batches", [None] if batches is None else batches),
+    )
+    plans = [workload.plan(batch, tree) for batch in sizes for tree in trees]
+    plain_timing = functools.cache(
+        lambda batch: workload.plain().time(workload.plain().plan(batch))
+    )
+    records = []
+    with progress_bar("Timing", progress) as show:
+        for done, plan in enumerate(plans, 1):
+            plain, timing = plain_timing(plan.batch), workload.time(plan)
+            speedup = timing.speed / plain.speed
+            record = {
+                "device": jax.local_devices()[0].device_kind,
+                "backend": plan.backend,
+                "draft": draft.spec.name,
+                **{name: getattr(plan, name) for name in ("depth", "topk", "nodes", "batch")},
+                "context": round(statistics.fmean(map(len, ids))),
+                **{
+                    name: getattr(timing, name)
+                    for name in ("accepted_length", "round_ms", "acceptance")
+                },
+                "plain_ms": plain.round_ms,
+                "tokens_per_second": plan.batch * timing.speed,
+                "speedup": speedup,
+            }
+            records.append(record)
+            show(done / len(plans), f"{plan.tree}, batch {plan.batch}: {speedup:.2f} times plain")
+    return records

@@ -1,0 +1,144 @@
+"""`tune`: the tree that decodes fastest on the user's own device."""
+
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from jaxspec.bench.timing import Workload, check_has_trees
+from jaxspec.engine.request import prompt_ids
+from jaxspec.errors import PlanError, whole_number
+from jaxspec.plan import DEFAULT_TOPK, MAX_NODES, Tree
+from jaxspec.protocols import Draft, Target
+from jaxspec.sampling.parameters import Sampling
+from jaxspec.text.prompts import Prompt
+from pallas_kernels import Kernels
+
+WORTHWHILE = 1.01
+"""A smaller gain is noise, and is not followed."""
+
+
+def tune(
+    target: Target,
+    draft: Draft,
+    prompts: str | Sequence[Prompt],
+    *,
+    batch: int | None = None,
+    sampling: Sampling | None = None,
+    max_new_tokens: int = 128,
+    trials: int = 16,
+    chat_template: bool = True,
+    template_variables: Mapping[str, Any] | None = None,
+    backend: str | Kernels = "auto",
+    progress: bool = True,
+) -> Tree | None:
+    """Find the fastest tree by decoding the prompts with one after another.
+
+    The search starts from the device's default, and changes the depth, the nodes or `topk` for as long
+    as that helps. Each trial compiles a program.
+
+    Args:
+        target: From `load_target`.
+        draft: From `load_draft` or `train_draft`.
+        prompts: A few that resemble your work, since acceptance depends on the text.
+        batch: The sequences that you will decode at once. Left out, one, or one for each
+            place on a mesh's `"data"` axis.
+        sampling: As for `generate`.
+        max_new_tokens: Each prompt's budget in a trial.
+        trials: The most trees to try.
+        chat_template: As for `generate`.
+        template_variables: As for `generate`.
+        backend: As for `make_plan`.
+        progress: Whether standard error lists each trial's figures.
+
+    Returns:
+        The fastest tree; or None, with a warning, if plain decoding is faster.
+
+    Example:
+        >>> tree = tune(target, draft, prompts)
+        >>> generate(target, prompts, draft=draft if tree else None, tree=tree)
+    """
+    trials = whole_number("trials", trials, 1)
+    ids = prompt_ids(target, draft, prompts, chat_template, template_variables)
+    check_has_trees(draft)
+    workload = Workload(target, draft, ids, max_new_tokens, sampling, backend)
+
+    def allowed(tree: Tree) -> bool:
+        try:
+            return workload.plan(batch, tree).tree == tree
+        except PlanError:  # beyond the draft's limits, the rule's or the memory
+            return False
+
+    def speed(tree: Tree | None) -> float:
+        timed = workload if tree else workload.plain()
+        result = timed.time(plan := timed.plan(batch, tree))
+        if progress:
+            print(
+                f"{tree or 'Plain decoding'}: {result.accepted_length:.2f} tokens in "
+                f"{result.round_ms:.2f} ms, or {plan.batch * result.speed:,.1f} a second",
+                file=sys.stderr,
+            )
+        return result.speed
+
+    start = workload.plan(batch).tree
+    plain = speed(None)
+    best, fastest = climb(start, speed, allowed, trials)
+    if fastest > plain:
+        return best
+    warnings.warn(
+        f"Plain decoding is faster here: the best tree, {best}, runs at {fastest / plain:.2f} times its "
+        "speed. Pass draft=None.",
+        stacklevel=2,
+    )
+    return None
+
+
+def _trees(shapes: list[tuple[int, int, int]]) -> Iterator[Tree]:
+    for depth, topk, nodes in shapes:
+        if min(depth, nodes) >= 1 and max(topk, nodes) <= MAX_NODES:
+            yield Tree(depth, topk, depth + 1 if topk == 1 else nodes)
+
+
+def _moves(tree: Tree) -> dict[str, list[tuple[int, int, int]]]:
+    """The ways to change a tree. Of each way's shapes, the first that is allowed is tried."""
+    depth, topk, nodes = tree.depth or 0, tree.topk, tree.nodes or 0
+    stride = max(1, depth // 4)
+    moves = {
+        "deeper": [(depth + s, topk, nodes) for s in (stride, 1) if topk == 1 or depth + s < nodes],
+        "shallower": [(depth - stride, topk, nodes // fewer) for fewer in (1, 2, 4, 8)],
+    }
+    if topk == 1:
+        more = 2 ** (depth + 1).bit_length()
+        return moves | {
+            "more nodes": [(depth, k, min(more, 1 + depth * k)) for k in (DEFAULT_TOPK, 2)]
+        }
+    return moves | {
+        "more nodes": [(depth, k, 2 * nodes) for k in (topk, 2 * topk)],
+        "fewer nodes": [(min(depth, nodes // 2 - 1), topk, nodes // 2)],
+        "larger": [(depth + 1, topk, 2 * nodes)],
+        "wider": [(depth, 2 * topk, nodes)],
+        "narrower": [(depth, topk // 2, nodes)],
+        "chain": [(depth, 1, nodes)],
+    }
+
+
+def climb(
+    start: Tree, speed: Callable[[Tree], float], allowed: Callable[[Tree], bool], trials: int
+) -> tuple[Tree, float]:
+    """The fastest of the trees tried, and its speed.
+
+    It moves on to the first neighbour that gains. A way that failed goes to the back of the queue.
+    """
+    speeds, here, failed_at = {start: speed(start)}, start, dict[str, int]()
+    while len(speeds) < trials:
+        moves = sorted(_moves(here).items(), key=lambda move: failed_at.get(move[0], 0))
+        neighbours = ((way, next(filter(allowed, _trees(shapes)), here)) for way, shapes in moves)
+        if not (untried := [(way, tree) for way, tree in neighbours if tree not in speeds]):
+            break
+        way, tree = untried[0]
+        speeds[tree] = speed(tree)
+        if speeds[tree] > WORTHWHILE * speeds[here]:
+            here = tree
+        else:
+            failed_at[way] = len(speeds)
+    return max(speeds.items(), key=lambda item: item[1])

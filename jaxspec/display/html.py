@@ -1,0 +1,89 @@
+"""How a completion and a round look in a notebook.
+
+Text takes the page's colour and fills are translucent, so one picture suits light and dark themes.
+Everything that comes from a model or a user is escaped.
+"""
+
+from collections.abc import Sequence
+from html import escape
+
+BLUE, _ORANGE = "40,130,240", "240,140,20"
+_DRAFTED = f"background:rgba({BLUE},.28)"
+_SUPPLIED = f"background:rgba({_ORANGE},.28);text-decoration:underline dotted"
+NOTE_STYLE = "font:12px sans-serif;opacity:.85;margin:6px 0"
+_BOX, _STEP, _ROW, _LABEL = 92, 116, 27, 11
+
+
+def _marked(text: str, drafted: bool) -> str:
+    return f'<span style="{_DRAFTED if drafted else _SUPPLIED}">{escape(text)}</span>'
+
+
+def html_block(*parts: str) -> str:
+    # The classes keep MathJax from typesetting dollar signs in a model's text.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def _legend(figures: str) -> str:
+    key = f"{_marked('drafted', True)}&ensp;{_marked('from the target', False)}"
+    return f'<div style="{NOTE_STYLE}">{key} &ensp;{escape(figures)}</div>'
+
+
+def completion_html(spans: Sequence[tuple[str, bool]], figures: str) -> str:
+    text = "".join(_marked(*span) for span in spans)
+    style = "font:13px/1.6 monospace;white-space:pre-wrap;overflow-wrap:anywhere"
+    return html_block(f'<div style="{style}">{text}</div>', _legend(figures))
+
+
+def _places(parents: Sequence[int]) -> list[tuple[int, int]]:
+    """Each node's column and row. A first child stands level with its parent."""
+    leaves = [0] * len(parents)
+    for node in reversed(range(len(parents))):
+        leaves[node] = leaves[node] or 1
+        if node:
+            leaves[parents[node]] += leaves[node]
+    places, next_row = [(0, 0)], [0]
+    for node, parent in enumerate(parents[1:], 1):
+        places.append((places[parent][0] + 1, next_row[parent]))
+        next_row.append(next_row[parent])
+        next_row[parent] += leaves[node]
+    return places
+
+
+def _label(text: str) -> str:
+    shown = text.replace(" ", "\u00b7").replace("\n", "\u21b5")
+    shown = "".join(c if c.isprintable() else "\ufffd" for c in shown)
+    return shown if len(shown) <= _LABEL else shown[: _LABEL - 1] + "\u2026"
+
+
+def round_html(
+    tokens: Sequence[int],
+    texts: Sequence[str],
+    parents: Sequence[int],
+    path: Sequence[int],
+    accepted: int,
+) -> str:
+    corners = [(1 + column * _STEP, 1 + row * _ROW) for column, row in _places(parents)]
+    shapes = []
+    for node, ((x, y), text) in enumerate(zip(corners, texts, strict=True)):
+        on_path, label = node in path, _label(text)
+        colour = _ORANGE if node == 0 else BLUE if on_path else "128,128,128"
+        line = f'stroke="rgb({colour})" stroke-width="{2 if on_path else 1}"'
+        if node:
+            left, top = corners[parents[node]]
+            curve = f"M{left + _BOX} {top + 10} C{x - 8} {top + 10} {left + _BOX + 8} {y + 10} {x} {y + 10}"
+            shapes.append(f'<path d="{curve}" fill="none" {line}/>')
+        shapes.append(
+            f"<g><title>{escape(repr(text))}, id {tokens[node]}</title>"
+            f'<rect x="{x}" y="{y}" width="{_BOX}" height="21" rx="5" {line} '
+            f'fill="rgba({colour},{0.28 if on_path else 0.08})"/>'
+            f'<text x="{x + _BOX / 2}" y="{y + 15}" text-anchor="middle" fill="currentColor" '
+            f'opacity="{1 if on_path else 0.7}">{escape(label)}</text></g>'
+        )
+    width, height = (
+        max(axis) + extra
+        for axis, extra in zip(zip(*corners, strict=True), (_BOX + 2, 23), strict=True)
+    )
+    figures = f"{accepted} of {len(tokens) - 1} proposed tokens accepted"
+    frame = f'width="{width}" height="{height}" role="img" aria-label="{figures}"'
+    svg = f'<svg {frame} style="font:12px monospace">{"".join(shapes)}</svg>'
+    return html_block(f'<div style="overflow-x:auto">{svg}</div>', _legend(figures))

@@ -1,0 +1,157 @@
+"""The attention mixer: grouped-query attention with RoPE."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.sharding import Mesh
+
+from jaxspec.layers.kv_cache import KVCache
+from jaxspec.layers.linear import add_bias
+from jaxspec.layers.norm import NormSpec
+from jaxspec.layers.params import Shape, Weights, fused_param, matrix, param, value
+from jaxspec.layers.rope import Rope
+from jaxspec.parallel.mesh import shard_size
+from jaxspec.specs import AttentionShape
+from pallas_kernels import Kernels
+from pallas_kernels.backend import attention_obstacle
+from pallas_kernels.batch_invariant import round_to, sum_partials
+from pallas_kernels.norm.reference import norm_scale
+from pallas_kernels.qkv_rope.reference import Rotation
+from pallas_kernels.quantised import is_fp4
+
+Rotations = Callable[[Rope], Rotation]
+"""Gives the cosines and sines of a RoPE at the positions of the present pass."""
+
+Attend = Callable[[Array, Array, int | None, float], Array]
+"""Attention itself, from the queries, the new keys and values, the window and the softmax scale.
+
+Each kind of pass supplies its own, which knows where the earlier keys and values are.
+"""
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionSpec:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rope: Rope = dataclasses.field(repr=False)
+    scale: float
+    """The factor on the scores before the softmax, which is usually `head_dim ** -0.5`."""
+    window: int | None = None
+    """The sliding window, or None for full attention."""
+    qk_norm: NormSpec | None = None
+    """An RMSNorm on each query and key head, before RoPE."""
+    qkv_bias: bool = False
+    out_bias: bool = False
+    output_gate: bool = False
+    """Whether a sigmoid gate, projected beside each query head, scales attention's output."""
+
+    @property
+    def cache(self) -> KVCache:
+        return KVCache(self.kv_heads, self.head_dim)
+
+    @property
+    def shape(self) -> AttentionShape:
+        return AttentionShape(self.kv_heads, self.heads // self.kv_heads, self.head_dim)
+
+    @property
+    def query_width(self) -> int:
+        """The outputs of the query projection, with the gates among them."""
+        return self.heads * (1 + self.output_gate) * self.head_dim
+
+    def kernel_obstacle(self) -> str | None:
+        return attention_obstacle(self.head_dim, self.rope.rotary_dim, self.shape.group)
+
+    def per_device(self, mesh: Mesh | None) -> "AttentionSpec":
+        kv_heads = shard_size("num_key_value_heads", self.kv_heads, mesh)
+        heads = shard_size("num_attention_heads", self.heads, mesh)
+        return dataclasses.replace(self, heads=heads, kv_heads=kv_heads)
+
+    def build(self, weights: Weights, prefix: str, inputs: int, hidden: int) -> "Attention":
+        return Attention(self, weights, prefix + "self_attn.", inputs, hidden)
+
+
+class Qkv(NamedTuple):
+    """Attention's inputs, after QK norm and RoPE."""
+
+    queries: Array
+    new_kv: Array
+    """The rows' own keys, stacked on their values."""
+    gate: Array | None
+
+
+class Attention(nnx.Module):
+    """The projections, with Q, K and V fused into one matrix. `spec` counts one device's heads."""
+
+    def __init__(
+        self, spec: AttentionSpec, weights: Weights, prefix: str, inputs: int, hidden: int
+    ) -> None:
+        self.spec, head = spec.per_device(weights.mesh), spec.head_dim
+        widths = {"q": spec.query_width, "k": spec.kv_heads * head, "v": spec.kv_heads * head}
+
+        def qkv(suffix: str, *rest: int) -> list[tuple[str, Shape]]:
+            return [(f"{prefix}{x}_proj.{suffix}", (n, *rest)) for x, n in widths.items()]
+
+        self.qkv = matrix(weights, *qkv("weight", inputs), parallel="column")
+        self.qkv_bias = (
+            fused_param(weights, *qkv("bias"), parallel="column") if spec.qkv_bias else None
+        )
+        norms = [(f"{prefix}{x}_norm.weight", (head,)) for x in "qk"]
+        self.qk_norm = fused_param(weights, *norms) if spec.qk_norm else None
+        out = (prefix + "o_proj.weight", (hidden, spec.heads * head))
+        self.out = matrix(weights, out, parallel="row")
+        self.out_bias = param(weights, prefix + "o_proj.bias", hidden) if spec.out_bias else None
+
+    @property
+    def reads_fp4(self) -> bool:
+        return is_fp4(self.qkv.get_value())
+
+    def __call__(self, kernels: Kernels, x: Array, rotations: Rotations, attend: Attend) -> Array:
+        queries, new_kv, gate = self.project(kernels, x, rotations(self.spec.rope))
+        return self.output(
+            kernels, attend(queries, new_kv, self.spec.window, self.spec.scale), gate
+        )
+
+    def project(self, kernels: Kernels, x: Array, rotation: Rotation) -> Qkv:
+        spec, partials, gate = self.spec, kernels.matmul(x, self.qkv.get_value()), None
+        if spec.output_gate:  # each head's query is followed by its gate
+            both, rest = jnp.split(partials, [spec.query_width], axis=-1)
+            both = both.reshape(*rest.shape[:2], spec.heads, 2, spec.head_dim)
+            queries, gate = (
+                half.reshape(*rest.shape[:2], -1) for half in jnp.unstack(both, axis=3)
+            )
+            partials, gate = jnp.concatenate([queries, rest], axis=-1), sum_partials(gate)
+        return Qkv(*self._heads(kernels, partials, value(self.qkv_bias), rotation, x.dtype), gate)
+
+    def project_kv(self, kernels: Kernels, x: Array, rotation: Rotation) -> Array:
+        """Only the `new_kv` of `project`, which saves reading the query weights."""
+        skip, bias = self.spec.query_width, value(self.qkv_bias)
+        partials = kernels.matmul(x, self.qkv.get_value(), skip=skip)
+        bias = None if bias is None else bias[skip:]
+        return self._heads(kernels, partials, bias, rotation, x.dtype)[1]
+
+    def _heads(
+        self, kernels: Kernels, partials: Array, bias: Array | None, rotation: Rotation, dtype: Any
+    ) -> tuple[Array, Array]:
+        spec, norms, eps = self.spec, value(self.qk_norm), 0.0
+        if norms is not None and spec.qk_norm is not None:
+            norms, eps = (
+                norm_scale(norms, spec.qk_norm.zero_centred).reshape(2, -1),
+                spec.qk_norm.eps,
+            )
+        sizes = {
+            "kv_heads": spec.kv_heads,
+            "pass_through_dims": spec.head_dim - spec.rope.rotary_dim,
+        }
+        return kernels.qkv_rope(partials, bias, norms, rotation, eps=eps, dtype=dtype, **sizes)
+
+    def output(self, kernels: Kernels, attended: Array, gate: Array | None) -> Array:
+        """The output projection, as split-K partial sums."""
+        if gate is not None:
+            attended = round_to(attended.astype(jnp.float32) * jax.nn.sigmoid(gate), attended.dtype)
+        return add_bias(kernels.matmul(attended, self.out.get_value()), self.out_bias)

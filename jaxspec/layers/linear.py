@@ -1,0 +1,49 @@
+"""Products with a weight, embedding lookups, and the flat rows that the kernels work on."""
+
+import math
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array, lax
+
+from jaxspec.parallel.collectives import LocalShard
+from jaxspec.runtime.devices import widens_slices
+from pallas_kernels import Kernels
+from pallas_kernels.batch_invariant import pad_axis, sum_partials
+from pallas_kernels.quantised import Matrix
+
+
+def lookup(table: Array | LocalShard, ids: Array) -> Array:
+    """`table[ids]`, without touching the table's other rows."""
+    return table.rows(ids, _rows) if isinstance(table, LocalShard) else _rows(table, ids)
+
+
+def _rows(table: Array, ids: Array) -> Array:
+    if table.dtype != jnp.bfloat16 or not widens_slices():
+        return table[ids]
+    # Integers are not widened. The barrier keeps their cast beside the gather, where it is free.
+    table, ids = lax.optimization_barrier((table, ids))
+    return lax.bitcast_convert_type(lax.bitcast_convert_type(table, jnp.uint16)[ids], table.dtype)
+
+
+def linear(kernels: Kernels, x: Array, weight: Matrix, bias: Array | None = None) -> Array:
+    """`x @ weight.T + bias` over the last axis, in float32."""
+    out = sum_partials(kernels.matmul(x.reshape(-1, x.shape[-1]), weight))
+    if bias is not None:
+        out = out + bias.astype(jnp.float32)[None]
+    return out.reshape(*x.shape[:-1], -1)
+
+
+def add_bias(partials: Array, bias: nnx.Param | None) -> Array:
+    """Add a bias to a matmul's split-K partial sums, by adding it to the first of them."""
+    return partials if bias is None else partials.at[0].add(bias[...].astype(jnp.float32)[None])
+
+
+def flatten_rows(kernels: Kernels, x: Array, axes: int) -> Array:
+    """Merge the first `axes` axes into rows, as many as the kernels like."""
+    return pad_axis(x.reshape(-1, *x.shape[axes:]), 0, kernels.row_multiple)
+
+
+def unflatten_rows(x: Array, shape: tuple[int, ...]) -> Array:
+    """Undo `flatten_rows` on the last axis but one."""
+    return x[..., : math.prod(shape), :].reshape(*x.shape[:-2], *shape, x.shape[-1])

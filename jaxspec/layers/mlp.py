@@ -1,0 +1,58 @@
+"""The SwiGLU MLP."""
+
+import dataclasses
+
+from flax import nnx
+from jax import Array
+from jax.sharding import Mesh
+from jaxtyping import Float
+
+from jaxspec.layers.linear import add_bias, linear
+from jaxspec.layers.params import Weights, matrix, param, value
+from jaxspec.parallel.mesh import shard_size
+from jaxspec.parallel.weights import Parallelism
+from pallas_kernels import Kernels
+from pallas_kernels.batch_invariant import round_to
+from pallas_kernels.matmul.reference import swiglu
+from pallas_kernels.quantised import is_fp4
+
+
+@dataclasses.dataclass(frozen=True)
+class MlpSpec:
+    width: int
+    bias: bool = False
+
+    def per_device(self, mesh: Mesh | None) -> "MlpSpec":
+        return dataclasses.replace(self, width=shard_size("intermediate_size", self.width, mesh))
+
+    def build(self, weights: Weights, prefix: str, hidden: int) -> "Mlp":
+        return Mlp(self, weights, prefix + "mlp.", hidden)
+
+
+class Mlp(nnx.Module):
+    def __init__(self, spec: MlpSpec, weights: Weights, prefix: str, hidden: int) -> None:
+        def bias(name: str, size: int, parallel: Parallelism | None = None) -> nnx.Param | None:
+            return param(weights, prefix + name, size, parallel=parallel) if spec.bias else None
+
+        wide = (spec.width, hidden)
+        self.gate = matrix(weights, (prefix + "gate_proj.weight", wide), parallel="column")
+        self.up = matrix(weights, (prefix + "up_proj.weight", wide), parallel="column")
+        self.down = matrix(weights, (prefix + "down_proj.weight", wide[::-1]), parallel="row")
+        self.gate_bias = bias("gate_proj.bias", spec.width, "column")
+        self.up_bias = bias("up_proj.bias", spec.width, "column")
+        self.down_bias = bias("down_proj.bias", hidden)
+
+    @property
+    def reads_fp4(self) -> bool:
+        return is_fp4(self.gate.get_value())
+
+    def __call__(
+        self, kernels: Kernels, x: Float[Array, "rows hidden"]
+    ) -> Float[Array, "k_splits rows hidden"]:
+        gate, up = self.gate.get_value(), self.up.get_value()
+        if self.gate_bias is None:
+            x = kernels.gated_matmul(x, gate, up)
+        else:
+            gate = linear(kernels, x, gate, value(self.gate_bias))
+            x = round_to(swiglu(gate, linear(kernels, x, up, value(self.up_bias))), x.dtype)
+        return add_bias(kernels.matmul(x, self.down.get_value()), self.down_bias)

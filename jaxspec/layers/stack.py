@@ -1,0 +1,120 @@
+"""A stack of decoder layers and its final norm."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.sharding import Mesh
+from jaxtyping import Float, Int
+
+from jaxspec.layers.attention import AttentionSpec
+from jaxspec.layers.block import DecoderLayer, LayerSpec
+from jaxspec.layers.cache_groups import CacheGroup, group_caches
+from jaxspec.layers.linear import flatten_rows, unflatten_rows
+from jaxspec.layers.norm import NormSpec, add_norm
+from jaxspec.layers.params import Weights, param
+from jaxspec.protocols import Activations
+from jaxspec.specs import BufferSpec
+from pallas_kernels import Kernels
+from pallas_kernels.backend import model_obstacle
+from pallas_kernels.batch_invariant import round_to
+
+Around = Callable[[int, Callable[[Array], Array], Array], Array]
+"""Runs a sublayer on its normed input. Layer `i`'s mixer is sublayer `2i`, and its MLP is `2i + 1`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class StackSpec:
+    """A model's architecture, which a family reads from its config."""
+
+    hidden: int
+    layers: tuple[LayerSpec, ...]
+    final_norm: NormSpec
+
+    @functools.cached_property
+    def cache_groups(self) -> tuple[CacheGroup, ...]:
+        return group_caches([layer.mixer.cache for layer in self.layers])
+
+    def arrays(
+        self, kind: Literal["buffers", "records", "scratch"], dtype: str
+    ) -> tuple[BufferSpec, ...]:
+        """What the `LayerCache` method of this name declares, for all the groups."""
+        return tuple(
+            spec._replace(name=prefix + spec.name)
+            for cache, layers, prefix in self.cache_groups
+            for spec in getattr(cache, kind)(len(layers), dtype)
+        )
+
+    @property
+    def widest_attention(self) -> LayerSpec:
+        """The attention layer whose queries are widest, or the first of several."""
+        layers = [layer for layer in self.layers if isinstance(layer.mixer, AttentionSpec)]
+        return max(layers, key=lambda layer: math.prod(layer.attention.shape))
+
+    def kernel_obstacle(self, dtype: str) -> str | None:
+        """Why the Pallas kernels cannot run this stack, or None if they can."""
+        obstacles = (layer.mixer.kernel_obstacle() for layer in self.layers)
+        return model_obstacle(dtype, self.hidden) or next(filter(None, obstacles), None)
+
+    def check_mesh(self, mesh: Mesh | None) -> None:
+        """Refuse a mesh that cannot shard some layer. The error names the config's key."""
+        for layer in self.layers:
+            layer.mixer.per_device(mesh)
+            layer.mlp.per_device(mesh)
+
+
+class DecoderStack(nnx.Module):
+    """The layers' weights. The residual stream is float32, whatever the weights are."""
+
+    def __init__(self, spec: StackSpec, weights: Weights, prefix: str) -> None:
+        spec.check_mesh(weights.mesh)
+        self.spec = spec
+        self.layers = nnx.List(
+            [
+                DecoderLayer(x, weights, f"{prefix}layers.{i}.", spec.hidden)
+                for i, x in enumerate(spec.layers)
+            ]
+        )
+        self.norm = param(weights, prefix + "norm.weight", spec.hidden)
+
+    def __call__(
+        self,
+        kernels: Kernels,
+        embedded: Float[Array, "*rows hidden"],
+        positions: Int[Array, "*rows"],
+        passes: Sequence[Callable[..., Array]],
+        taps: tuple[int, ...] = (),
+        around: Around = lambda _, sublayer, x: sublayer(x),
+    ) -> Activations:
+        """Run every layer. `passes` has one entry for each of the spec's `cache_groups`."""
+        flat_positions = flatten_rows(kernels, positions, positions.ndim)
+        rotations = functools.cache(lambda rope: rope.rotation(flat_positions))
+        residual = flatten_rows(kernels, embedded, positions.ndim).astype(jnp.float32)
+        cache_of = {
+            index: functools.partial(cache_pass, rank)
+            for group, cache_pass in zip(self.spec.cache_groups, passes, strict=True)
+            for rank, index in enumerate(group.layers)
+        }
+
+        def mix(index: int, x: Array) -> Array:
+            return self.layers[index].mixer(kernels, x, rotations, cache_of[index])
+
+        partials, streams = None, []
+        for index, layer in enumerate(self.layers):
+            norm = layer.spec.input_norm, layer.input_norm
+            residual, x = add_norm(kernels, *norm, residual, partials, layer.mixer.reads_fp4)
+            streams.append(residual)
+            partials = around(2 * index, functools.partial(mix, index), x)
+            norm = layer.spec.mlp_norm, layer.mlp_norm
+            residual, x = add_norm(kernels, *norm, residual, partials, layer.mlp.reads_fp4)
+            partials = around(2 * index + 1, functools.partial(layer.mlp, kernels), x)
+        residual, hidden = add_norm(kernels, self.spec.final_norm, self.norm, residual, partials)
+        streams.append(residual)
+        tapped = [round_to(streams[tap], hidden.dtype) for tap in taps]
+        features = jnp.concatenate(tapped, axis=-1) if taps else hidden[:, :0]
+        return Activations(*(unflatten_rows(x, positions.shape) for x in (hidden, features)))

@@ -1,0 +1,76 @@
+"""Differentiable attention over whole texts, for training. It makes no promise about bits."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Bool, Float
+
+from jaxspec.layers.tree_attention import first_visible
+from pallas_kernels import device_obstacle
+from pallas_kernels.attention.reference import MASKED_SCORE, Queries
+from pallas_kernels.mixed_precision import product
+
+
+class Keys(NamedTuple):
+    """Keys stacked on values, and which of them each query sees.
+
+    A text's queries come in blocks of rows. Its context is shared by all its blocks, and has no
+    `blocks` axis in `entries`.
+    """
+
+    entries: Float[Array, "2 kv_heads batch *blocks keys head"]
+    sees: Bool[Array, "batch blocks rows keys"]
+
+
+def within(first: Array, last: Array, positions: Array) -> Bool[Array, "*rows keys"]:
+    return (positions >= first[..., None]) & (positions <= last[..., None])
+
+
+def masked_attention(
+    queries: Queries, scale: float, context: Keys, own: Keys | None = None
+) -> Float[Array, "rows width"]:
+    """One softmax over a text's context and a block's own keys. Queries are in the order of `sees`."""
+    kv_heads, rows, group, head = queries.shape
+    dtype = queries.dtype
+    queries = queries.reshape(kv_heads, *context.sees.shape[:3], group, head)
+    sources = [("hbkd", context)] + ([] if own is None else [("hbakd", own)])
+    scores = [
+        jnp.where(
+            keys.sees[None, ..., None, :],
+            product(f"hbargd,{axes}->hbargk", queries, keys.entries[0], dtype) * scale,
+            MASKED_SCORE,
+        )
+        for axes, keys in sources
+    ]
+    peak = jax.lax.stop_gradient(jnp.stack([s.max(-1, keepdims=True) for s in scores]).max(0))
+    weights = [jnp.exp(s - peak) for s in scores]
+    out = sum(
+        product(f"hbargk,{axes}->hbargd", w, keys.entries[1], dtype)
+        for w, (axes, keys) in zip(weights, sources, strict=True)
+    ) / sum(w.sum(-1, keepdims=True) for w in weights)
+    return jnp.moveaxis(out, 0, 3).reshape(rows, -1).astype(dtype)
+
+
+def causal_attention(
+    queries: Queries,
+    entries: Float[Array, "2 kv_heads batch time head"],
+    window: int | None,
+    scale: float,
+) -> Float[Array, "rows width"]:
+    """Each position of each text over those up to it. On Hopper, cuDNN spares storing the scores."""
+    batch, time, head = entries.shape[2:]
+    plain = window is None and queries.dtype == jnp.bfloat16 and head in (64, 128)
+    if plain and device_obstacle(jax.local_devices()[0]) is None:
+        out = jax.nn.dot_product_attention(
+            queries.swapaxes(0, 1).reshape(batch, time, -1, head),
+            *jnp.moveaxis(entries, 1, 3),
+            scale=scale,
+            is_causal=True,
+            implementation="cudnn",
+        )
+        return out.reshape(batch * time, -1)
+    positions = jnp.broadcast_to(jnp.arange(time)[None, :, None], (batch, time, 1))
+    sees = within(first_visible(positions, window), positions, jnp.arange(time))
+    return masked_attention(queries, scale, Keys(entries, sees))

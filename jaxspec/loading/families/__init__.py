@@ -1,0 +1,24 @@
+"""The families of target models. Each is one file, which turns a config into specs and names its tensors."""
+
+from jaxspec.loading.config import Config
+from jaxspec.loading.families import llama, qwen2, qwen3, qwen3_5
+from jaxspec.loading.families.common import Family
+
+FAMILIES = {
+    model_type: module.FAMILY
+    for module in (llama, qwen2, qwen3, qwen3_5)
+    for model_type in module.FAMILY.architectures
+}
+ARCHITECTURES = [family.architectures[model_type] for model_type, family in FAMILIES.items()]
+
+
+def family_of(config: Config) -> Family:
+    """The family of a checkpoint, or a `CheckpointError` that lists the supported ones."""
+    model_type = str(config.values.get("model_type"))
+    advice = f"Targets are {', '.join(ARCHITECTURES)}; a draft loads with load_draft."
+    if (family := FAMILIES.get(model_type)) is None:
+        problem = "is not supported" if "model_type" in config else "is missing"
+        config.refuse("model_type", f"{problem}. {advice}")
+    if config.strings("architectures") not in ([], [family.architectures[model_type]]):
+        config.refuse("architectures", f"is not supported. {advice}")
+    return family

@@ -1,0 +1,1 @@
+"""The file formats in which weights and drafts are stored."""

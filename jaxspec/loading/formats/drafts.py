@@ -1,0 +1,257 @@
+"""The published formats of trained drafts: telling them apart, and reading their configs."""
+
+import copy
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+from jaxspec.drafts.block import BlockConfig
+from jaxspec.drafts.dflash2 import DFlash2Config
+from jaxspec.drafts.eagle3 import Eagle3Config
+from jaxspec.layers.stack import StackSpec
+from jaxspec.loading.config import REQUIRED, Config
+from jaxspec.loading.families import ARCHITECTURES
+from jaxspec.loading.families.common import (
+    read_attention,
+    read_norm,
+    read_windows,
+    swiglu_stack,
+    with_windows,
+)
+from jaxspec.plan import MAX_DEPTH
+from jaxspec.specs import TargetSpec
+from jaxspec.targets.checkpoint_meta import CheckpointMeta
+
+Taps = tuple[int, ...]
+
+_EAGLE_DEPTH = 5  # where the config names none
+_EAGLE_TAPS = "eagle_aux_hidden_state_layer_ids"
+_OTHER_TARGET = "Use a draft made for this target."
+_SECTIONS = ("dspark_config", "dflash_config")
+_UNSUPPORTED_FLAGS = ("use_swa", "attention_sink", "attention_sinks", "attention_sink_bias")
+
+
+class DraftFormat(NamedTuple):
+    writer: Literal["speculators", "deepspec", "z-lab", "flat"]
+    """The project whose layout the files follow. SpecForge writes any of the last three."""
+    kind: Literal["block", "dflash2", "eagle3"]
+
+
+_ARCHITECTURES = {
+    "Qwen3Eagle3Model": DraftFormat("deepspec", "eagle3"),
+    "Qwen3DSparkModel": DraftFormat("deepspec", "block"),
+    "DSparkDraftModel": DraftFormat("deepspec", "block"),
+    "DFlashDraftModel": DraftFormat("z-lab", "block"),
+    "DFlash2DraftModel": DraftFormat("z-lab", "dflash2"),
+    "LlamaForCausalLMEagle3": DraftFormat("flat", "eagle3"),
+    "Eagle3LlamaForCausalLM": DraftFormat("flat", "eagle3"),
+}
+
+
+def draft_tensor_name(stored: str) -> str:
+    """The one name for a tensor that formats spell differently."""
+    name = re.sub(r"^midlayer\.", "layers.0.", stored.removeprefix("logit_head."))
+    return re.sub(r"_codebook\.weight$", "_codebook", name)
+
+
+def flatten_sections(config: Config) -> Config:
+    """Lift the nested draft settings to the top level. Copies of one setting must agree."""
+    values = dict(config.values)
+    for name in _SECTIONS:
+        section = config.section(name)
+        for key, value in section.values.items():
+            if values.setdefault(key, value) != value:
+                section.refuse(
+                    key, f"disagrees with another copy, {json.dumps(values[key])}. Make them equal."
+                )
+    return Config(values, config.origin)
+
+
+def detect_format(config: Config) -> DraftFormat | None:
+    """The format of a config, or None for a plain model."""
+    config = flatten_sections(config)
+    names = config.strings("architectures")
+    if "speculators_model_type" in config:
+        kind = config.choice("speculators_model_type", ("dflash", "dspark", "dflash2", "eagle3"))
+        return DraftFormat("speculators", "block" if kind in ("dflash", "dspark") else kind)
+    if config.choice("projector_type", ("dflash", "dspark"), None) == "dspark":
+        return DraftFormat("deepspec", "block")
+    if len(names) == 1 and names[0] in _ARCHITECTURES:
+        return _ARCHITECTURES[names[0]]
+    if names == ["LlamaForCausalLM"] and "draft_vocab_size" in config:
+        return DraftFormat("flat", "eagle3")
+    if "draft_vocab_size" in config or not all(
+        name.endswith("ForCausalLM") or name in ARCHITECTURES for name in names
+    ):
+        config.refuse(
+            "architectures",
+            "is not supported. A draft is a DSpark, a DFlash, a DFlash2, an EAGLE-3 or a plain model.",
+        )
+    return None
+
+
+def stores_copies(values: Mapping[str, Any], form: DraftFormat) -> tuple[str, ...]:
+    """The tables that files of a format hold even where they equal the target's."""
+    specforge = any(name in values for name in _SECTIONS)
+    if form.writer == "deepspec" and not specforge:
+        return ("embed_tokens.weight", "lm_head.weight")
+    return ("lm_head.weight",) if form.writer in ("speculators", "flat") else ()
+
+
+def _layer_config(config: Config, form: DraftFormat) -> Config:
+    nested = form.writer == "speculators"
+    return config.section("transformer_layer_config", REQUIRED) if nested else config
+
+
+def _read_stack(config: Config, layers: Config, target: TargetSpec, qk_norm: bool) -> StackSpec:
+    """The draft's layers, once the config is known to suit the target."""
+    for owner, key, expected, default in (
+        (layers, "hidden_size", target.hidden_size, REQUIRED),
+        (layers, "vocab_size", target.vocab_size, REQUIRED),
+        (config, "target_hidden_size", target.hidden_size, target.hidden_size),
+        (config, "num_target_layers", target.layers, target.layers),
+    ):
+        if owner.integer(key, default) != expected:
+            owner.refuse(key, f"does not match the target's {expected}. {_OTHER_TARGET}")
+    for owner in (config, layers):
+        for key in ("quantization_config", "kv_lora_rank", *_UNSUPPORTED_FLAGS):
+            if owner.values.get(key):
+                owner.refuse(key, "is not supported. Use a draft without it.")
+    config.choice("attention_mode", ("gqa",), "gqa")
+    norm, bias = read_norm(layers), layers.flag("attention_bias")
+    attention = read_attention(
+        layers, qk_norm=norm if qk_norm else None, qkv_bias=bias, out_bias=bias
+    )
+    return swiglu_stack(layers, with_windows(attention, read_windows(layers)), norm)
+
+
+def _taps(config: Config, key: str, offset: int, target: TargetSpec) -> Taps:
+    """Some formats count a layer's output and some its input, so `offset` is 1 or 0."""
+    if key not in config:
+        config.refuse(key, "is missing. Add it, or pass taps to load_draft.")
+    taps = tuple(index + offset for index in config.integers(key))
+    if not taps or not all(0 <= tap <= target.layers for tap in taps):
+        config.refuse(
+            key,
+            f"must list ids from {-offset} to {target.layers - offset} for a target of "
+            f"{target.layers} layers. {_OTHER_TARGET}",
+        )
+    return taps
+
+
+def _dflash2(config: Config, hidden: int, vocab_size: int) -> DFlash2Config:
+    if hidden % config.integer("conv_group_size"):
+        config.refuse("conv_group_size", f"must divide hidden_size={hidden}.")
+    capped = config.values.get("final_logit_softcapping", 0) != 0
+    return DFlash2Config(
+        lags=config.integer("conv_kernel_size"),
+        group_size=config.integer("conv_group_size"),
+        rank=config.integer("selector_rank"),
+        candidates=config.integer("selector_top_k", most=vocab_size),
+        embedding_scale=config.number("input_embedding_scale", 1.0),
+        logit_scale=config.number("output_multiplier", 1.0),
+        logit_cap=config.number("final_logit_softcapping") if capped else None,
+    )
+
+
+def with_taps(stored: Config, form: DraftFormat, taps: Taps) -> Config:
+    """A config as stored, with these taps written wherever its format keeps them."""
+    values, ids = copy.deepcopy(dict(stored.as_given)), [tap - 1 for tap in taps]
+    if form.writer == "speculators" and form.kind != "eagle3":
+        values["aux_hidden_state_layer_ids"] = list(taps)
+    elif form.writer != "deepspec" and form.kind == "eagle3":
+        values[_EAGLE_TAPS] = list(taps)
+        if form.writer == "flat" or "eagle_config" in stored:  # engines read one or the other
+            values["eagle_config"] = stored.section("eagle_config").values | {_EAGLE_TAPS: ids}
+    else:
+        sections = [values[name] for name in _SECTIONS if name in stored]
+        for owner in sections + [values] * (not sections or "target_layer_ids" in values):
+            owner["target_layer_ids"] = ids
+    return Config(values, stored.origin)
+
+
+def read_block(
+    stored: Config, form: DraftFormat, target: TargetSpec, threshold: float
+) -> BlockConfig:
+    config = flatten_sections(stored)
+    speculators, layers = form.writer == "speculators", _layer_config(config, form)
+    vocab_size = config.integer("draft_vocab_size", target.vocab_size, most=target.vocab_size)
+    stack = _read_stack(config, layers, target, qk_norm=True)
+    next_token = config.flag("sample_from_anchor", form.writer == "deepspec")
+    rank = config.integer("markov_rank", 0, least=0)
+    markov = config.choice("markov_head_type", ("vanilla", "gated", "rnn"), "vanilla")
+    if config.values.get("confidence_head_input") == "pre_norm":
+        config.refuse("confidence_head_input", "is not supported. Use a draft without it.")
+    trained = config.values.get("confidence_head_alpha", 0) != 0
+    confident = config.flag("enable_confidence_head", trained)
+    if threshold and not confident:
+        config.refuse("enable_confidence_head", "is off. Leave out confidence_threshold.")
+    joint = config.flag("confidence_head_with_markov")
+    forced = config.flag("is_causal", config.flag("causal", None))
+    sliding_is_causal = not config.flag("sliding_window_non_causal")
+    key, offset = ("aux_hidden_state_layer_ids", 0) if speculators else ("target_layer_ids", 1)
+    return BlockConfig(
+        stack=stack,
+        causal=tuple(
+            layer.attention.window is not None and sliding_is_causal if forced is None else forced
+            for layer in stack.layers
+        ),
+        block_size=config.integer("block_size", least=1 if next_token else 2, most=MAX_DEPTH + 1),
+        layout="next-token" if next_token else "in-place",
+        mask_token=config.integer("mask_token_id", least=0, most=target.vocab_size - 1),
+        taps=_taps(config, key, offset, target),
+        vocab_size=vocab_size,
+        meta=CheckpointMeta(stored.as_given),
+        markov=markov if rank else None,
+        markov_rank=rank,
+        confidence=("hidden+markov" if joint else "hidden") if confident else None,
+        confidence_threshold=threshold,
+        dflash2=_dflash2(config, stack.hidden, vocab_size) if form.kind == "dflash2" else None,
+    )
+
+
+def _eagle_taps(config: Config, form: DraftFormat, target: TargetSpec) -> Taps:
+    key, nested = _EAGLE_TAPS, config.section("eagle_config")
+    if form.writer == "deepspec":
+        return _taps(config, "target_layer_ids", 1, target)
+    stated = {_taps(c, key, offset, target) for c, offset in ((config, 0), (nested, 1)) if key in c}
+    if len(stated) > 1:
+        nested.refuse(key, "gives other taps than the top level does. Pass taps to load_draft.")
+    if not stated and target.layers < 3:
+        config.refuse(key, f"is missing, and the target has only {target.layers} layers. Add it.")
+    return stated.pop() if stated else (2, target.layers // 2, target.layers - 3)
+
+
+def _eagle_depth(config: Config) -> int:
+    methods = config.section("speculators_config").values.get("proposal_methods")
+    if isinstance(methods, list) and methods and isinstance(methods[0], dict):
+        return Config(methods[0], config.origin).integer("speculative_tokens", _EAGLE_DEPTH)
+    return config.integer("ttt_length", _EAGLE_DEPTH)
+
+
+def read_eagle3(stored: Config, form: DraftFormat, target: TargetSpec) -> Eagle3Config:
+    config = flatten_sections(stored)
+    speculators, layers = form.writer == "speculators", _layer_config(config, form)
+    layers.choice("num_hidden_layers", (1,))
+    if config.flag("parallel_drafting"):
+        config.refuse("parallel_drafting", "(P-EAGLE) is not supported. Use a draft without it.")
+    if not speculators and "norm_output" in config:
+        config.refuse(
+            "norm_output",
+            "has another meaning outside speculators files, and is not supported. Use a draft without it.",
+        )
+    return Eagle3Config(
+        stack=_read_stack(config, layers, target, layers.values.get("model_type") == "qwen3"),
+        taps=_eagle_taps(config, form, target),
+        vocab_size=config.integer("draft_vocab_size", target.vocab_size, most=target.vocab_size),
+        default_depth=_eagle_depth(config),
+        meta=CheckpointMeta(stored.as_given),
+        # Engines disagree on the default for a speculators file, so it must say.
+        norm_before_residual=config.flag(
+            "norm_before_residual", REQUIRED if speculators else False
+        ),
+        norm_before_fc=config.flag("norm_before_fc"),
+        norm_each_tap=config.flag("fc_norm"),
+        norm_output=config.flag("norm_output"),
+    )

@@ -1,0 +1,146 @@
+"""The folder that `jaxspec.save` writes: its manifest, and its tensors in Orbax shards.
+
+Tensors are stored under their published names, so the format does not depend on how a module joins them.
+"""
+
+import functools
+import math
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, get_args
+
+import jax
+import numpy as np
+
+from jaxspec.errors import CheckpointError
+from jaxspec.loading.config import REFETCH, REQUIRED, Config
+from jaxspec.loading.formats.safetensors import DTYPES
+from jaxspec.loading.source import MANIFEST, Source
+
+FORMAT, VERSION = "jaxspec-model", 1
+SHARD = r"weights-\d{5}"
+
+Kind = Literal["model", "draft", "ngram", "mtp"]
+Entries = dict[str, jax.ShapeDtypeStruct]
+_CODES = {np.dtype(dtype): code for code, dtype in DTYPES.items()}
+
+
+class Manifest(NamedTuple):
+    kind: Kind
+    shards: dict[str, Entries]
+    confidence_threshold: float = 0.0
+
+    def as_json(self) -> dict[str, Any]:
+        shards = {
+            shard: {n: {"dtype": _CODES[x.dtype], "shape": x.shape} for n, x in entries.items()}
+            for shard, entries in self.shards.items()
+        }
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "kind": self.kind,
+            "confidence_threshold": self.confidence_threshold or None,
+            "shards": shards,
+        }
+
+
+def _entry(entry: Config) -> jax.ShapeDtypeStruct:
+    shape = entry.integers("shape")
+    if min(shape, default=1) < 1:
+        entry.refuse("shape", f"is damaged. {REFETCH}")
+    return jax.ShapeDtypeStruct(tuple(shape), DTYPES[entry.choice("dtype", tuple(DTYPES))])
+
+
+def read_manifest(source: Source) -> Manifest | None:
+    """The manifest, or None for a checkpoint in a published format."""
+    if source.file(MANIFEST) is None:
+        return None
+    record = source.json(MANIFEST)
+    check_version(record, FORMAT, VERSION)
+    listed, shards = record.section("shards", REQUIRED), {}
+    for shard in listed.values:
+        if not re.fullmatch(SHARD, shard):
+            listed.refuse(shard, "names no shard in the checkpoint's folder.")
+        entries = listed.section(shard)
+        shards[shard] = {name: _entry(entries.section(name)) for name in entries.values}
+    threshold = record.number("confidence_threshold", 0.0)
+    if threshold >= 1:
+        record.refuse("confidence_threshold", "must be below 1.")
+    return Manifest(record.choice("kind", get_args(Kind)), shards, threshold)
+
+
+class SavedTensor(NamedTuple):
+    path: Path
+    shape: tuple[int, ...]
+    dtype: str
+    read: Callable[[], np.ndarray]
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(DTYPES[self.dtype]).itemsize
+
+
+def saved_tensors(source: Source, manifest: Manifest) -> dict[str, SavedTensor]:
+    """Every tensor. At most two shards are in host memory at a time."""
+    folder = source.fetch([f"{shard}/" for shard in manifest.shards]).absolute()
+
+    @functools.lru_cache(maxsize=1)
+    def arrays(shard: str) -> dict[str, np.ndarray]:
+        return load_arrays(folder / shard, manifest.shards[shard])
+
+    def read(shard: str, name: str) -> np.ndarray:
+        return arrays(shard)[name]
+
+    return {
+        name: SavedTensor(
+            folder / shard, x.shape, _CODES[x.dtype], functools.partial(read, shard, name)
+        )
+        for shard, entries in manifest.shards.items()
+        for name, x in entries.items()
+    }
+
+
+def check_version(record: Config, name: str, newest: int) -> None:
+    """Refuse a file of another format, or of a version that is yet to come."""
+    record.choice("format", (name,))
+    if record.integer("version") > newest:
+        record.refuse("version", f"is newer than {newest}, which this jaxspec reads. Upgrade it.")
+
+
+def _alone() -> dict[str, Any]:
+    """Options without which Orbax waits for every process of `jax.distributed` to join in."""
+    return {"primary_host": jax.process_index(), "active_processes": {jax.process_index()}}
+
+
+def save_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
+    """Write a new Orbax checkpoint from process 0 alone. Its folder appears when it is whole."""
+    import orbax.checkpoint as older
+    from orbax.checkpoint import v1 as orbax
+
+    on_host = jax.device_get(dict(arrays))
+    if jax.process_count() == 1:
+        return orbax.save(path, on_host)
+    # `orbax.save` compares its path with every other process's, whatever the options say.
+    options = {"multiprocessing_options": older.options.MultiprocessingOptions(**_alone())}
+    with older.Checkpointer(older.PyTreeCheckpointHandler(**options), **options) as writer:
+        writer.save(path, on_host)
+
+
+def load_arrays(path: Path, like: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Read an Orbax checkpoint onto the host. `like` gives each array's shape and dtype."""
+    from orbax.checkpoint import v1 as orbax
+
+    context = orbax.Context()
+    for name, option in _alone().items() if jax.process_count() > 1 else ():
+        setattr(context.multiprocessing, name, option)
+    try:
+        with context:
+            return orbax.load(path, {name: np.empty(x.shape, x.dtype) for name, x in like.items()})
+    except MemoryError:
+        raise
+    except Exception as error:  # Orbax and TensorStore raise many kinds, a bare Exception too
+        reason = str(error).strip().partition("\n")[0][:200]
+        raise CheckpointError(
+            f"{path} is damaged or incomplete ({reason}). Copy the whole folder again."
+        ) from None

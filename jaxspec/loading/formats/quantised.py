@@ -1,0 +1,158 @@
+"""Quantised checkpoints: which tensors make up a module, and which modules a config says are quantised.
+
+A checkpoint's own tensors decide, module by module, since configs overlap and change between revisions.
+The config decides only where there are no tensors, for random and abstract weights.
+"""
+
+import fnmatch
+import re
+from collections.abc import Callable, Container
+from typing import Any, Literal
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxspec.layers.params import Shape
+from jaxspec.loading.config import Config
+from pallas_kernels.quantised import FP4_GROUP, FP8_BLOCK, Fp4, Fp8, Fp8Blocks, Quantised
+
+Scheme = Literal["nvfp4", "nvfp4-packed", "fp8", "fp8-blocks"]
+Expected = Callable[[str], Scheme | None]
+"""From a module's name to its scheme, or None if it is not quantised."""
+
+ACTIVATION_SCALES = (".input_scale", ".input_global_scale", ".k_scale", ".v_scale")
+"""Activations and the cache are never quantised here, so these tensors are skipped."""
+SUPPORTED = "Use NVFP4 or FP8 weights, or an unquantised checkpoint."
+_NEVER = r"(^|\.)in_proj_[ab]$"
+_FLOATS = ("BF16", "F16", "F32")
+_ALGORITHMS: dict[str, Scheme] = {"NVFP4": "nvfp4", "W4A16_NVFP4": "nvfp4", "FP8": "fp8"}
+
+
+def stored_scheme(module: str, names: Container[str]) -> Scheme | None:
+    marks: dict[str, Scheme] = {
+        "weight_packed": "nvfp4-packed",
+        "weight_scale_2": "nvfp4",
+        "weight_scale_inv": "fp8-blocks",
+        "weight_scale": "fp8",
+    }
+    return next((scheme for mark, scheme in marks.items() if f"{module}.{mark}" in names), None)
+
+
+def layout(scheme: Scheme, shape: Shape) -> dict[str, tuple[tuple[str, ...], tuple[Shape, ...]]]:
+    """Each tensor's suffix, with the dtypes and the shapes that it may have. The codes come first."""
+    n, k = shape
+    if scheme == "fp8":
+        return {"weight": (("F8_E4M3",), (shape,)), "weight_scale": (_FLOATS, ((n, 1), (), (1,)))}
+    if scheme == "fp8-blocks":
+        blocks = (-(-n // FP8_BLOCK), -(-k // FP8_BLOCK))
+        return {"weight": (("F8_E4M3",), (shape,)), "weight_scale_inv": (_FLOATS, (blocks,))}
+    codes, factor = (
+        ("weight", "weight_scale_2")
+        if scheme == "nvfp4"
+        else ("weight_packed", "weight_global_scale")
+    )
+    return {
+        codes: (("U8",), ((n, k // 2),)),
+        "weight_scale": (("F8_E4M3",), ((n, k // FP4_GROUP),)),
+        factor: (("F32",), ((), (1,))),
+    }
+
+
+def assemble(scheme: Scheme, codes: np.ndarray, scales: np.ndarray, *factor: np.ndarray) -> Any:
+    """From the tensors of `layout` to the form in memory."""
+    if scheme == "fp8":
+        return Fp8(codes, np.broadcast_to(scales.astype(np.float32), (len(codes), 1)))  # type: ignore[arg-type]
+    if scheme == "fp8-blocks":
+        return Fp8Blocks(codes, scales.astype(np.float32))  # type: ignore[arg-type]
+    with np.errstate(divide="ignore"):  # compressed-tensors stores the reciprocal
+        multiplier = factor[0].reshape(()) if scheme == "nvfp4" else 1 / factor[0].reshape(())
+    return Fp4(codes, scales, multiplier)  # type: ignore[arg-type]
+
+
+def shaped(scheme: Scheme, shape: Shape, array: Callable[[Shape, Any], Any]) -> Quantised:
+    """The form in memory, from a maker of arrays."""
+    shapes = [options[0] for _, options in layout(scheme, shape).values()]
+    if scheme.startswith("nvfp4"):
+        return Fp4(*map(array, shapes, (jnp.uint8, jnp.float8_e4m3fn, jnp.float32)))
+    kind = Fp8 if scheme == "fp8" else Fp8Blocks
+    return kind(*map(array, shapes, (jnp.float8_e4m3fn, jnp.float32)))
+
+
+def _matcher(owner: Config, *keys: str) -> Callable[[str], bool]:
+    """Whether a module is in any of these lists of names, wildcards and, after `re:`, expressions."""
+    patterns = []
+    for key in keys:
+        for pattern in owner.strings(key):
+            regex = pattern[3:] if pattern.startswith("re:") else fnmatch.translate(pattern)
+            try:
+                patterns.append(re.compile("" if pattern == "Linear" else regex))
+            except re.error:
+                owner.refuse(key, f"holds {pattern!r}, which is no regular expression. Mend it.")
+
+    def matches(module: str) -> bool:
+        spellings = (module, module.replace("model.", "model.language_model.", 1))
+        return any(pattern.match(name) for pattern in patterns for name in spellings)
+
+    return matches
+
+
+def _group_scheme(group: Config) -> Scheme:
+    weights = group.section("weights")
+    form = tuple(weights.values.get(key) for key in ("type", "num_bits"))
+    if form == ("float", 4) and weights.values.get("group_size") == FP4_GROUP:
+        return "nvfp4"
+    if form == ("float", 8) and weights.values.get("strategy", "tensor") in ("tensor", "channel"):
+        return "fp8"
+    group.refuse("weights", f"is not supported. {SUPPORTED}")
+
+
+def _modelopt(settings: Config) -> Expected:
+    def scheme(owner: Config) -> Scheme:
+        if owner.values.get("quant_algo") not in tuple(_ALGORITHMS):
+            owner.refuse("quant_algo", f"is not supported. {SUPPORTED}")
+        return _ALGORITHMS[owner.values["quant_algo"]]
+
+    if settings.values.get("quant_algo") != "MIXED_PRECISION":
+        everywhere = scheme(settings)
+        return lambda _: everywhere
+    layers = settings.section("quantized_layers")
+    return {
+        name.replace("language_model.", ""): scheme(layers.section(name)) for name in layers.values
+    }.get
+
+
+def expected_schemes(config: Config, modelopt_file: Config) -> Expected:
+    """What the configs declare. A method that is not supported is refused by name."""
+    settings = config.section("quantization_config")
+    if not settings.values:
+        settings = modelopt_file.section("quantization")
+    if not settings.values:
+        return lambda _: None
+    method = settings.values.get("quant_method", "modelopt" if "quant_algo" in settings else None)
+    if method == "modelopt":
+        declared = _modelopt(settings)
+    elif method == "fp8":
+        settings.choice("fmt", ("e4m3",), "e4m3")
+        blocks = settings.choice("weight_block_size", ([FP8_BLOCK, FP8_BLOCK],), None)
+
+        def declared(module: str) -> Scheme | None:
+            return None if module == "lm_head" else "fp8-blocks" if blocks else "fp8"
+
+    elif method == "compressed-tensors":
+        for key in ("sparsity_config", "transform_config"):
+            if settings.values.get(key):
+                settings.refuse(key, f"is not supported. {SUPPORTED}")
+        listed = settings.section("config_groups")
+        groups = [
+            (_matcher(group, "targets"), _group_scheme(group))
+            for group in map(listed.section, listed.values)
+        ]
+
+        def declared(module: str) -> Scheme | None:
+            return next((scheme for matches, scheme in groups if matches(module)), None)
+
+    else:
+        settings.refuse("quant_method", f"is not supported. {SUPPORTED}")
+
+    ignored = _matcher(settings, "ignore", "exclude_modules", "modules_to_not_convert")
+    return lambda module: None if re.search(_NEVER, module) or ignored(module) else declared(module)

@@ -1,0 +1,108 @@
+"""Weights without a checkpoint: shapes alone for planning, and random ones for benchmarks."""
+
+import functools
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh
+
+from jaxspec.errors import CheckpointError
+from jaxspec.layers.params import Shape
+from jaxspec.loading.formats import quantised
+from jaxspec.loading.formats.quantised import Expected, Scheme
+from jaxspec.runtime import xla_options
+from pallas_kernels.quantised import FP4_GROUP, Matrix, Quantised, QuantisedMatrix
+
+
+def _fused_shape(sources: tuple[tuple[str, Shape], ...]) -> Shape:
+    return (sum(shape[0] for _, shape in sources), *sources[0][1][1:])
+
+
+def module_name(name: str) -> str:
+    return name.removesuffix(".weight")
+
+
+class AbstractWeights:
+    """Shapes and dtypes with no memory behind them: enough to plan, and for `jax.eval_shape`."""
+
+    def __init__(
+        self, dtype: str, scheme: Expected = lambda _: None, mesh: Mesh | None = None
+    ) -> None:
+        self.dtype, self._scheme, self.mesh = dtype, scheme, mesh
+
+    def has(self, name: str, usual: bool) -> bool:
+        return usual
+
+    def take(self, *sources: tuple[str, Shape]) -> Any:
+        return jax.ShapeDtypeStruct(_fused_shape(sources), jnp.dtype(self.dtype))
+
+    def take_matrix(self, *sources: tuple[str, Shape]) -> Any:
+        schemes = [self._scheme(module_name(name)) for name, _ in sources]
+        if not any(schemes):
+            return self.take(*sources)
+        taken = []
+        for (name, shape), scheme in zip(sources, schemes, strict=True):
+            if scheme and scheme.startswith("nvfp4") and shape[1] % FP4_GROUP:
+                raise CheckpointError(
+                    f"{name} is NVFP4 with {shape[1]} columns, which is no multiple of {FP4_GROUP}. "
+                    "Use the config and the weights of one checkpoint."
+                )
+            taken.append(
+                self._quantised(scheme, name, shape) if scheme else self.take((name, shape))
+            )
+        return QuantisedMatrix(tuple(taken), _fused_shape(sources))
+
+    def _quantised(self, scheme: Scheme, name: str, shape: Shape) -> Quantised:
+        return quantised.shaped(scheme, shape, jax.ShapeDtypeStruct)
+
+    def repeats(self, weight: Array, twin: Matrix) -> bool:
+        return True
+
+    def take_token_map(self, size: int, vocab_size: int) -> Any:
+        return jax.ShapeDtypeStruct((size,), jnp.int32)
+
+
+@functools.partial(xla_options.jit, static_argnums=(0, 1, 2))
+def _random(shape: Shape, dtype: str, is_norm: bool, seed: Array, index: Array) -> Array:
+    key = jax.random.fold_in(jax.random.key(seed, impl="rbg"), index)
+    # Drawn in the weights' own dtype, so that making a large one needs little more than its size.
+    noise = jax.random.uniform(key, shape, dtype, -1, 1)
+    return 1 + noise / 8 if is_norm else noise * (3 / shape[-1]) ** 0.5
+
+
+@functools.partial(xla_options.jit, static_argnums=(0, 1))
+def _random_quantised(scheme: Scheme, shape: Shape, seed: Array, index: Array) -> Quantised:
+    key = jax.random.fold_in(jax.random.key(seed, impl="rbg"), index)
+
+    def array(own: Shape, dtype: Any) -> Array:
+        if dtype == jnp.uint8:
+            return jax.random.bits(key, own, jnp.uint8)
+        if dtype == jnp.float8_e4m3fn and own == shape:
+            return jax.random.uniform(key, own, jnp.bfloat16, -5, 5).astype(dtype)
+        # Either kind of code has a spread of about 3.
+        size = 1 if dtype == jnp.float8_e4m3fn else shape[1] ** -0.5 / 3
+        return (size * jax.random.uniform(key, own, jnp.float32, 0.5, 1.5)).astype(dtype)
+
+    return quantised.shaped(scheme, shape, array)
+
+
+class RandomWeights(AbstractWeights):
+    """Weights made on the device, scaled so that activations keep their size."""
+
+    def __init__(self, dtype: str, seed: int, scheme: Expected, mesh: Mesh | None) -> None:
+        super().__init__(dtype, scheme, mesh)
+        self._seed, self._count = np.uint32(seed), itertools.count()
+
+    def take(self, *sources: tuple[str, Shape]) -> Array:
+        is_norm = "norm" in sources[0][0]
+        return _random(_fused_shape(sources), self.dtype, is_norm, self._seed, next(self._count))
+
+    def _quantised(self, scheme: Scheme, name: str, shape: Shape) -> Quantised:
+        return _random_quantised(scheme, shape, self._seed, next(self._count))
+
+    def take_token_map(self, size: int, vocab_size: int) -> Array:
+        return jnp.asarray(np.arange(size) * vocab_size // size, jnp.int32)

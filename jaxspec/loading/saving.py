@@ -1,0 +1,155 @@
+"""`save`: writing a target or a draft as an Orbax checkpoint."""
+
+import collections
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxspec.drafts.block import BlockDraft
+from jaxspec.drafts.eagle3 import Eagle3Draft
+from jaxspec.drafts.model import ModelDraft
+from jaxspec.drafts.mtp import MtpDraft
+from jaxspec.drafts.ngram import NgramDraft
+from jaxspec.errors import CheckpointError
+from jaxspec.layers.params import named_tensors
+from jaxspec.loading.export import draft_tensors
+from jaxspec.loading.formats.orbax import SHARD, Kind, Manifest, save_arrays
+from jaxspec.loading.source import COMPANIONS, MANIFEST
+from jaxspec.parallel.mesh import mesh_of, no_ambient_mesh, to_host
+from jaxspec.parallel.multihost import check_writer, is_leader, on_leader
+from jaxspec.protocols import Draft, Target
+from jaxspec.runtime.files import folder_path, write_bytes, write_json
+from jaxspec.targets.checkpoint_meta import CheckpointMeta
+
+SHARD_BYTES = 2**30
+
+Tensors = Iterable[tuple[str, Any]]
+
+
+@no_ambient_mesh()
+def save(model: Target | Draft, folder: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
+    """Write a target or a draft as an Orbax checkpoint, which `load_target` or `load_draft` opens.
+
+    The folder holds the weights as they are in memory, the config, the tokenizer, and a draft's taps
+    and confidence threshold. It appears only when it is whole. A mesh leaves no trace in it.
+
+    Args:
+        model: From `load_target`, `load_draft` or `train_draft`.
+        folder: A new or empty folder.
+        overwrite: Whether a checkpoint that `save` wrote there is replaced. Other files never are.
+
+    Returns:
+        The folder's absolute path.
+
+    Example:
+        >>> target = load_target(save(target, "my-target"))
+    """
+    kind, files, tensors = _contents(model)
+    path, mesh = folder_path(folder), mesh_of(model)
+    threshold = model.config.confidence_threshold if isinstance(model, BlockDraft) else 0.0
+    check_writer(mesh)
+    on_leader(mesh, lambda: _check_free(path, overwrite))
+    gathered = ((name, to_host(array)) for name, array in tensors)
+
+    def write() -> None:
+        try:
+            _write(path, Manifest(kind, {}, threshold), files, gathered, overwrite)
+        finally:
+            if mesh is not None and mesh.is_multi_process:
+                _exhaust(gathered)
+
+    if not is_leader(mesh):  # every process takes part in every gather, even if the writing fails
+        _exhaust(gathered)
+    on_leader(mesh, write)
+    return path
+
+
+def _exhaust(tensors: Tensors) -> None:
+    collections.deque(tensors, maxlen=0)
+
+
+def _write(
+    path: Path, manifest: Manifest, files: dict[str, str], tensors: Tensors, overwrite: bool
+) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f"{path.name}.partial-", dir=path.parent) as scratch:
+        new, old = Path(scratch, "new"), Path(scratch, "old")
+        new.mkdir()
+        shards = {}
+        for index, arrays in enumerate(_shards(tensors)):
+            shard = f"weights-{index:05}"
+            save_arrays(new / shard, arrays)
+            shards[shard] = {n: jax.ShapeDtypeStruct(x.shape, x.dtype) for n, x in arrays.items()}
+        for name, text in files.items():
+            write_bytes(new / name, text.encode())
+        write_json(new / MANIFEST, manifest._replace(shards=shards).as_json())
+        _check_free(path, overwrite)  # again, since writing may have taken minutes
+        _move_in(new, path, old)
+
+
+def _contents(model: Any) -> tuple[Kind, dict[str, str], Tensors]:
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(model)):
+        raise CheckpointError("Abstract weights cannot be saved. Load without weights='abstract'.")
+    if isinstance(model, NgramDraft | MtpDraft):  # their shapes follow from the target
+        kind: Kind = "mtp" if isinstance(model, MtpDraft) else "ngram"
+        return kind, {"config.json": "{}\n"}, named_tensors(model)
+    if isinstance(model, BlockDraft | Eagle3Draft):
+        return "draft", model.config.meta.files(model.fc.dtype.name), draft_tensors(model)
+    model = model.model if isinstance(model, ModelDraft) else model
+    if isinstance(getattr(model, "meta", None), CheckpointMeta):
+        return "model", model.meta.files(model.spec.dtype), named_tensors(model)
+    raise CheckpointError(
+        f"A {type(model).__name__} cannot be saved. Pass what load_target, load_draft or "
+        "train_draft returned, and then the folder."
+    )
+
+
+def _shards(tensors: Tensors) -> Iterator[dict[str, Any]]:
+    shard: dict[str, Any] = {}
+    for name, array in tensors:
+        if shard and sum(x.nbytes for x in shard.values()) + array.nbytes > SHARD_BYTES:
+            yield shard
+            shard = {}
+        shard[name] = array
+    if shard:
+        yield shard
+
+
+def _check_free(path: Path, overwrite: bool) -> None:
+    if path.exists() and (
+        path.is_mount() or path.samefile(".") or not os.access(path.parent, os.W_OK)
+    ):
+        raise CheckpointError(
+            f"{path} cannot be replaced as a whole: it is the working folder or a mount point, or its "
+            "parent is read-only. Pass a new folder inside it."
+        )
+    names = sorted(entry.name for entry in path.iterdir()) if path.exists() else []
+    ours = (MANIFEST, "config.json", *COMPANIONS)
+    others = [
+        n for n in names if MANIFEST not in names or not (n in ours or re.fullmatch(SHARD, n))
+    ]
+    if others:
+        raise CheckpointError(
+            f"{path} holds {others[0]}, which jaxspec.save did not write. Pass a new or empty folder."
+        )
+    if names and not overwrite:
+        raise CheckpointError(
+            f"{path} holds a checkpoint. Pass another folder, or overwrite=True to replace it."
+        )
+
+
+def _move_in(new: Path, path: Path, old: Path) -> None:
+    """Put a folder in the place of another, which comes back if that fails."""
+    try:
+        if path.exists():
+            path.rename(old)
+        new.rename(path)
+    finally:
+        if old.exists() and not path.exists():
+            shutil.move(old, path)

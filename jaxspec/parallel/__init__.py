@@ -1,0 +1,1 @@
+"""Tensor and data parallelism: the mesh, sharded weights, collectives and several hosts."""

@@ -1,0 +1,81 @@
+"""Several hosts on one mesh. Process 0, the leader, writes the files and reads the clock for all."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import jax
+import numpy as np
+from flax import serialization
+from jax.sharding import Mesh
+
+from jaxspec.errors import CheckpointError, PlanError, TrainingError
+
+Result = TypeVar("Result")
+
+_MESSAGE_BYTES = 2**26
+_SHARED_ERRORS = (TrainingError, PlanError, CheckpointError, ValueError, OSError, RuntimeError)
+"""The other processes raise the first of these that matches the leader's error, or else the last."""
+
+
+def is_leader(mesh: Mesh | None) -> bool:
+    return mesh is None or not mesh.is_multi_process or jax.process_index() == 0
+
+
+def check_writer(mesh: Mesh | None) -> None:
+    """Refuse a checkpoint that another process than 0 would write alone: Orbax would drop its arrays."""
+    if is_leader(mesh) and jax.process_index():
+        raise PlanError(
+            f"Process {jax.process_index()} cannot write a checkpoint on its own. Make the call in "
+            "process 0, or in every process with a mesh of all their devices."
+        )
+
+
+def on_leader(mesh: Mesh | None, function: Callable[[], Result]) -> Result:
+    """Call the function in the leader alone. Every process returns its result, or raises its error.
+
+    The result travels as MessagePack, so it may hold numbers, strings, lists, dicts and NumPy arrays.
+    """
+    if mesh is None or not mesh.is_multi_process:
+        return function()
+    if not is_leader(mesh):
+        reply = serialization.msgpack_restore(_broadcast(b""))
+        if "error" in reply:
+            raise _SHARED_ERRORS[reply["error"]](reply["message"])
+        return reply["result"]
+    try:
+        message = serialization.msgpack_serialize({"result": (result := function())})
+    except Exception as error:
+        kind = next((i for i, kind in enumerate(_SHARED_ERRORS) if isinstance(error, kind)), -1)
+        _broadcast(serialization.msgpack_serialize({"error": kind, "message": str(error)}))
+        raise
+    _broadcast(message)
+    return result
+
+
+def _broadcast(message: bytes) -> bytes:
+    """The leader's message. It goes in pieces of a few fixed sizes, since each size compiles a program."""
+    from jax.experimental.multihost_utils import broadcast_one_to_all
+
+    def piece(content: bytes, size: int) -> bytes:
+        words = np.frombuffer(content.ljust(size, b"\0"), np.int32)
+        return np.asarray(broadcast_one_to_all(words), np.int32).tobytes()
+
+    length = int.from_bytes(piece(len(message).to_bytes(8), 8))
+    size = min(_MESSAGE_BYTES, 4 ** max(5, -(-length.bit_length() // 2)))
+    return b"".join(piece(message[i : i + size], size) for i in range(0, length, size))[:length]
+
+
+def leader_proxy(mesh: Mesh | None, kind: type[Result], make: Callable[[], Result]) -> Result:
+    """An object that only the leader makes. Each attribute read or method call goes through `on_leader`."""
+    if mesh is None or not mesh.is_multi_process:
+        return make()
+    made: list[Result] = []
+    on_leader(mesh, lambda: made.append(make()))
+
+    class Proxy:
+        def __getattr__(self, name: str) -> Any:
+            if not callable(getattr(kind, name, None)):
+                return on_leader(mesh, lambda: getattr(made[0], name))
+            return lambda *a, **k: on_leader(mesh, lambda: getattr(made[0], name)(*a, **k))
+
+    return cast(Result, Proxy())

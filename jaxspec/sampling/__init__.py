@@ -1,0 +1,1 @@
+"""How a token is drawn from logits: the settings, the filters and the seeded noise."""

@@ -1,0 +1,1 @@
+"""Training data: the prompts, the answers that the target generates, and their file."""

@@ -1,0 +1,178 @@
+"""Where conversations begin: with the user's prompts, or with prompts that the target invents.
+
+Conversation `i` follows from the seed and `i`. The first few are held out, and answered greedily.
+"""
+
+import hashlib
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxspec.errors import PlanError
+from jaxspec.protocols import Target
+from jaxspec.text.prompt_files import read_prompts
+from jaxspec.text.prompts import LabelledPrompt, Prompt, encode_prompts, labelled
+from jaxspec.training.data.generation import Continuation, Script
+from jaxspec.training.data.seed_prompts import draw_seed_prompt
+
+Prompts = str | os.PathLike[str] | Sequence[Prompt | LabelledPrompt]
+
+QUESTION_TEMPERATURE = 0.9
+MIN_ANSWER = 2
+"""The tokens that an anchor and one label need."""
+_DRAWS = 1000
+_MARK = "jaxspec0content"
+
+
+class Conversation(NamedTuple):
+    tokens: np.ndarray
+    answer_start: int
+
+
+class Style(NamedTuple):
+    """How every conversation is written."""
+
+    length: int
+    temperature: float
+    seed: int
+    chat_template: bool
+    template_variables: Mapping[str, Any]
+
+    def answer(self, prompt: np.ndarray, index: int, greedy: bool) -> Script:
+        seed = int(np.random.SeedSequence([self.seed, index]).generate_state(1)[0])
+        text = yield Continuation(prompt, self.length, 0 if greedy else self.temperature, seed)
+        return Conversation(text, len(prompt))
+
+
+class GivenPrompts:
+    """The user's prompts, shuffled. Conversations beyond their number answer them again."""
+
+    def __init__(self, target: Target, prompts: Prompts, style: Style, held_out: int) -> None:
+        records = (
+            read_prompts(prompts) if isinstance(prompts, str | os.PathLike) else labelled(prompts)
+        )
+        ids = [_encode(target, record, style) for record in records]
+        _check_room([place for place, _ in records], ids, style.length)
+        self.identity: str | None = hashlib.sha256(
+            b"".join(len(x).to_bytes(4) + x.tobytes() for x in ids)
+        ).hexdigest()
+        ids = [ids[i] for i in np.random.default_rng(style.seed).permutation(len(ids))]
+        distinct = list(dict.fromkeys(x.tobytes() for x in ids))
+        if len(distinct) < 2:
+            raise PlanError(
+                f"Training needs two different prompts, so that one can be held out, and has "
+                f"{len(distinct)}. Pass more, or none so that the target invents them."
+            )
+        held = dict.fromkeys(distinct[: min(held_out, max(1, len(distinct) // 10))])
+        self._held = [np.frombuffer(x, np.int32) for x in held]
+        self._rest = [x for x in ids if x.tobytes() not in held]
+        self._style, self.held_out = style, len(held)
+        self.natural_count: int | None = len(self._rest)
+
+    def script(self, index: int) -> Script:
+        held = index < self.held_out
+        prompt = (
+            self._held[index] if held else self._rest[(index - self.held_out) % len(self._rest)]
+        )
+        return self._style.answer(prompt, index, greedy=held)
+
+
+def _encode(target: Target, record: LabelledPrompt, style: Style) -> np.ndarray:
+    """A conversation's closing answer is left out, since the target writes its own."""
+    place, prompt = record
+    if isinstance(prompt, list | tuple):
+        while (
+            prompt[1:]
+            and isinstance(last := prompt[-1], Mapping)
+            and last.get("role") == "assistant"
+        ):
+            prompt = prompt[:-1]
+    options = (style.chat_template, style.template_variables)
+    return np.array(encode_prompts(target, [LabelledPrompt(place, prompt)], *options)[0], np.int32)
+
+
+def _check_room(places: list[str], ids: list[np.ndarray], length: int) -> None:
+    long = [
+        (len(x), place)
+        for place, x in zip(places, ids, strict=True)
+        if len(x) + MIN_ANSWER > length
+    ]
+    if long:
+        size, place = max(long)
+        raise PlanError(
+            f"{len(long)} of the prompts leave no room for an answer in length={length}. The longest, "
+            f"{place}, has {size} tokens. Remove them, or pass a length well above {size}."
+        )
+
+
+class InventedPrompts:
+    """The target continues a user turn from a few words, and then answers it.
+
+    Without a chat template, it just continues those words.
+    """
+
+    identity: str | None = None
+    natural_count: int | None = None
+
+    def __init__(self, target: Target, style: Style, held_out: int) -> None:
+        if target.tokenizer is None:
+            raise PlanError(
+                "The target has no tokenizer.json, so it cannot invent prompts. Pass prompts, as "
+                "lists of token ids."
+            )
+        self._target, self._tokenizer = target, target.tokenizer
+        self._style, self.held_out = style, held_out
+        self._chat = style.chat_template and target.tokenizer.template is not None
+        self._before, self._closing = "", []
+        if self._chat:
+            turn = [{"role": "user", "content": _MARK}]
+            parts = target.tokenizer.render_chat(turn, **style.template_variables).split(_MARK)
+            if len(parts) != 2:
+                raise PlanError(
+                    "The chat template does not show a user's words just once, so the target cannot "
+                    "invent prompts. Pass prompts."
+                )
+            self._before = parts[0]
+            self._closing = target.tokenizer.encode(parts[1], add_special_tokens=False)
+        self._frame = len(self._encode(""))
+        # An invented turn may take a third of what the template leaves.
+        self._question = (style.length - self._frame - len(self._closing)) // 3
+        if self._question < 2:
+            least = self._frame + len(self._closing) + 6
+            raise PlanError(
+                f"length={style.length} leaves no room beside the chat template. Pass a length well "
+                f"above {least}."
+            )
+        # Without a template the opening is the whole prompt, so training must avoid the held-out ones.
+        held = () if self._chat else range(held_out)
+        self._held_seed_prompts = {self._seed_prompt(self._random(index)) for index in held}
+
+    def _encode(self, seed_prompt: str) -> list[int]:
+        return self._tokenizer.encode(self._before + seed_prompt, add_special_tokens=not self._chat)
+
+    def _seed_prompt(self, random: np.random.Generator) -> tuple[int, ...]:
+        return tuple(self._encode(draw_seed_prompt(random))[: self._frame + self._question - 1])
+
+    def _random(self, index: int) -> np.random.Generator:
+        return np.random.default_rng([self._style.seed, index])
+
+    def script(self, index: int) -> Script:
+        random, limit = self._random(index), self._frame + self._question
+        avoided = self._held_seed_prompts if index >= self.held_out else set()
+        seed_prompts = (self._seed_prompt(random) for _ in range(_DRAWS))
+        if (seed_prompt := next((ids for ids in seed_prompts if ids not in avoided), None)) is None:
+            raise PlanError(
+                f"The openings differ too little in length={self._style.length} to hold "
+                f"{self.held_out} out. Pass prompts, a larger length or a smaller held_out."
+            )
+        prompt = np.array(seed_prompt, np.int32)
+        if self._chat:
+            until = self._closing[0] if self._closing else -1
+            seed = int(random.integers(2**32))
+            prompt = yield Continuation(prompt, limit, QUESTION_TEMPERATURE, seed, False, until)
+            if self._closing and prompt[-1] in (until, *self._target.stop_ids):
+                prompt = prompt[:-1]
+            prompt = np.concatenate([prompt, np.array(self._closing, np.int32)])
+        return (yield from self._style.answer(prompt, index, greedy=index < self.held_out))

@@ -1,0 +1,198 @@
+"""The draft that training starts from: its config in a published format, and its first weights."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxspec.drafts.block import BlockDraft
+from jaxspec.drafts.eagle3 import Eagle3Draft
+from jaxspec.errors import PlanError, whole_number
+from jaxspec.layers.params import Shape, named_tensors, value
+from jaxspec.loading.config import Config
+from jaxspec.loading.draft import checked_taps, draft_maker
+from jaxspec.loading.formats.drafts import detect_format
+from jaxspec.loading.random_weights import AbstractWeights
+from jaxspec.parallel.mesh import to_host
+from jaxspec.targets.transformer import Transformer
+from jaxspec.training.recipe import Recipe
+from pallas_kernels.quantised import Matrix, take_rows
+
+KINDS = ("dspark", "dflash", "eagle3")
+INIT_STD = 0.02
+
+Trainable = BlockDraft | Eagle3Draft
+
+
+def _default_taps(kind: str, layers: int) -> list[int]:
+    if layers < 6:
+        return list(range(layers + 1))[-3:]
+    if kind == "eagle3":
+        return sorted({2, layers // 2, layers - 3})
+    return sorted({2 + round(j * (layers - 4) / 4) for j in range(5)})
+
+
+def complete_recipe(recipe: Recipe, kind: str, target: Transformer) -> Recipe:
+    """The recipe with every shape that this kind has."""
+    spec = target.spec
+    defaults: dict[str, Any] = {
+        "intermediate_size": target.stack.spec.widest_attention.mlp.width,
+        "vocab_size": spec.vocab_size,
+        "taps": _default_taps(kind, spec.layers),
+    }
+    if kind == "eagle3":
+        recipe.refuse(
+            ("layers", "block_size", "markov_rank"), "EAGLE-3 is one layer, with no block"
+        )
+    else:
+        defaults |= {"layers": min(5, spec.layers), "block_size": 7 if kind == "dspark" else 16}
+    if kind == "dspark":
+        defaults["markov_rank"] = min(256, spec.hidden_size)
+    if kind == "dflash":
+        recipe.refuse(("markov_rank",), "DFlash has no Markov head")
+        if recipe.block_size == 1:
+            raise PlanError("block_size=1 leaves a DFlash no row to propose from. Pass 2 or more.")
+    left_out = {name: x for name, x in defaults.items() if getattr(recipe, name) is None}
+    recipe = dataclasses.replace(recipe, **left_out)
+    whole_number("vocab_size", recipe.vocab_size, 2, spec.vocab_size)
+    checked_taps(recipe.taps or (), target)
+    return recipe
+
+
+def _layer_config(kind: str, recipe: Recipe, target: Transformer) -> dict[str, Any]:
+    like, layers = target.stack.spec.widest_attention, recipe.layers or 1
+    theta = like.attention.rope.theta
+    return {
+        "model_type": "llama" if kind == "eagle3" else "qwen3",
+        "hidden_size": target.spec.hidden_size,
+        "intermediate_size": recipe.intermediate_size,
+        "num_hidden_layers": layers,
+        "num_attention_heads": like.attention.heads,
+        "num_key_value_heads": like.attention.kv_heads,
+        "head_dim": like.attention.head_dim,
+        "hidden_act": "silu",
+        "attention_bias": False,
+        "rms_norm_eps": like.input_norm.eps,
+        "rope_theta": theta,
+        "rope_parameters": {"rope_type": "default", "rope_theta": theta},
+        "max_position_embeddings": target.spec.max_context,
+        "layer_types": ["full_attention"] * layers,
+        "vocab_size": target.spec.vocab_size,
+        "tie_word_embeddings": False,
+    }
+
+
+def _config(kind: str, recipe: Recipe, target: Transformer) -> dict[str, Any]:
+    """SpecForge's or z-lab's format where the head is borrowed, and else that of speculators."""
+    assert recipe.taps is not None
+    layers, taps = _layer_config(kind, recipe, target), list(recipe.taps)
+    name = {"dspark": "DSpark", "dflash": "DFlash", "eagle3": "Eagle3"}[kind]
+    common = {"architectures": [f"{name}DraftModel"], "dtype": target.spec.dtype}
+    block: dict[str, Any] = {"mask_token_id": target.spec.vocab_size - 1}  # as a rule, unused
+    if kind == "dspark":
+        block |= {
+            "markov_rank": recipe.markov_rank,
+            "markov_head_type": "vanilla",
+            "enable_confidence_head": True,
+            "confidence_head_with_markov": True,
+        }
+    if kind != "eagle3" and recipe.vocab_size == target.spec.vocab_size:
+        block["target_layer_ids"] = [tap - 1 for tap in taps]
+        if kind == "dspark":
+            block |= {"projector_type": kind, "attention_mode": "gqa", "confidence_head_alpha": 1.0}
+        sizes = {"block_size": recipe.block_size, "num_target_layers": target.spec.layers}
+        return common | layers | sizes | {"dflash_config": block}
+    if recipe.block_size is None:
+        own = {"eagle_aux_hidden_state_layer_ids": taps, "norm_before_residual": True}
+        depth = recipe.unroll
+    else:
+        own = block | {
+            "aux_hidden_state_layer_ids": taps,
+            "block_size": recipe.block_size,
+            "sample_from_anchor": kind == "dspark",
+        }
+        depth = recipe.block_size - (kind == "dflash")
+    architectures = target.meta.config.get("architectures") or []
+    speculators = {
+        "algorithm": kind,
+        "default_proposal_method": "greedy",
+        "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": depth}],
+        "verifier": {"architectures": architectures, "name_or_path": target.meta.hub_id},
+    }
+    return {
+        **common,
+        **own,
+        "speculators_model_type": kind,
+        "speculators_config": speculators,
+        "draft_vocab_size": recipe.vocab_size,
+        "transformer_layer_config": layers,
+    }
+
+
+class _InitialWeights(AbstractWeights):
+    """Drawn on the host, so that a seed gives the same draft on every device."""
+
+    def __init__(self, target: Transformer, ids: np.ndarray, seed: int) -> None:
+        super().__init__(target.spec.dtype)
+        self._head, self._ids, self._random = target.head, ids, np.random.default_rng(seed)
+
+    def take(self, *sources: tuple[str, Shape]) -> Array:
+        name, shape = sources[0][0], super().take(*sources).shape
+        if name == "lm_head.weight":
+            return jnp.asarray(to_host(take_rows(self._head, jnp.asarray(self._ids), self.dtype)))
+        if "norm" in name or name.endswith("bias"):
+            return jnp.full(shape, "norm" in name, self.dtype)
+        noise = self._random.standard_normal(math.prod(shape), np.float32).reshape(shape)
+        return jnp.asarray(noise * INIT_STD, self.dtype)
+
+    def take_token_map(self, size: int, vocab_size: int) -> Array:
+        return jnp.asarray(self._ids, jnp.int32)
+
+
+def init_draft(
+    kind: str, recipe: Recipe, target: Transformer, counts: np.ndarray | None, seed: int = 0
+) -> Trainable:
+    """A new draft for a completed recipe. Without `counts`, its shapes alone.
+
+    `counts` says how often each token occurs in the answers.
+    """
+    weights = AbstractWeights(target.spec.dtype)
+    if counts is not None:
+        by_frequency = np.argsort(-counts, kind="stable")
+        weights = _InitialWeights(target, np.sort(by_frequency[: recipe.vocab_size]), seed)
+    config = Config(_config(kind, recipe, target), "The new draft's config")
+    form = detect_format(config)
+    assert form is not None
+    make = draft_maker(config, form, target)
+    # A shape that the mesh does not divide is refused now, and not once it is trained.
+    make(AbstractWeights(target.spec.dtype, mesh=target.spec.mesh))
+    return make(weights)
+
+
+class _CopiedWeights(AbstractWeights):
+    def __init__(self, draft: Trainable) -> None:
+        super().__init__(draft.fc.dtype.name)
+        self._tensors = {name: to_host(x) for name, x in named_tensors(draft)}
+        self._ids = to_host(value(draft.vocabulary.token_map))
+
+    def has(self, name: str, usual: bool) -> bool:
+        return name in self._tensors
+
+    def take(self, *sources: tuple[str, Shape]) -> Array:
+        return jnp.asarray(np.concatenate([self._tensors[name] for name, _ in sources]))
+
+    def repeats(self, weight: Array, twin: Matrix) -> bool:
+        return False
+
+    def take_token_map(self, size: int, vocab_size: int) -> Array:
+        return jnp.asarray(self._ids)
+
+
+def unsharded(draft: Any, target: Transformer) -> Trainable:
+    """A loaded draft in one piece, since each device of a mesh trains a whole copy."""
+    if target.spec.mesh is None:
+        return draft
+    return type(draft)(draft.config, _CopiedWeights(draft), target)

@@ -1,0 +1,1 @@
+"""The training pass and the loss of each kind of draft."""

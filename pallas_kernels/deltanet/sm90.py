@@ -1,0 +1,137 @@
+"""The gated delta rule for Hopper. A thread block keeps 32 of a head's value columns in registers.
+
+The columns of a state never meet, and a warp holds all the keys of its own, so a step needs no barrier.
+Verify and commit both take their steps through `_replay`.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.experimental.pallas as pl
+import jax.experimental.pallas.mosaic_gpu as plgpu
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels.deltanet.reference import COLUMNS, DeltaSteps
+from pallas_kernels.mosaic import Launcher, load, store
+
+_STATE = plgpu.Layout.TILED(
+    plgpu.Tiling(((8, COLUMNS), (8, 8), (2,))), warp_dims=(-4,), lane_dims=(-3, -2), vector_dim=-1
+)
+_BY_KEY, _BY_VALUE = _STATE.reduce(1), _STATE.reduce(0)
+
+
+def _broadcast(vector: Array, shape: tuple[int, ...], axis: int) -> Array:
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), _STATE)
+
+
+class _Block:
+    """Where a thread block's part of the state lies."""
+
+    def __init__(self, records: DeltaSteps) -> None:
+        self.sequence, self.head = lax.axis_index("sequence"), lax.axis_index("head")
+        self.key_head = lax.div(self.head, records.values.shape[-2] // records.keys.shape[-2])
+        self.columns = pl.ds(lax.axis_index("columns") * COLUMNS, COLUMNS)
+
+    def state(self, states_ref: Any, layer: Array) -> Any:
+        return states_ref.at[self.sequence, layer, self.head, :, self.columns]
+
+    def committed(self, states_ref: Any, layer: Array, lengths_ref: Any) -> Array:
+        state = load(self.state(states_ref, layer), _STATE)
+        return jnp.where(lengths_ref[self.sequence] > 0, state, 0)
+
+
+def _replay(
+    block: _Block,
+    state: Array,
+    records: DeltaSteps,
+    layer: tuple[Array, ...],
+    path_ref: Any,
+    first: Any,
+    end: Array,
+) -> Array:
+    def step(index: Array, state: Array) -> Array:
+        row = (block.sequence, path_ref[index], *layer)
+        keys = _broadcast(load(records.keys.at[*row, block.key_head], _BY_KEY), state.shape, 0)
+        values = load(records.values.at[*row, block.head, block.columns], _BY_VALUE)
+        # The barrier leaves the last sum one product to fuse with, so that both kernels round alike.
+        state = lax.optimization_barrier(state * jnp.exp(records.log_decay[*row, block.head]))
+        change = (values - jnp.sum(state * keys, axis=0)) * records.beta[*row, block.head]
+        return state + keys * _broadcast(change, state.shape, 1)
+
+    return lax.fori_loop(first, end, step, state)
+
+
+@functools.partial(jax.jit, static_argnames="launch")
+def verify_tree(
+    launch: Launcher,
+    states: Array,
+    layer: Array,
+    lengths: Array,
+    queries: Array,
+    records: DeltaSteps,
+    path: Array,
+    depth: Array,
+) -> Array:
+    """See `pallas_kernels.deltanet.reference.verify_tree`."""
+    (batch, _, heads, _, width), nodes = states.shape, depth.shape[1]
+
+    def body(
+        states_ref: Any,
+        layer_ref: Any,
+        lengths_ref: Any,
+        queries_ref: Any,
+        records: DeltaSteps,
+        path_ref: Any,
+        depth_ref: Any,
+        out_ref: Any,
+    ) -> None:
+        block = _Block(records)
+        committed = block.committed(states_ref, layer_ref[0], lengths_ref)
+
+        def visit(node: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            (state, latest), here = carry, (block.sequence, node)
+            own_path, last = path_ref.at[here], depth_ref[here]
+            follows = (last > 0) & (own_path[jnp.maximum(last - 1, 0)] == latest)
+            query = load(queries_ref.at[*here, block.key_head], _BY_KEY)
+            state, first = jnp.where(follows, state, committed), jnp.where(follows, last, 0)
+            state = _replay(block, state, records, (), own_path, first, last + 1)
+            read = jnp.sum(state * _broadcast(query, state.shape, 0), axis=0)
+            store(out_ref.at[*here, block.head, block.columns], read)
+            return state, own_path[last]
+
+        lax.fori_loop(0, nodes, visit, (committed, jnp.int32(-1)))
+
+    return launch(
+        body,
+        "delta_verify",
+        out_type=jax.ShapeDtypeStruct((batch, nodes, heads, width), jnp.float32),
+        grid=(batch, heads, width // COLUMNS),
+        grid_names=("sequence", "head", "columns"),
+    )(states, layer.reshape(1), lengths, queries, records, path, depth)
+
+
+@functools.partial(jax.jit, static_argnames="launch")
+def commit_path(
+    launch: Launcher, states: Array, lengths: Array, records: DeltaSteps, path: Array, count: Array
+) -> Array:
+    """See `pallas_kernels.deltanet.reference.commit_path`. The states are updated in place."""
+    batch, layers, heads, _, width = states.shape
+    states_ref = jax.new_ref(states)
+
+    def body(lengths_ref: Any, records: DeltaSteps, path_ref: Any, count_ref: Any) -> None:
+        block, layer = _Block(records), lax.axis_index("layer")
+        state = block.committed(states_ref, layer, lengths_ref)
+        own_path, end = path_ref.at[block.sequence], count_ref[block.sequence]
+        state = _replay(block, state, records, (layer,), own_path, 0, end)
+        store(block.state(states_ref, layer), state)
+
+    launch(
+        body,
+        "delta_commit",
+        out_type=(),
+        grid=(layers, heads, width // COLUMNS, batch),
+        grid_names=("layer", "head", "columns", "sequence"),
+    )(lengths, records, path, count)
+    return jax.freeze(states_ref)

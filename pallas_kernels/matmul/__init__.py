@@ -1,0 +1,1 @@
+"""Products of activations with a weight, which may be quantised."""

@@ -1,0 +1,199 @@
+"""The matmul for quantised weights on Hopper, which unpacks them in registers.
+
+As in `matmul_gpu`, the weight is wgmma's wide operand and its shape alone decides the order of a sum.
+It is read as the checkpoint stores it.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.experimental.pallas as pl
+import jax.experimental.pallas.mosaic_gpu as plgpu
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from pallas_kernels.batch_invariant import pad_axis, round_up
+from pallas_kernels.mosaic import Launcher, load
+from pallas_kernels.quantised import FP4_GROUP, FP8_BLOCK, Fp4, Fp8, Fp8Blocks, Quantised
+from pallas_kernels.sm90.bitcast import QUARTERS, by_quarters, to_pairs, to_words
+from pallas_kernels.sm90.fp4_order import as_unpacked
+from pallas_kernels.sm90.layouts import NUM_SMS, ROWS, SWIZZLED, TILE, WGMMA, store_transposed
+
+CODE_BYTES = 128
+"""What a step reads of each of the weight's rows."""
+STAGES = 2
+MAX_ROW_TILE = 64
+MAX_K_SPLITS = 4
+
+_SWIZZLED_BYTES = (plgpu.TilingTransform((8, CODE_BYTES)), plgpu.SwizzleTransform(128))
+
+
+def count_k_splits(panels: int, steps: int) -> int:
+    """Unpacking is hidden only by other blocks' work, so each multiprocessor gets four to nine."""
+    fits = (p for p in range(MAX_K_SPLITS, 1, -1) if panels * (p - 1) <= 4.5 * NUM_SMS)
+    return next((p for p in fits if steps % p == 0 and steps // p >= 2), 1)
+
+
+def _broadcast_rows(vector: Array, width: int) -> Array:
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, (TILE, width), (0,)), WGMMA)
+
+
+def _wgmma(launch: Launcher, total: Any, wide: Array, narrow: Any) -> None:
+    """With the wide operand in registers, which the interpreter can only read from memory."""
+    if launch.interpret is None:
+        return plgpu.wgmma(total, wide, narrow)
+
+    def staged(ref: Any) -> None:
+        ref[...] = wide
+        plgpu.wgmma(total, ref, narrow)
+
+    return pl.run_scoped(staged, plgpu.SMEM(wide.shape, wide.dtype, transforms=SWIZZLED))
+
+
+def _scale(launch: Launcher, x: Array, factor: Array) -> Array:
+    """`x * factor` for a bfloat16 `x` that may be subnormal, which XLA on a CPU would take for zero."""
+    if launch.interpret is None:
+        return x * factor
+    bits = lax.bitcast_convert_type(x, jnp.int16)
+    fraction = jnp.where(bits < 0, -1, 1) * (bits & 0x7F).astype(x.dtype) / 128
+    return jnp.where(bits & 0x7F80, x * factor, fraction * (factor * 2.0**-126))
+
+
+def _unpack_fp4(launch: Launcher, codes_ref: Any, scales_ref: Any) -> Array:
+    """`code * scale / 256`, which bfloat16 holds exactly, with its columns `as_unpacked`.
+
+    A thread takes whole groups, so that it converts a scale once for 16 weights. A code's bits, moved to
+    a bfloat16's sign and to the end of its exponent, read as `code / 2**126`. One product moves both.
+    """
+    codes, scales = (load(ref, by_quarters(ref.shape[1])) for ref in (codes_ref, scales_ref))
+    codes, scales = to_words(launch, codes), to_words(launch, scales.astype(jnp.float32) * 2.0**118)
+    scales |= scales >> np.uint32(16)  # the low half was empty
+    groups = [scales[:, i : i + QUARTERS] for i in range(0, scales.shape[1], QUARTERS)]
+    scales = to_pairs(launch, jnp.concatenate([x for x in groups for _ in range(2)], axis=1))
+    moved = [
+        (words & np.uint32(mask)) * np.uint32(shifts) & np.uint32(0x81C081C0)
+        for words in (codes, codes >> np.uint32(8))
+        for mask, shifts in ((0x000F000F, 2**6 + 2**12), (0x00F000F0, 2**2 + 2**8))
+    ]
+    return jnp.concatenate([_scale(launch, to_pairs(launch, x), scales) for x in moved], axis=1)
+
+
+def _padded(segment: Quantised, columns: int) -> Quantised:
+    """With whole panels and steps, and in shapes that a kernel can read."""
+    codes = pad_axis(pad_axis(segment.codes, 0, TILE), 1, CODE_BYTES)
+    if isinstance(segment, Fp4):
+        scales = pad_axis(pad_axis(segment.scales, 0, TILE), 1, columns // FP4_GROUP)
+        return Fp4(codes, scales, segment.factor.reshape(1))
+    if isinstance(segment, Fp8):
+        return Fp8(codes, pad_axis(segment.scales[:, 0], 0, TILE))
+    return Fp8Blocks(codes, segment.scales)
+
+
+def quantised_matmul(
+    launch: Launcher, x: Array, segments: Sequence[Quantised], split_k: bool
+) -> Array:
+    """`x` times matrices of one form, side by side. See `pallas_kernels.matmul.reference.matmul`."""
+    rows, sizes, four_bits = (
+        len(x),
+        [len(segment.codes) for segment in segments],
+        isinstance(segments[0], Fp4),
+    )
+    columns = 2 * CODE_BYTES if four_bits else CODE_BYTES
+    segments = [_padded(segment, columns) for segment in segments]
+    starts = list(itertools.accumulate((len(segment.codes) for segment in segments), initial=0))
+    row_tile = round_up(pl.cdiv(rows, pl.cdiv(rows, MAX_ROW_TILE)), ROWS)
+    x = pad_axis(pad_axis(x, 0, row_tile), 1, columns)
+    x = as_unpacked(x) if four_bits else x
+    k_splits = count_k_splits(starts[-1] // TILE, x.shape[1] // columns) if split_k else 1
+    steps = x.shape[1] // columns // k_splits
+    stages, groups = min(STAGES, steps), columns // FP4_GROUP
+
+    def body(x_ref: Any, segment_refs: Any, out_ref: Any, *scratch: Any) -> None:
+        codes_smem, scales_smem, x_smem, ready = scratch
+        split, top = lax.axis_index("split"), lax.axis_index("n") * TILE
+        x_rows = pl.ds(lax.axis_index("rows") * row_tile, row_tile)
+
+        def in_own_segment(function: Callable[[Any, Array], Any]) -> Any:
+            """`function(run, row)`, for the run that holds this block's panel and its row there."""
+            branches = [
+                lambda segment=segment, start=start: function(
+                    segment, pl.multiple_of(top - start, TILE)
+                )
+                for segment, start in zip(segment_refs, starts, strict=False)
+            ]
+            index = sum((top >= start).astype(jnp.int32) for start in starts[1:-1])
+            return lax.switch(index, branches)
+
+        def fetch(step: Any, slot: Any) -> None:
+            def copy(source: Any, rows: Any, width: int, smem: Any) -> None:
+                window = source.at[rows, pl.ds((split * steps + step) * width, width)]
+                plgpu.copy_gmem_to_smem(window, smem.at[slot], ready.at[slot])
+
+            @in_own_segment
+            def _(segment: Any, row: Array) -> None:
+                copy(segment.codes, pl.ds(row, TILE), CODE_BYTES, codes_smem)
+                if four_bits:
+                    copy(segment.scales, pl.ds(row, TILE), groups, scales_smem)
+
+            copy(x_ref, x_rows, columns, x_smem)
+
+        def unpack(step: Array, slot: Array) -> Array:
+            if four_bits:
+                return _unpack_fp4(launch, codes_smem.at[slot], scales_smem.at[slot])
+            values = load(codes_smem.at[slot], WGMMA).astype(jnp.float32)
+            block = split * steps + step
+            if isinstance(segments[0], Fp8Blocks):
+                values *= in_own_segment(
+                    lambda segment, row: segment.scales[lax.div(row, FP8_BLOCK), block]
+                )
+            return values.astype(jnp.bfloat16)
+
+        def accumulate(total: Any) -> Array:
+            @pl.loop(0, steps)
+            def _(step: Array) -> None:
+                slot = lax.rem(step, stages)
+                plgpu.barrier_wait(ready.at[slot])
+                _wgmma(launch, total, unpack(step, slot), x_smem.at[slot].transpose((1, 0)))
+                plgpu.wgmma_wait(0)
+                if stages < steps:
+                    plgpu.commit_smem()  # every warp has read the slot before a copy overwrites it
+                    pl.when(step + stages < steps)(lambda: fetch(step + stages, slot))
+
+            return total[...]
+
+        for step in range(stages):
+            fetch(step, step)
+        result = pl.run_scoped(accumulate, plgpu.ACC((TILE, row_tile), jnp.float32))
+        if four_bits:
+            result *= 256 * in_own_segment(lambda segment, _: segment.factor[0])
+        elif isinstance(segments[0], Fp8):
+            scales = in_own_segment(
+                lambda segment, row: load(segment.scales.at[pl.ds(row, TILE)], WGMMA.reduce(1))
+            )
+            result *= _broadcast_rows(scales, row_tile)
+        store_transposed(out_ref.at[split, x_rows, pl.ds(top, TILE)], result)
+
+    out = launch(
+        body,
+        "packed_matmul",
+        out_type=jax.ShapeDtypeStruct((k_splits, len(x), starts[-1]), jnp.float32),
+        grid=(k_splits, starts[-1] // TILE, len(x) // row_tile),
+        grid_names=("split", "n", "rows"),
+        scratch_types=[
+            plgpu.SMEM(
+                (stages, TILE, CODE_BYTES), segments[0].codes.dtype, transforms=_SWIZZLED_BYTES
+            ),
+            plgpu.SMEM((stages, TILE, groups), jnp.float8_e4m3fn),
+            plgpu.SMEM((stages, row_tile, columns), x.dtype, transforms=SWIZZLED),
+            plgpu.Barrier(num_arrivals=2 + four_bits, num_barriers=stages),
+        ],
+    )(x, tuple(segments))
+    if starts[-1] == sum(sizes):
+        return out[:, :rows]
+    pieces = [
+        out[:, :rows, start : start + size] for start, size in zip(starts, sizes, strict=False)
+    ]
+    return jnp.concatenate(pieces, axis=2)

@@ -1,0 +1,67 @@
+"""The operations for training: float32 weights and sums, and products in a narrower dtype."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from pallas_kernels.backend import XLA, Kernels
+from pallas_kernels.quantised import Matrix, dequantised_product
+
+
+def einsum(spec: str, a: Array, b: Array, out: DTypeLike = jnp.float32) -> Array:
+    """Summed in float32, and rounded once to `out`."""
+    precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
+    if jax.default_backend() == "cpu":  # it lacks some bfloat16 products, and is slow at others
+        wide = (x.astype(jnp.float32) for x in (a, b))
+        return jnp.einsum(spec, *wide, precision=precision).astype(out)
+    return jnp.einsum(spec, a, b, preferred_element_type=out, precision=precision)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _product(spec: str, a: Array, b: Array) -> Array:
+    return einsum(spec, a, b)
+
+
+def _backward(spec: str, operands: tuple[Array, Array], change: Array) -> tuple[Array, Array]:
+    """JAX's own rule would multiply by the float32 cotangent, at half the speed or less."""
+    (a, b), (left, right, out) = operands, spec.replace("->", ",").split(",")
+    change = change.astype(a.dtype)
+    return (
+        einsum(f"{out},{right}->{left}", change, b, a.dtype),
+        einsum(f"{left},{out}->{right}", a, change, b.dtype),
+    )
+
+
+_product.defvjp(lambda spec, a, b: (einsum(spec, a, b), (a, b)), _backward)
+
+
+def product(spec: str, a: Array, b: Array, dtype: DTypeLike) -> Array:
+    """A float32 `einsum` whose operands are rounded to `dtype`, in the backward pass too."""
+    return _product(spec, a.astype(dtype), b.astype(dtype))
+
+
+@functools.cache
+def mixed_precision(dtype: str) -> Kernels:
+    """Differentiable operations with activations in `dtype`, whatever dtype the weights have."""
+
+    def matmul(x: Array, weight: Matrix, *, split_k: bool = True, skip: int = 0) -> Array:
+        out = dequantised_product(functools.partial(product, "mk,nk->mn", dtype=dtype), x, weight)
+        return out[None, :, skip:]
+
+    def gated_matmul(x: Array, gate: Matrix, up: Matrix) -> Array:
+        return (jax.nn.silu(matmul(x, gate)[0]) * matmul(x, up)[0]).astype(dtype)
+
+    def add_norm(
+        residual: Array, partials: Array | None, weight: Array, *options: Any
+    ) -> tuple[Array, Array]:
+        residual, normed = XLA.add_norm(residual, partials, weight.astype(jnp.float32), *options)
+        return residual, normed.astype(dtype)
+
+    return dataclasses.replace(
+        XLA, name="training", matmul=matmul, gated_matmul=gated_matmul, add_norm=add_norm
+    )

@@ -1,0 +1,1 @@
+"""The fused residual add and RMSNorm."""

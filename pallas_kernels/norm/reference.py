@@ -1,0 +1,42 @@
+"""The residual add and the RMS norm that follows it: the XLA twin."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from pallas_kernels.batch_invariant import ordered_sum, round_to, sum_partials
+
+
+def norm_scale(weight: Array, zero_centred: bool) -> Array:
+    """A centred weight lacks 1. It is added in float32, since bfloat16 would lose most of a small weight."""
+    return weight.astype(jnp.float32) + 1 if zero_centred else weight
+
+
+def rms_norm(x: Array, weight: Array, eps: float) -> Array:
+    """Normalise the last axis of a float32 array and scale it by `weight`."""
+    squares = x * x
+    # Off the CPU, XLA's matmuls already depend on the row count, so a fixed order buys nothing.
+    total = ordered_sum(squares) if jax.default_backend() == "cpu" else squares.sum(-1)
+    scale = lax.rsqrt(total / x.shape[-1] + eps)
+    return x * scale[..., None] * lax.expand_dims(weight.astype(jnp.float32), range(x.ndim - 1))
+
+
+def add_norm(
+    residual: Float[Array, "rows hidden"],
+    partials: Float[Array, "k_splits rows hidden"] | None,
+    weight: Float[Array, " hidden"],
+    eps: float,
+    zero_centred: bool = False,
+    for_fp4: bool = False,
+) -> tuple[Float[Array, "rows hidden"], Float[Array, "rows hidden"]]:
+    """Add `partials` to the float32 residual. Returns it, and its norm in the weight's dtype.
+
+    `for_fp4` says that only NVFP4 products read the norm. It changes only a kernel's speed.
+    """
+    del for_fp4
+    if partials is not None:
+        residual = residual + sum_partials(partials)
+    return residual, round_to(
+        rms_norm(residual, norm_scale(weight, zero_centred), eps), weight.dtype
+    )

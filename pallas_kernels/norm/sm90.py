@@ -1,0 +1,77 @@
+"""The residual add and RMS norm for Hopper. A block sums a whole row, whatever the row count."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.experimental.pallas as pl
+import jax.experimental.pallas.mosaic_gpu as plgpu
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels.mosaic import Launcher, load, load_sum, row_layout, store
+from pallas_kernels.norm.reference import norm_scale
+from pallas_kernels.sm90 import fp4_order
+from pallas_kernels.sm90.fp4_order import PIECE
+
+
+def _count_writers(rows: int, width: int) -> int:
+    """The blocks that write one row. Each reads all of it, which pays only while rows are few."""
+    most = 4 if rows <= 16 else 2 if rows <= 32 else 1
+    return 1 if width % PIECE else math.gcd(width // PIECE, most)
+
+
+@functools.partial(jax.jit, static_argnames=("launch", "eps", "zero_centred", "for_fp4"))
+def add_norm(
+    launch: Launcher,
+    residual: Array,
+    partials: Array | None,
+    weight: Array,
+    eps: float,
+    zero_centred: bool = False,
+    for_fp4: bool = False,
+) -> tuple[Array, Array]:
+    """See `pallas_kernels.norm.reference.add_norm`. The width is a multiple of 64."""
+    rows, width = residual.shape
+    assert partials is None or partials.shape[1:] == residual.shape
+    out, writers = fp4_order.Output(rows, width, weight.dtype, for_fp4), _count_writers(rows, width)
+    size = PIECE if out.reordered else width // writers
+    count, whole, layout = width // writers // size, row_layout(width), row_layout(size)
+
+    def body(
+        residual_ref: Any,
+        partials_ref: Any,
+        weight_ref: Any,
+        sum_ref: Any,
+        out_ref: Any,
+        staged: Any,
+    ) -> None:
+        row, writer = lax.axis_index("row"), lax.axis_index("writer")
+        indices = [writer * count + i for i in range(count)]
+        columns = [pl.ds(pl.multiple_of(index * size, size), size) for index in indices]
+        weights = [load(weight_ref.at[own], layout) for own in columns]
+        x = load(residual_ref.at[row], whole)
+        if partials is not None:
+            x += load_sum(partials_ref.at[:, row], whole)
+        pieces = [x]
+        if size < width:
+            staged[...] = x
+            pieces = [load(staged.at[own], layout) for own in columns]
+        squares = jnp.sum(x * x)
+        for own, piece in zip(columns, pieces, strict=True):
+            store(sum_ref.at[row, own], piece)
+        factor = lax.rsqrt(squares / width + eps)
+        for index, piece, own_weight in zip(indices, pieces, weights, strict=True):
+            scale = norm_scale(own_weight.astype(jnp.float32), zero_centred)
+            out.store(out_ref, row, index, piece * factor * scale)
+
+    total, written = launch(
+        body,
+        "add_norm",
+        out_type=(jax.ShapeDtypeStruct(residual.shape, jnp.float32), out.type),
+        grid=(writers, rows),
+        grid_names=("writer", "row"),
+        scratch_types=[plgpu.SMEM((width,), jnp.float32)],
+    )(residual, partials, weight)
+    return total, out.result(written)

@@ -1,0 +1,1 @@
+"""The step from a fused QKV projection to attention's inputs: bias, QK norm and RoPE."""

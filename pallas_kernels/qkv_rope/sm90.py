@@ -1,0 +1,125 @@
+"""Bias, head norms and RoPE for Hopper. One block takes eight rows of one head."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.experimental.pallas as pl
+import jax.experimental.pallas.mosaic_gpu as plgpu
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from pallas_kernels.batch_invariant import pad_axis
+from pallas_kernels.mosaic import Launcher, load, store
+from pallas_kernels.qkv_rope.reference import Rotation
+from pallas_kernels.sm90.layouts import BY_ROW, ROWS, padded_query_rows
+
+
+@functools.partial(
+    jax.jit, static_argnames=("launch", "kv_heads", "eps", "dtype", "pass_through_dims")
+)
+def qkv_rope(
+    launch: Launcher,
+    partials: Array,
+    bias: Array | None,
+    norms: Array | None,
+    rotation: Rotation,
+    *,
+    kv_heads: int,
+    eps: float,
+    dtype: DTypeLike,
+    pass_through_dims: int = 0,
+) -> tuple[Array, Array]:
+    """See `pallas_kernels.qkv_rope.reference.qkv_rope`.
+
+    The queries get spare rows, never written, so that attention can read a whole tile from any row.
+    """
+    live_rows, half = rotation.cos.shape
+    partials = pad_axis(partials, 1, ROWS)
+    rotation = Rotation(*(pad_axis(factor, 0, ROWS) for factor in rotation))
+    count, rows, width = partials.shape
+    head = 2 * half + pass_through_dims
+    # A head's pieces, each as its start and width: the two halves that turn, and any rest.
+    pieces = [(0, half), (half, half), (2 * half, pass_through_dims)][: 2 + bool(pass_through_dims)]
+    query_heads = width // head - 2 * kv_heads
+    group = query_heads // kv_heads
+
+    def body(
+        partials_ref: Any,
+        bias_ref: Any,
+        norms_ref: Any,
+        rotation_refs: Any,
+        q_ref: Any,
+        new_kv_ref: Any,
+    ) -> None:
+        index = lax.axis_index("head")
+        tile = pl.ds(lax.axis_index("rows") * ROWS, ROWS)
+
+        def broadcast(ref: Any) -> Array:
+            vector = load(ref, BY_ROW.reduce(0)).astype(jnp.float32)
+            return plgpu.layout_cast(
+                lax.broadcast_in_dim(vector, (ROWS, len(vector)), (1,)), BY_ROW
+            )
+
+        def read(start: int, size: int) -> Array:
+            columns = pl.ds(pl.multiple_of(index * head + start, math.gcd(half, head)), size)
+            terms = [
+                load(partials_ref.at[partial, tile, columns], BY_ROW) for partial in range(count)
+            ]
+            x = functools.reduce(jnp.add, terms)
+            return x if bias is None else x + broadcast(bias_ref.at[columns])
+
+        given = [read(*piece) for piece in pieces]
+        cos, sin = (load(ref.at[tile], BY_ROW) for ref in rotation_refs)
+
+        def normed(which: int) -> list[Array]:
+            a, b, *rest = given
+            squares = sum((jnp.sum(x * x, axis=1) for x in rest), jnp.sum(a * a + b * b, axis=1))
+            scale = lax.rsqrt(squares / head + eps)
+            scales = {
+                size: plgpu.layout_cast(lax.broadcast_in_dim(scale, (ROWS, size), (0,)), BY_ROW)
+                for size in dict.fromkeys(size for _, size in pieces)
+            }
+            return [
+                x * scales[size] * broadcast(norms_ref.at[which, start : start + size])
+                for x, (start, size) in zip(given, pieces, strict=True)
+            ]
+
+        def rotate(which: int) -> list[Array]:
+            a, b, *rest = given if norms is None else normed(which)
+            return [a * cos - b * sin, b * cos + a * sin, *rest]
+
+        def write(ref: Any, values: list[Array]) -> None:
+            for x, piece in zip(values, pieces, strict=True):
+                store(ref.at[:, pl.ds(*piece)], x.astype(dtype))
+
+        def write_query() -> None:
+            write(q_ref.at[lax.div(index, group), tile, lax.rem(index, group)], rotate(0))
+
+        if group:
+            pl.when(index < query_heads)(write_query)
+
+        @pl.when((index >= query_heads) & (index < query_heads + kv_heads))
+        def _() -> None:
+            write(new_kv_ref.at[0, index - query_heads, tile], rotate(1))
+
+        @pl.when(index >= query_heads + kv_heads)
+        def _() -> None:
+            write(new_kv_ref.at[1, index - query_heads - kv_heads, tile], given)
+
+    stored_group = max(group, 1)  # a kernel cannot have an empty output
+    queries, new_kv = launch(
+        body,
+        "qkv_rope",
+        out_type=(
+            jax.ShapeDtypeStruct(
+                (kv_heads, padded_query_rows(rows, stored_group), stored_group, head), dtype
+            ),
+            jax.ShapeDtypeStruct((2, kv_heads, rows, head), dtype),
+        ),
+        grid=(width // head, rows // ROWS),
+        grid_names=("head", "rows"),
+    )(partials, bias, norms, rotation)
+    return queries[:, :, :group], new_kv[:, :, :live_rows]

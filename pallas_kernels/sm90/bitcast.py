@@ -1,0 +1,81 @@
+"""Registers as 32-bit words, so that one integer instruction works on two 16-bit values.
+
+Pallas has no bitcast between widths. These two only rename registers, and cost no instruction.
+"""
+
+from typing import Any
+
+import jax.experimental.mosaic.gpu as mgpu
+import jax.experimental.pallas.mosaic_gpu as plgpu
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import vector
+
+from pallas_kernels.mosaic import Launcher
+from pallas_kernels.sm90.layouts import TILE, WGMMA
+
+QUARTERS = 4
+"""The threads that share a row of wgmma's wide operand. Each has a part of two rows."""
+
+_LONGEST_LOAD = 16
+
+
+def by_quarters(columns: int) -> Any:
+    """Registers for `[64, columns]` values, with a quarter of a row side by side in each thread."""
+    own = columns // QUARTERS
+    loads = ((_LONGEST_LOAD,),) if own > _LONGEST_LOAD else ()
+    tiles = ((TILE, columns), (16, columns), (8, columns), (own,), *loads)
+    row = -3 - len(loads)
+    return plgpu.Layout.TILED(
+        plgpu.Tiling(tiles), warp_dims=(row - 4,), lane_dims=(row, row + 1), vector_dim=-1
+    )
+
+
+_WORDS = by_quarters(QUARTERS)
+
+
+def to_words(launch: Launcher, x: Array) -> Array:
+    """`x`, held `by_quarters`, as uint32. Column `4i + q` is word `i` of the row's quarter `q`."""
+    shape = (TILE, x.shape[1] * x.dtype.itemsize // 4)
+    if launch.interpret is not None:
+        partials = x.reshape(TILE, QUARTERS, -1, 4 // x.dtype.itemsize)
+        words = lax.bitcast_convert_type(partials, jnp.uint32).reshape(TILE, QUARTERS, -1)
+        return words.swapaxes(1, 2).reshape(shape)
+
+    @plgpu.inline_mgpu(
+        arg_types=(by_quarters(x.shape[1]),),
+        return_type=plgpu.ShapeDtypeStruct(shape, jnp.uint32, _WORDS),
+    )
+    def rename(_: Any, x: Any) -> Any:
+        count = mgpu.utils.bitwidth(x.registers.flat[0].type) // 32
+        whole = ir.VectorType.get((count,), ir.IntegerType.get_signless(32))
+        words = [
+            mgpu.utils.vector_slice(vector.bitcast(whole, register), slice(i, i + 1))
+            for register in x.registers.flat
+            for i in range(count)
+        ]
+        layout = _WORDS.to_mgpu()
+        registers = np.array(words, object).reshape(2, -1).T.reshape(layout.registers_shape(shape))
+        return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=False)
+
+    return rename(x)
+
+
+def to_pairs(launch: Launcher, words: Array) -> Array:
+    """Each word as two bfloat16 columns, the low half first, in the registers that wgmma reads."""
+    shape = (TILE, 2 * words.shape[1])
+    if launch.interpret is not None:
+        return lax.bitcast_convert_type(words, jnp.bfloat16).reshape(shape)
+
+    @plgpu.inline_mgpu(
+        arg_types=(_WORDS,), return_type=plgpu.ShapeDtypeStruct(shape, jnp.bfloat16, WGMMA)
+    )
+    def rename(_: Any, words: Any) -> Any:
+        pair, layout = ir.VectorType.get((2,), ir.BF16Type.get()), WGMMA.to_mgpu()
+        pairs = [vector.bitcast(pair, word) for word in words.registers.flat]
+        registers = np.array(pairs, object).reshape(layout.registers_shape(shape))
+        return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
+
+    return rename(words)

@@ -1,0 +1,68 @@
+"""Products with quantised weights, against float64 on values that NumPy unpacks."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxspec.loading.formats.quantised import assemble
+from pallas_kernels import XLA
+from pallas_kernels.batch_invariant import sum_partials
+from pallas_kernels.quantised import QuantisedMatrix
+from tests.kernels.arrays import assert_close, assert_same_bits, normal, wide
+from tests.loading.releases import quantise
+
+
+def packed(k, *runs, first_seed=0):
+    """From each run's scheme and rows to the matrix, and the values that it stands for."""
+    parts, values = [], []
+    for seed, (scheme, n) in enumerate(runs, first_seed):
+        # Groups of many sizes, down to those whose scales are subnormal.
+        sizes = np.repeat(2.0 ** np.random.default_rng(seed).integers(-15, 1, (n, k // 16)), 16, 1)
+        weight = np.float32(wide(normal(seed, n, k)) * sizes / (1 + seed))
+        if scheme is None:
+            parts.append(jnp.asarray(weight, jnp.bfloat16))
+            values.append(parts[-1])
+            continue
+        stored, dequantised = quantise(scheme, weight)
+        scales = stored.get("weight_scale", stored.get("weight_scale_inv"))
+        form = {"modelopt": "nvfp4", "channel": "fp8", "block": "fp8-blocks"}[scheme]
+        factor = [stored["weight_scale_2"]] if scheme == "modelopt" else []
+        parts.append(jax.device_put(assemble(form, stored["weight"], scales, *factor)))
+        values.append(dequantised.astype(jnp.bfloat16) if scheme == "block" else dequantised)
+    return QuantisedMatrix(tuple(parts), (sum(n for _, n in runs), k)), np.concatenate(
+        list(map(wide, values))
+    )
+
+
+@pytest.mark.parametrize(
+    ("rows", "k", "runs"),
+    [
+        (3, 1024, [("modelopt", 64), ("modelopt", 40)]),
+        (72, 80, [("modelopt", 64)]),
+        (8, 640, [("block", 192), ("block", 64)]),
+        (1, 144, [("channel", 70), ("channel", 64), (None, 8), ("modelopt", 8)]),
+    ],
+    ids=str,
+)
+def test_matmul(kernels, rows, k, runs):
+    x, (weight, values) = normal(9, rows, k), packed(k, *runs)
+    assert_close(sum_partials(kernels.matmul(x, weight)), wide(x) @ values.T, 1e-5)
+
+
+@pytest.mark.parametrize(("n", "scheme"), [(64, "channel"), (512, "modelopt")])
+def test_gated_matmul(kernels, n, scheme):
+    x, (gate, g) = normal(9, 8, 256), packed(256, ("modelopt", n))
+    up, u = packed(256, (scheme, n), first_seed=1)
+    g, u = wide(x) @ g.T, wide(x) @ u.T
+    assert_close(kernels.gated_matmul(x, gate, up), g / (1 + np.exp(-g)) * u, 4e-3)
+
+
+@pytest.mark.parametrize("scheme", ["modelopt", "channel", "block"])
+def test_a_row_ignores_its_neighbours(kernels, scheme):
+    if kernels is not XLA and jax.default_backend() == "cpu":
+        pytest.skip("only a GPU shows the order in which wgmma sums")
+    x, (weight, _) = normal(9, 72, 2048), packed(2048, (scheme, 128))
+    product = jax.jit(lambda x, weight: sum_partials(kernels.matmul(x, weight)))
+    for rows in (8, 72):
+        assert_same_bits(product(x[:rows], weight)[:1], product(x[:1], weight))

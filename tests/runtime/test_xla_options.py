@@ -1,0 +1,135 @@
+"""Every program must be compiled without XLA's early launches, where a GPU has them."""
+
+import contextlib
+import threading
+import types
+import warnings
+
+import jax
+import numpy as np
+import pytest
+
+import jaxspec
+from jaxspec.runtime import xla_options
+from jaxspec.runtime.program import Program
+from tests.kernels.conftest import ON_HOPPER
+from tests.support import bits, block_draft, prompt, tiny_target
+
+OFF = {"xla_gpu_enable_pdl": False}
+TOKENS, LENGTHS = np.int32([[3, 4, 5]]), np.int32([3])
+
+
+@pytest.fixture
+def on_hopper(monkeypatch):
+    """The CPU's compiler takes the option too."""
+    monkeypatch.setattr(xla_options, "_launches_early", lambda: True)
+    monkeypatch.delenv("XLA_FLAGS", raising=False)
+
+
+@pytest.fixture
+def options_seen(monkeypatch):
+    """The options of each program that is compiled, by its name."""
+    from jax._src.interpreters.pxla import MeshComputation
+
+    real, seen = MeshComputation.compile, {}
+
+    def compile(lowered, compiler_options=None, **rest):
+        name = lowered._name.removeprefix("jit(").removesuffix(")")
+        seen[name] = dict(lowered._compiler_options_kvs) | (compiler_options or {})
+        return real(lowered, compiler_options, **rest)
+
+    monkeypatch.setattr(MeshComputation, "compile", compile)
+    return seen
+
+
+@pytest.fixture(scope="module")
+def core():
+    target = tiny_target(num_hidden_layers=1)
+    return jaxspec.make_plan(target, batch=1, max_context=16), target, None
+
+
+@pytest.mark.parametrize(
+    ("platform", "capability", "options"),
+    [("gpu", "9.0", OFF), ("gpu", "10.0", OFF), ("gpu", "8.6", {}), ("gpu", "gfx942", {})],
+)
+def test_the_options_follow_the_device(monkeypatch, platform, capability, options):
+    device = types.SimpleNamespace(platform=platform, compute_capability=capability)
+    monkeypatch.setattr(jax, "local_devices", lambda: [device])
+    assert jaxspec.compiler_options() == options
+
+
+def test_the_core_and_generate_apply_the_options(core, on_hopper, options_seen):
+    """D4."""
+    state = jaxspec.prefill(*core, TOKENS, LENGTHS)
+    jaxspec.decode(*core, jaxspec.step(*core, state)[0], 4)
+    for name in ("first_state", "_one_round", "run_rounds"):
+        assert options_seen.pop(name) == OFF
+    jaxspec.generate(core[1], [[3, 4, 5]], max_new_tokens=4)
+    for name in ("first_state", "run_rounds"):
+        assert options_seen[name].items() >= OFF.items()
+
+
+def test_each_jit_without_the_options_warns(core, on_hopper):
+    """D4. The arguments are constants, so only the trace itself shows that it is one."""
+
+    def run():
+        return jaxspec.prefill(*core, TOKENS, LENGTHS).tokens
+
+    with warnings.catch_warnings(action="error"):
+        Program(lambda _: run(), ()).wait()
+        jax.jit(lambda: run(), compiler_options=jaxspec.compiler_options()).trace()
+        jax.jit(jax.jit(lambda: run()), compiler_options=jaxspec.compiler_options())()
+        jax.eval_shape(lambda: run())
+    for options in (None, {"xla_embed_ir_in_executable": True}):
+        with pytest.warns(UserWarning, match=r"jaxspec.compiler_options\(\)") as caught:
+            jax.jit(lambda: run(), compiler_options=options).trace()
+        assert caught[0].filename == __file__
+
+
+SCATTER = """extern "C" __global__ void scatter(int* words, unsigned mask) {
+  unsigned at = (blockIdx.x * blockDim.x + threadIdx.x) * 2654435761u;
+  for (int i = 0; i < 400; ++i) words[((at = at * 1664525u + 1013904223u) >> 1) & mask] = i;
+}"""
+
+
+@contextlib.contextmanager
+def busy_memory():
+    """A second stream writes all over 1 GB from a few thread blocks, which delays others' writes."""
+    cupy, done = pytest.importorskip("cupy"), threading.Event()
+    words, scatter = cupy.zeros(2**28, cupy.int32), cupy.RawKernel(SCATTER, "scatter")
+    scatter.compile()
+
+    def write():
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            while not done.is_set():
+                for _ in range(8):
+                    scatter((66,), (256,), (words, np.uint32(len(words) - 1)))
+                stream.synchronize()
+
+    thread = threading.Thread(target=write)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+@pytest.mark.skipif(not ON_HOPPER, reason="runs through the Pallas kernels")
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+@pytest.mark.parametrize("sampling", [None, jaxspec.Sampling(top_k=40, top_p=0.95)])
+def test_a_busy_gpu_changes_no_bit(sampling):
+    """D4."""
+    sizes = {"hidden_size": 128, "head_dim": 64, "vocab_size": 49152, "dtype": "bfloat16"}
+    target = tiny_target(**sizes)
+    drafting = {"draft": block_draft(target, **sizes), "tree": jaxspec.Tree(7, 4, 16)}
+    options = {"sampling": sampling, "max_new_tokens": 64, "stop_ids": (), "backend": "pallas"}
+
+    def run(**more):
+        prompts = [prompt(44), prompt(88, seed=1)]
+        return [bits(out) for out in jaxspec.generate(target, prompts, **options, **more)]
+
+    quiet = run()
+    assert run(**drafting) == quiet
+    with busy_memory():
+        assert [run(), run(**drafting)] == [quiet, quiet]
