@@ -4,8 +4,6 @@
 is allocated from it, and their arrays are checked against it while they are traced.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import math
@@ -270,7 +268,7 @@ class Plan:
         return None if self.is_local else self.target.mesh
 
     @functools.cached_property
-    def local(self) -> Plan:
+    def local(self) -> "Plan":
         """The plan that each device runs: its sequences and its heads. Without a mesh, this one."""
         if self.mesh is None:
             return self
@@ -348,7 +346,7 @@ class Plan:
                     "Call make_plan with the models that you decode with."
                 )
 
-    def check_origin(self, origin: Plan) -> None:
+    def check_origin(self, origin: "Plan") -> None:
         """Refuse a state that another plan made, even where the shapes happen to agree."""
         if origin != self:
             raise PlanError(

@@ -5,6 +5,9 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests import shapes
+
+shapes.install()
 pytest.register_assert_rewrite(
     "tests.support", "tests.kernels.arrays", "tests.drafts.golden_rounds"
 )
@@ -20,22 +23,6 @@ settings.load_profile("seeded")
 jax.config.update("jax_num_cpu_devices", 4)  # for tests/mesh
 # PyTorch's first cosine in a process can be off by 1e-4 if several threads enter MKL together.
 os.environ["MKL_NUM_THREADS"] = "1"
-
-
-def pytest_addoption(parser):
-    parser.addoption(
-        "--first-cases", action="store_true", help="run only the first selected case of each test"
-    )
-
-
-@pytest.hookimpl(trylast=True)  # after `-m` and `-k` have chosen
-def pytest_collection_modifyitems(config, items):
-    if config.getoption("--first-cases"):
-        firsts = {}
-        for item in items:
-            firsts.setdefault((item.path, item.originalname), item)
-        config.hook.pytest_deselected(items=[i for i in items if i not in firsts.values()])
-        items[:] = firsts.values()
 
 
 def pytest_configure(config):

@@ -4,9 +4,11 @@ import inspect
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import jaxspec
+from jaxspec.sampling.sampler import log_probability
 from tests.test_examples import ROOT
 
 RESULTS = ("Completion", "Piece", "Plan", "State")
@@ -34,3 +36,8 @@ def test_importing_changes_no_setting_and_loads_nothing_heavy():
     assert "jaxspec.plan" in modules
     heavy = ("orbax", "huggingface_hub", "tokenizers", "matplotlib", "jax.experimental.pallas")
     assert [module for module in modules if module.startswith(heavy)] == []
+
+
+def test_the_tests_check_the_annotated_shapes():
+    with pytest.raises(TypeError, match=r"log_probability: tokens is int32\[3\]"):
+        log_probability(np.zeros((2, 5), np.float32), np.zeros(3, np.int32))

@@ -1,7 +1,5 @@
 """What the loop carries from round to round."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import Any, NamedTuple
 
@@ -75,7 +73,7 @@ class State:
     def _allowed(self) -> Array:
         return self.budgets.clip(max=self.plan.max_context - self.prompt_lengths)
 
-    def to_host(self) -> State:
+    def to_host(self) -> "State":
         """A NumPy copy without the caches, for reading results. All processes of a mesh call it."""
         return to_host(without_caches(self))
 
@@ -97,7 +95,7 @@ class State:
         state = self.to_host()
         return [state.finish_reason(row) for row in range(self.plan.batch)]
 
-    def replace(self, **changes: Any) -> State:
+    def replace(self, **changes: Any) -> "State":
         return dataclasses.replace(self, **changes)
 
 

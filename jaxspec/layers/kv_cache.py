@@ -93,7 +93,7 @@ class PrefillAttention:
 
 def append(
     cache: Cache,
-    entries: Float[Array, "layers 2 kv_heads entries rows head"],
+    entries: Float[Array, "written_layers 2 kv_heads entries rows head"],
     sequences: Int[Array, " entries"],
     start: Int[Array, " entries"],
     first_layer: int = 0,

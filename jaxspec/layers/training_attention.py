@@ -20,8 +20,8 @@ class Keys(NamedTuple):
     `blocks` axis in `entries`.
     """
 
-    entries: Float[Array, "2 kv_heads batch *blocks keys head"]
-    sees: Bool[Array, "batch blocks rows keys"]
+    entries: Float[Array, "2 kv_heads batch ... head"]
+    sees: Bool[Array, "batch blocks block_rows _"]
 
 
 def within(first: Array, last: Array, positions: Array) -> Bool[Array, "*rows keys"]:

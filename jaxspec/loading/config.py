@@ -1,7 +1,5 @@
 """Typed reading of a checkpoint's JSON files, with errors that name the file and the key."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Mapping
@@ -32,7 +30,7 @@ class Config:
         self.origin, self._prefix = origin, prefix
 
     @classmethod
-    def read(cls, path: Path) -> Config:
+    def read(cls, path: Path) -> "Config":
         try:
             values = json.loads(read_text(path))
         except json.JSONDecodeError as error:
@@ -90,7 +88,7 @@ class Config:
         valid = isinstance(value, list) and all(isinstance(item, str) for item in value)
         return self._get(key, [], valid, "a list of strings")
 
-    def section(self, key: str, default: Any = None) -> Config:
+    def section(self, key: str, default: Any = None) -> "Config":
         """A nested object, empty if it is absent."""
         values = self._get(key, default, isinstance(self.values.get(key), dict), "an object")
         return Config(values or {}, self.origin, f"{self._prefix}{key}.")

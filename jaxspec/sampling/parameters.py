@@ -1,7 +1,5 @@
 """`Sampling`: how the target's tokens are drawn."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import operator
@@ -86,7 +84,7 @@ class Sampling:
         return [getattr(self, name) for name in _RANGES], self.rule
 
     @classmethod
-    def tree_unflatten(cls, rule: str, values: list[Any]) -> Sampling:
+    def tree_unflatten(cls, rule: str, values: list[Any]) -> "Sampling":
         sampling = object.__new__(cls)  # JAX also puts placeholders here, which no check would pass
         vars(sampling).update(zip(_RANGES, values, strict=True), rule=rule)
         return sampling

@@ -4,8 +4,6 @@ The token at a position is the argmax of the filtered logits plus the temperatur
 that is keyed by the seed and the position. So it depends on the text before it and on nothing else.
 """
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import jax

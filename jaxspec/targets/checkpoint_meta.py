@@ -1,7 +1,5 @@
 """What a model keeps of its checkpoint besides the weights, so that it can be written again."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from collections.abc import Mapping
@@ -58,7 +56,7 @@ class CheckpointMeta:
     def __hash__(self) -> int:
         return hash(self._digest)
 
-    def __deepcopy__(self, memo: Any) -> CheckpointMeta:
+    def __deepcopy__(self, memo: Any) -> "CheckpointMeta":
         return self
 
     def __repr__(self) -> str:

@@ -1,7 +1,5 @@
 """Text to ids and back, and the chat template, without transformers."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import json
@@ -36,7 +34,7 @@ class Tokenizer:
     def __hash__(self) -> int:
         return hash(self._digest)
 
-    def __deepcopy__(self, memo: Any) -> Tokenizer:
+    def __deepcopy__(self, memo: Any) -> "Tokenizer":
         return self
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:

@@ -28,7 +28,7 @@ NODE_TILE = 4
 """On a CPU, up to this many nodes read the keys together."""
 
 Cache = Float[Array, "layers 2 batch kv_heads capacity head"]
-Queries = Float[Array, "kv_heads rows group head"]
+Queries = Float[Array, "kv_heads query_rows group head"]
 
 
 class TreeView(NamedTuple):
@@ -137,7 +137,7 @@ def tree_attention(
     *,
     rows: int,
     scale: float,
-) -> Float[Array, "rows width"]:
+) -> Float[Array, "out_rows width"]:
     """Attention of every node over its sequence's cache and its own path. The cache is only read.
 
     The result has `rows` rows, of which those past `batch * nodes` are zero. On the CPU a row's
@@ -223,7 +223,7 @@ def dense_tree_attention(
     live = slots < view.committed[:, None]
     own_keys, own_values = new_kv[:, :, view.path]
 
-    def seen(positions: Int[Array, "batch keys"]) -> Bool[Array, "batch nodes keys"]:
+    def seen(positions: Int[Array, "#batch keys"]) -> Bool[Array, "batch nodes keys"]:
         positions = positions[:, None]
         return (positions >= view.first[..., None]) & (positions <= view.last[..., None])
 

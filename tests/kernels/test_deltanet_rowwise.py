@@ -20,7 +20,7 @@ def silu(x):
 @pytest.mark.parametrize("scheme", [None, "channel"])
 def test_tree_steps(kernels, scheme):
     rates, rate_values = packed(128, (scheme, HEADS), (scheme, HEADS))
-    rates = rates if scheme else jnp.concatenate(rates.parts)
+    rates = rates if scheme else jnp.concatenate(rates.segments)
     mixer = ConvWeights(normal(0, CHANNELS, 4), rates, normal(1, 2, HEADS))
     x, parts = normal(2, 8, 128), normal(3, 2, 8, CHANNELS + 256, dtype=jnp.float32)
     windows = normal(4, 2, 2, 3, CHANNELS).at[1].set(np.nan)
