@@ -1,6 +1,6 @@
 """Accepted lengths of chains and trees, greedy and sampled, with a column for each prompt file.
 
-python examples/accepted_lengths.py gsm8k.jsonl humaneval.jsonl mt-bench.jsonl
+python benchmarks/accepted_lengths.py gsm8k.jsonl humaneval.jsonl mt-bench.jsonl
 
 Each run under the shared rule is also compared with plain decoding, bit for bit.
 """

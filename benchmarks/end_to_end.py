@@ -1,6 +1,6 @@
 """Tokens a second on real weights at batch 1: with a draft, plainly, and in transformers.
 
-python examples/end_to_end.py gsm8k.jsonl humaneval.jsonl mt-bench.jsonl
+python benchmarks/end_to_end.py gsm8k.jsonl humaneval.jsonl mt-bench.jsonl
 
 Needs the `oracles` extra. Every way decodes the same prompts greedily, with stop tokens on and
 prefill included. The ways take turns on each prompt, so that a drifting machine slows them alike.

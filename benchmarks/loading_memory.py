@@ -1,6 +1,6 @@
 """The host memory that `load_target` takes for Qwen3.8-27B shapes in NVFP4.
 
-python examples/loading_memory.py
+python benchmarks/loading_memory.py
 
 The checkpoint is a sparse file of zeros, so it needs no room on the disk. On a CPU, the figure
 includes the weights themselves. Needs Linux.
@@ -18,7 +18,7 @@ import qwen3_27b
 import jaxspec
 from jaxspec.display.tables import format_bytes
 from jaxspec.layers.params import named_tensors
-from jaxspec.loading.formats.safetensors import DTYPES
+from jaxspec.loading.formats.tensors import DTYPES
 
 
 def write_zeros(folder, config):

@@ -1,6 +1,6 @@
 """Prompts of mixed lengths through refilled slots, against fixed batches of the same size.
 
-python examples/many_prompts.py gsm8k.jsonl humaneval.jsonl mt-bench.jsonl
+python benchmarks/many_prompts.py gsm8k.jsonl humaneval.jsonl mt-bench.jsonl
 
 The files' prompts are repeated as needed and shuffled. A sample is compared with its solo runs.
 """

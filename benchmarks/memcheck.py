@@ -3,7 +3,7 @@
     export XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async XLA_PYTHON_CLIENT_PREALLOCATE=false
     export XLA_FLAGS=--xla_gpu_enable_command_buffer=
     compute-sanitizer --target-processes application-only --padding 4096 --error-exitcode 1 \\
-        python examples/memcheck.py {smollm2,burst,overrun}
+        python benchmarks/memcheck.py {smollm2,burst,overrun}
 
 The sanitizer sees only allocations, and this allocator gives each array its own; under `platform`,
 the planted overrun goes unseen. Each limit is chosen so that the headroom ends on the cache's last slot.

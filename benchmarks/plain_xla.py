@@ -16,7 +16,7 @@ def rms(x, weight):
 
 
 def next_token(target, caches, token, position):
-    g = target.stack.geometry
+    g = target.stack.spec.layers[0].attention
     cos, sin = (factor.astype(jnp.bfloat16) for factor in g.rope.rotation(position[None]))
 
     def turn(x):
@@ -25,27 +25,31 @@ def next_token(target, caches, token, position):
 
     x, written = target.embedding[token][None], []
     for layer, (keys, values) in zip(target.stack.layers, caches, strict=True):
-        heads = (rms(x, layer.input_norm[...]) @ layer.qkv[...].T).reshape(-1, g.head)
+        heads = (rms(x, layer.input_norm[...]) @ layer.mixer.qkv[...].T).reshape(-1, g.head_dim)
         q, k, v = jnp.split(heads, [g.heads, g.heads + g.kv_heads])
-        q_norm, k_norm = layer.head_norms[...].reshape(2, -1)
-        q = turn(rms(q, q_norm)).reshape(g.kv_heads, -1, g.head)
+        q_norm, k_norm = layer.mixer.qk_norm[...].reshape(2, -1)
+        q = turn(rms(q, q_norm)).reshape(g.kv_heads, -1, g.head_dim)
         keys = lax.dynamic_update_index_in_dim(keys, turn(rms(k, k_norm)), position, 1)
         values = lax.dynamic_update_index_in_dim(values, v, position, 1)
         written.append((keys, values))
         scores = jnp.einsum("hgd,hkd->hgk", q, keys, preferred_element_type=jnp.float32)
-        scores = jnp.where(jnp.arange(keys.shape[1]) <= position, scores * g.head**-0.5, -1e30)
+        scores = jnp.where(jnp.arange(keys.shape[1]) <= position, scores * g.head_dim**-0.5, -1e30)
         attended = jnp.einsum("hgk,hkd->hgd", jax.nn.softmax(scores).astype(x.dtype), values)
-        x = x + attended.reshape(1, -1) @ layer.out[...].T
+        x = x + attended.reshape(1, -1) @ layer.mixer.out[...].T
         y = rms(x, layer.mlp_norm[...])
-        x = x + (jax.nn.silu(y @ layer.gate[...].T) * (y @ layer.up[...].T)) @ layer.down[...].T
+        x = (
+            x
+            + (jax.nn.silu(y @ layer.mlp.gate[...].T) * (y @ layer.mlp.up[...].T))
+            @ layer.mlp.down[...].T
+        )
     return written, (rms(x, target.stack.norm[...]) @ target.head.T).argmax()
 
 
 def compile_steps(target, context, steps):
     """Returns a function that times a step, over loops in a cache with no room to spare."""
-    g = target.stack.geometry
+    g, layers = target.stack.spec.layers[0].attention, target.spec.layers
     cache = jax.random.normal(
-        jax.random.key(0), (g.kv_heads, context + steps, g.head), jnp.bfloat16
+        jax.random.key(0), (g.kv_heads, context + steps, g.head_dim), jnp.bfloat16
     )
 
     def loop(target, caches):
@@ -54,11 +58,11 @@ def compile_steps(target, context, steps):
 
         return lax.fori_loop(context, context + steps, body, (caches, jnp.int32(0)))[0]
 
-    program = Program(loop, target, [(cache, cache)] * g.layers, donate=(0,))
+    program = Program(loop, target, [(cache, cache)] * layers, donate=(0,))
     program.wait()
 
     def step_ms():
-        caches, seconds = [(cache + 0, cache + 0) for _ in range(g.layers)], []
+        caches, seconds = [(cache + 0, cache + 0) for _ in range(layers)], []
         weights = jax.tree.leaves(target)
         for _ in range(4):
             started = time.perf_counter()

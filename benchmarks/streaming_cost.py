@@ -1,6 +1,6 @@
 """What `stream` costs beside `generate`, at Qwen3-8B shapes on random weights.
 
-python examples/streaming_cost.py
+python benchmarks/streaming_cost.py
 """
 
 import itertools
@@ -9,7 +9,7 @@ import time
 
 import jax
 import qwen3_8b
-from timed_loops import random_prompts
+from random_requests import random_prompts
 
 import jaxspec
 
@@ -18,7 +18,7 @@ CONTEXT, TOKENS = 1024, 256
 
 def call(function, target, tokens, **options):
     """The seconds and the rounds."""
-    prompts, started = random_prompts(target, 1, CONTEXT).tolist(), time.perf_counter()
+    prompts, started = random_prompts(target, 1, CONTEXT), time.perf_counter()
     *_, last = function(target, prompts, max_new_tokens=tokens, stop_ids=(), **options)
     return time.perf_counter() - started, getattr(last, "completion", last).num_rounds
 

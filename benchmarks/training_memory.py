@@ -1,6 +1,6 @@
 """The peak memory of `train_draft` at one amount of data and at ten times that.
 
-python examples/training_memory.py
+python benchmarks/training_memory.py
 
 Each run is a process of its own, on a small target with random weights, and trains for one epoch.
 """

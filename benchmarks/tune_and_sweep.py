@@ -1,6 +1,6 @@
 """How near `jaxspec.tune` comes to the best tree of a whole grid, with the bundled draft.
 
-python examples/tune_and_sweep.py gsm8k.jsonl humaneval.jsonl mt-bench.jsonl
+python benchmarks/tune_and_sweep.py gsm8k.jsonl humaneval.jsonl mt-bench.jsonl
 """
 
 import argparse

@@ -17,7 +17,7 @@ MOVED = {  # released module: (present module, *names)
     "display": ("display.tables", "format_bytes", "format_table"),
     "generation": ("engine.generation", "generate"),
     "layers.weights": ("layers.params", "named_tensors"),
-    "loading.tensors": ("loading.formats.safetensors", "DTYPES"),
+    "loading.tensors": ("loading.formats.tensors", "DTYPES"),
     "plan": ("engine.request", "context_bucket"),
     "prompt_files": ("text.prompt_files", "read_prompts"),
     "prompts": ("text.prompts", "encode_prompts"),

@@ -155,15 +155,13 @@ class Plan:
         scratch = Size(0, "no stepwise draft")
         if stepwise:
             scratch = Size(self.depth * draft_rows.value, "depth * draft_rows")
-        if stepwise or self.topk == 1:
-            frontier = Size(self.topk, "topk")
-        else:
-            frontier = Size(
-                min(self.nodes - 1, self.topk ** (self.depth - 1)),
-                "min(proposals, topk ** (depth - 1))",
-            )
+        frontier = Size(self.topk, "topk")
+        if not stepwise and self.topk > 1:
+            widest = min(self.nodes - 1, self.topk ** (self.depth - 1))
+            frontier = Size(widest, "min(proposals, topk ** (depth - 1))")
         # A commit writes a whole path, and the draft may look further ahead than a path is long.
         headroom = max(path, block or self.depth)
+        capacity = round_up(self.max_context + headroom, self.chunk)
         return {
             "batch": Size(self.batch, "given"),
             "max_context": Size(self.max_context, "given"),
@@ -180,10 +178,7 @@ class Plan:
             "tree_scratch": scratch,
             "headroom": Size(headroom, "max(path, block_size)" if block else "max(path, depth)"),
             "chunk": Size(self.chunk, "prefill rows, fixed for the device"),
-            "capacity": Size(
-                round_up(self.max_context + headroom, self.chunk),
-                "max_context + headroom, in whole chunks",
-            ),
+            "capacity": Size(capacity, "max_context + headroom, in whole chunks"),
             "features": Size(len(self.taps) * self.target.hidden_size, "taps * hidden_size"),
             "vocab": Size(self.target.vocab_size, "the target's"),
             "traced_rounds": Size(self.max_context * self.trace, "max_context if traced"),
@@ -196,6 +191,8 @@ class Plan:
         # Streaming holds two copies of the results, each gathered from the whole mesh.
         result_bytes = sum(self._resolve(spec).bytes for spec in _LOOP)
         result_bytes *= axis_size(target.mesh if self.is_local else None, DATA)
+        draft_scratch = self._attention_scratch(draft.attention if draft else None, "draft_rows")
+        draft_scratch += draft.scratch if draft else ()
         groups = {
             "loop": _LOOP,
             "sampler": _SAMPLER,
@@ -203,12 +200,7 @@ class Plan:
             "draft": draft.state if draft else (),
             "records": tuple(spec.with_rows("nodes") for spec in target.records),
             "round": (*self._round_buffers(), *self._attention_scratch(target.attention, "nodes")),
-            "draft_scratch": (
-                *draft.scratch,
-                *self._attention_scratch(draft.attention, "draft_rows"),
-            )
-            if draft
-            else (),
+            "draft_scratch": draft_scratch,
             "prefill": (BufferSpec("features", ("chunk", "features"), target.dtype),),
             "host": (BufferSpec("result_copies", (2, result_bytes), "uint8"),),
         }

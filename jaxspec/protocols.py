@@ -18,6 +18,12 @@ from jaxspec.text.tokenizer import Tokenizer
 from pallas_kernels import Kernels
 from pallas_kernels.quantised import Matrix
 
+Taps = tuple[int, ...]
+"""Which of the target's hidden states a draft reads: 0 is the embedding, and `t` follows `t` layers."""
+
+Earlier = tuple[Arrays, Array] | None
+"""For a tree that grows over several passes: the records so far, and the row at which this pass's begin."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Chunk:
@@ -85,13 +91,13 @@ class Target(Protocol):
         ...
 
     def read(
-        self, kernels: Kernels, tokens: Int[Array, "batch time"], taps: tuple[int, ...] = ()
+        self, kernels: Kernels, tokens: Int[Array, "batch time"], taps: Taps = ()
     ) -> Activations:
         """Run whole texts at once with no cache, for training. A row's bits may depend on the batch."""
         ...
 
     def prefill(
-        self, kernels: Kernels, cache: Arrays, chunk: Chunk, taps: tuple[int, ...] = ()
+        self, kernels: Kernels, cache: Arrays, chunk: Chunk, taps: Taps = ()
     ) -> tuple[Activations, Arrays]:
         """Run a chunk of a prompt, and return the cache with the chunk in it."""
         ...
@@ -101,8 +107,8 @@ class Target(Protocol):
         kernels: Kernels,
         cache: Arrays,
         nodes: Nodes,
-        taps: tuple[int, ...] = (),
-        earlier: tuple[Arrays, Array] | None = None,
+        taps: Taps = (),
+        earlier: Earlier = None,
     ) -> tuple[Activations, Arrays]:
         """Run a tree without touching the cache, and return the rows' records.
 

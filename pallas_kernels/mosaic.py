@@ -7,7 +7,7 @@ from typing import Any
 
 import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 
 def row_layout(width: int) -> Any:
@@ -20,6 +20,11 @@ def row_layout(width: int) -> Any:
 
 def load(ref: Any, layout: Any) -> Array:
     return plgpu.load(ref, layout=layout, optimized=False)
+
+
+def broadcast(vector: Array, shape: tuple[int, ...], axis: int, layout: Any) -> Array:
+    """A matrix of this shape and layout, along whose `axis` the vector lies."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), layout)
 
 
 def load_sum(ref: Any, layout: Any) -> Array:

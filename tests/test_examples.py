@@ -55,7 +55,7 @@ def test_the_scripts_that_jit_the_core_run(monkeypatch, capsys):
 @pytest.mark.slow
 def test_the_benchmarks_transformers_process_answers_for_each_batch():
     pytest.importorskip("transformers")
-    start = runpy.run_path(str(ROOT / "benchmarks" / "timed_transformers.py"))["Transformers"]
+    start = runpy.run_path(str(ROOT / "benchmarks" / "transformers_times.py"))["Transformers"]
     theirs = start(TINY, 8, [1, 3])
     assert None not in (theirs.step_ms(1), theirs.step_ms(3), theirs.prefill_seconds(16))
 

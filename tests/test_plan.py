@@ -18,6 +18,7 @@ from tests.support import (
     prompt,
     scripted_chain,
     state_bits,
+    tiny_hybrid,
     tiny_target,
 )
 
@@ -228,3 +229,37 @@ def test_a_plan_is_hashable_and_prints_its_buffers():
     assert lines["round.logits"] == "float32[2, 8, 64] 4.10 kB batch * nodes * vocab"
     assert lines["headroom"] == "8 max(path, block_size)"
     assert {name for name, buffer in a.buffers.items() if buffer.bytes} <= lines.keys()
+
+
+def test_the_plan_counts_what_drafts_and_streaming_hold():
+    target = tiny_hybrid(dtype="float32")
+
+    def shapes(draft, tree):
+        plan = make_plan(target, draft, tree, batch=2, max_context=60)
+        return {name: b.shape for name, b in plan.buffers.items() if b.bytes}, plan
+
+    chain, plan = shapes(block_draft(target, num_target_layers=3), Tree(5))
+    assert chain["round.block_logits"] == chain["round.proposal_logits"] == (2, 5, 64)
+    results = jax.eval_shape(lambda: plan.allocate("loop"))
+    assert plan.buffers["host.result_copies"].bytes == 2 * devices.array_bytes(results)
+    tree, _ = shapes(jaxspec.load_draft(target, target), Tree(3, 2, 6))
+    assert tree["draft_scratch.replay"] == tree["round.replay"]
+    assert not tree.keys() & {"round.block_logits", "round.proposal_logits"}
+
+
+def test_logits_of_the_wrong_shape_are_refused_under_the_rejection_rule():
+    class OneColumn(ScriptedDraft):
+        def propose(self, *arguments):
+            proposal, state = super().propose(*arguments)
+            return proposal._replace(logits=np.zeros((1, 2, 1), np.float32)), state
+
+    target, draft = tiny_target(), OneColumn([PROMPT], [0, 1], [], chain=True)
+    plan = make_plan(target, draft, Tree(2), batch=1, max_context=64)
+
+    def run():
+        sampling = jaxspec.Sampling(rule="rejection")
+        state = jaxspec.prefill(plan, target, draft, *padded([PROMPT]), sampling=sampling)
+        return jaxspec.step(plan, target, draft, state)
+
+    with pytest.raises(PlanError, match=r"round.proposal_logits is float32\[1, 2, 1\]"):
+        jax.eval_shape(run)

@@ -10,6 +10,8 @@ import pytest
 import jaxspec
 from jaxspec.bench.check import check
 from jaxspec.cli import main
+from jaxspec.engine.request import Request
+from jaxspec.text.prompts import encode_prompts
 from tests.kernels.conftest import ON_HOPPER
 from tests.support import ScriptedDraft, bits, random_tree
 from tests.targets.test_transformer import assert_matches_transformers
@@ -42,9 +44,8 @@ def test_float32_matches_transformers():
 def test_bfloat16_keeps_every_bit(target, draft, least):
     target = jaxspec.load_target(target, dtype="bfloat16")
     draft = jaxspec.load_draft(draft, target)
-    result = check(
-        target, PROMPTS, draft=draft, tree=jaxspec.Tree(4), max_new_tokens=96, stop_ids=()
-    )
+    request = Request(target, draft, encode_prompts(target, PROMPTS), 96, stop_ids=())
+    result = check(request, jaxspec.Tree(4))
     assert result.passed
     assert result.tokens == 192
     assert result.accepted_length > least

@@ -8,14 +8,12 @@ import numpy as np
 from jaxspec.bench.timing import mean_accepted_length
 from jaxspec.decoding.prefill import run_prompts
 from jaxspec.engine.completion import Completion
-from jaxspec.engine.request import make_request, plan_for
-from jaxspec.engine.scheduler import pack, run
+from jaxspec.engine.request import Request
+from jaxspec.engine.scheduler import Scheduler, pack
 from jaxspec.errors import PlanError, whole_number
 from jaxspec.plan import Plan, Tree
-from jaxspec.protocols import Draft, Target
+from jaxspec.protocols import Target
 from jaxspec.runtime import xla_options
-from jaxspec.sampling.parameters import Sampling
-from jaxspec.text.prompts import Prompt, encode_prompts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,32 +70,18 @@ def _compare(
     return Mismatch(index, position, token, float(best - second))
 
 
-def check(
-    target: Target,
-    prompts: Sequence[Prompt],
-    *,
-    draft: Draft,
-    tree: Tree | None = None,
-    sampling: Sampling | None = None,
-    seed: int = 0,
-    max_new_tokens: int = 128,
-    stop_ids: Sequence[int] | None = None,
-    batch: int = 4,
-    backend: str = "auto",
-) -> Check:
+def check(request: Request, tree: Tree | None = None, batch: int = 4) -> Check:
     """Decode each prompt plainly and alone, then with the draft in batches, and compare the bits."""
-    if sampling is not None and sampling.rule == "rejection":
+    if request.sampling is not None and request.sampling.rule == "rejection":
         raise PlanError("The rejection rule does not keep the tokens. Check with rule='shared'.")
-    ids = encode_prompts(target, prompts)
-    whole_number("max_new_tokens", max_new_tokens, 1)
-    batch = min(whole_number("batch", batch, 1), len(ids))
-    plan = plan_for(target, draft, tree, ids, max_new_tokens, backend, batch, sampling)
-    solo = plan_for(target, None, None, ids, max_new_tokens, backend, batch=1)
-    settings = max_new_tokens, sampling, seed, stop_ids
-    plain = [run(make_request(solo, target, None, [prompt], *settings))[0] for prompt in ids]
-    drafted = run(make_request(plan, target, draft, ids, *settings))
+    whole_number("max_new_tokens", request.max_new_tokens, 1)
+    ids, undrafted = request.prompts, request.replace(draft=None)
+    plan = request.plan(min(whole_number("batch", batch, 1), len(ids)), tree)
+    solo = undrafted.plan(1)
+    plain = [Scheduler(undrafted.replace(prompts=[prompt]), solo).run()[0] for prompt in ids]
+    drafted = Scheduler(request, plan).run()
     rows = enumerate(zip(ids, plain, drafted, strict=True))
-    mismatches = [_compare(solo, target, index, *row) for index, row in rows]
+    mismatches = [_compare(solo, request.target, index, *row) for index, row in rows]
     return Check(
         backend=plan.backend,
         tree=plan.tree,

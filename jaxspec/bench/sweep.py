@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 
-from jaxspec.bench.timing import Workload, check_has_trees
+from jaxspec.bench.timing import time_plan, timed_plan
 from jaxspec.display.progress import progress_bar
-from jaxspec.engine.request import prompt_ids
+from jaxspec.engine.request import Request, prompt_ids
 from jaxspec.errors import PlanError
 from jaxspec.plan import Tree
 from jaxspec.protocols import Draft, Target
@@ -47,20 +47,20 @@ def sweep(
         >>> pandas.DataFrame(sweep(target, draft, prompts, [Tree(depth) for depth in (1, 3, 7)]))
     """
     ids = prompt_ids(target, draft, prompts, chat_template, template_variables)
-    check_has_trees(draft)
-    workload = Workload(target, draft, ids, max_new_tokens, sampling, backend)
+    if draft is None:
+        raise PlanError("draft=None has no tree to try. Pass one from load_draft.")
+    request = Request(target, draft, ids, max_new_tokens, sampling, backend, seed=None)
     trees, sizes = (
         _listed("trees", trees),
         _listed("batches", [None] if batches is None else batches),
     )
-    plans = [workload.plan(batch, tree) for batch in sizes for tree in trees]
-    plain_timing = functools.cache(
-        lambda batch: workload.plain().time(workload.plain().plan(batch))
-    )
+    plans = [timed_plan(request, batch, tree) for batch in sizes for tree in trees]
+    undrafted = request.replace(draft=None)
+    plain_timing = functools.cache(lambda batch: time_plan(undrafted, timed_plan(undrafted, batch)))
     records = []
     with progress_bar("Timing", progress) as show:
         for done, plan in enumerate(plans, 1):
-            plain, timing = plain_timing(plan.batch), workload.time(plan)
+            plain, timing = plain_timing(plan.batch), time_plan(request, plan)
             speedup = timing.speed / plain.speed
             record = {
                 "device": jax.local_devices()[0].device_kind,

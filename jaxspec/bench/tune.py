@@ -5,8 +5,8 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from jaxspec.bench.timing import Workload, check_has_trees
-from jaxspec.engine.request import prompt_ids
+from jaxspec.bench.timing import time_plan, timed_plan
+from jaxspec.engine.request import Request, prompt_ids
 from jaxspec.errors import PlanError, whole_number
 from jaxspec.plan import DEFAULT_TOPK, MAX_NODES, Tree
 from jaxspec.protocols import Draft, Target
@@ -60,18 +60,19 @@ def tune(
     """
     trials = whole_number("trials", trials, 1)
     ids = prompt_ids(target, draft, prompts, chat_template, template_variables)
-    check_has_trees(draft)
-    workload = Workload(target, draft, ids, max_new_tokens, sampling, backend)
+    if draft is None:
+        raise PlanError("draft=None has no tree to try. Pass one from load_draft.")
+    request = Request(target, draft, ids, max_new_tokens, sampling, backend, seed=None)
 
     def allowed(tree: Tree) -> bool:
         try:
-            return workload.plan(batch, tree).tree == tree
+            return timed_plan(request, batch, tree).tree == tree
         except PlanError:  # beyond the draft's limits, the rule's or the memory
             return False
 
     def speed(tree: Tree | None) -> float:
-        timed = workload if tree else workload.plain()
-        result = timed.time(plan := timed.plan(batch, tree))
+        timed = request if tree else request.replace(draft=None)
+        result = time_plan(timed, plan := timed_plan(timed, batch, tree))
         if progress:
             print(
                 f"{tree or 'Plain decoding'}: {result.accepted_length:.2f} tokens in "
@@ -80,7 +81,7 @@ def tune(
             )
         return result.speed
 
-    start = workload.plan(batch).tree
+    start = timed_plan(request, batch).tree
     plain = speed(None)
     best, fastest = climb(start, speed, allowed, trials)
     if fastest > plain:

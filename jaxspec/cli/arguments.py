@@ -26,15 +26,15 @@ def _add_models(command: argparse.ArgumentParser, draft: str | None, choices: st
 
 
 def _add_tree(command: argparse.ArgumentParser) -> None:
-    add = command.add_argument_group(
-        "tree", "With none of these, one that suits the device."
-    ).add_argument
+    note = "With none of these, a tree is chosen that suits the device."
+    add = command.add_argument_group("tree", note).add_argument
     add("--depth", type=int, help="the most draft tokens that a round can accept")
     add("--topk", type=int, help="the most children of a node; 1 is a chain")
     add("--nodes", type=int, help="the rows that a round verifies, the anchor included")
 
 
-def _add_run(command: argparse.ArgumentParser, max_new_tokens: int) -> None:
+def _add_run(command: argparse.ArgumentParser, max_new_tokens: int) -> Callable[..., object]:
+    """Add the flags of a command that decodes. Returns its `add_argument`, for the rest."""
     add = command.add_argument
     add("prompt", nargs="*", help="sent as a user turn, where the model has a chat template")
     add("--prompts", metavar="FILE", action="append", default=[], help=".txt, .json or .jsonl")
@@ -53,12 +53,9 @@ def _add_run(command: argparse.ArgumentParser, max_new_tokens: int) -> None:
         ("min-new-tokens", int, "do not stop among this many tokens"),
     ):
         add(f"--{name}", type=kind, help=meaning)
-    add(
-        "--rule",
-        choices=("shared", "rejection"),
-        help="shared, the default, keeps the plain tokens",
-    )
+    add("--rule", choices=("shared", "rejection"), help="how drafts are accepted (default: shared)")
     add("--seed", type=int, default=0, help="default: %(default)s")
+    return command.add_argument
 
 
 def _add_training(command: argparse.ArgumentParser) -> None:
@@ -108,35 +105,25 @@ def parser() -> argparse.ArgumentParser:
             _add_tree(sub)
         return sub
 
-    generate = command(commands.generate)
-    _add_run(generate, 256)
-    generate.add_argument(
-        "--stop", metavar="TEXT", action="append", default=[], help="end at this text"
-    )
-    generate.add_argument(
-        "--batch", type=int, default=32, help="the most prompts at once (default: 32)"
-    )
-    generate.add_argument("--trace", action="store_true", help="with --json, list every round")
+    add = _add_run(command(commands.generate), 256)
+    add("--stop", metavar="TEXT", action="append", default=[], help="end the output at this text")
+    add("--batch", type=int, default=32, help="the most prompts that run at once (default: 32)")
+    add("--trace", action="store_true", help="with --json, list every round")
+    add("--ignore-stop", action="store_true", help="go on past stop tokens")
 
-    plan = command(commands.plan)
-    plan.add_argument("--batch", type=int, default=1, help="default: %(default)s")
-    plan.add_argument(
-        "--max-context", type=int, help="default: 2048, or the models' limit if lower"
-    )
-    plan.add_argument("--memory-gb", type=float, help="refuse a plan that needs more than this")
+    add = command(commands.plan).add_argument
+    add("--batch", type=int, default=1, help="default: %(default)s")
+    add("--max-context", type=int, help="default: 2048, or the models' limit if that is lower")
+    add("--memory-gb", type=float, help="refuse a plan that needs more than this")
 
-    check = command(commands.check)
-    _add_run(check, 128)
-    check.add_argument("--batch", type=int, default=4, help="of the drafted runs (default: 4)")
+    add = _add_run(command(commands.check), 128)
+    add("--batch", type=int, default=4, help="the batch size of the drafted runs (default: 4)")
+    add("--ignore-stop", action="store_true", help="go on past stop tokens")
 
-    for sub in (generate, check):
-        sub.add_argument("--ignore-stop", action="store_true", help="go on past stop tokens")
-
-    bench = command(commands.bench)
-    _add_run(bench, 128)
-    bench.add_argument("--batch", type=int, help="default: the number of prompts, or 1")
-    bench.add_argument("--context", type=int, help="use random prompts of this many tokens")
-    bench.add_argument("--repeats", type=int, default=3, help="timed runs (default: %(default)s)")
+    add = _add_run(command(commands.bench), 128)
+    add("--batch", type=int, help="default: the number of prompts, or 1")
+    add("--context", type=int, help="use random prompts of this many tokens")
+    add("--repeats", type=int, default=3, help="timed runs (default: %(default)s)")
 
     _add_training(command(commands.train))
     return root

@@ -15,7 +15,7 @@ from jaxspec.bench import benchmark
 from jaxspec.bench import check as checking
 from jaxspec.cli.printing import print_pieces
 from jaxspec.display.tables import format_bytes, format_table
-from jaxspec.engine.request import context_limit
+from jaxspec.engine.request import Request, context_limit
 from jaxspec.errors import whole_number
 from jaxspec.loading import bundled
 from jaxspec.loading.source import TRAINING_RECORD
@@ -78,10 +78,8 @@ def _given_prompts(args: Namespace) -> list[Prompt | LabelledPrompt]:
     return [*args.prompt, *(prompt for path in args.prompts for prompt in read_prompts(path))]
 
 
-def _prepare(
-    args: Namespace, prompts: list[Prompt | LabelledPrompt]
-) -> tuple[Target, list[list[int]], dict[str, Any]]:
-    """The target, the prompts' ids (samples if there are none), and the shared keywords."""
+def _prepare(args: Namespace, prompts: list[Prompt | LabelledPrompt]) -> Request:
+    """Load the models and encode the prompts. Without any prompts, a few samples stand in."""
     tree, sampling = _tree(args), _sampling(args)
     # Refuse a bad tree from the configs, before the weights are downloaded.
     smallest: dict[str, Any] = {"batch": 1, "max_context": 1, "memory_limit": math.inf}
@@ -89,47 +87,37 @@ def _prepare(
     target, draft = _load(args, "random" if args.random_weights else "checkpoint")
     if not prompts:
         prompts = [*(_SAMPLE_PROMPTS if target.tokenizer else _random_prompts(target, 4, 16))]
-    options = {
-        "draft": draft,
-        "tree": tree,
-        "sampling": sampling,
-        "seed": args.seed,
-        "max_new_tokens": args.max_new_tokens,
-        "backend": args.backend,
-    }
-    if getattr(args, "ignore_stop", False):
-        options["stop_ids"] = ()
-    return target, encode_prompts(target, prompts, not args.no_chat_template), options
+    ids = encode_prompts(target, prompts, not args.no_chat_template)
+    stop_ids = () if getattr(args, "ignore_stop", False) else None
+    return Request(
+        target, draft, ids, args.max_new_tokens, sampling, args.backend, args.seed, stop_ids
+    )
 
 
 def generate(args: Namespace) -> Report:
     """Continue one or more prompts."""
     if not (prompts := _given_prompts(args)):
         raise ValueError('No prompt was given. Pass one, as in: jaxspec generate "Hello"')
-    target, ids, options = _prepare(args, prompts)
-    options |= {"trace": args.trace, "stop_strings": args.stop, "batch": args.batch}
+    request = _prepare(args, prompts).replace(stop_strings=args.stop)
+    options: dict[str, Any] = {"tree": _tree(args), "trace": args.trace, "batch": args.batch}
+    options |= vars(request)
     if args.json:
-        completions = jaxspec.generate(target, ids, **options)
+        completions: Any = jaxspec.generate(**options)
         failed = any(c.finish_reason == "error" for c in completions)
         data = [dataclasses.asdict(c) | {"timings": c.timings._asdict()} for c in completions]
         return Report(data, None, failed)
-    pieces = jaxspec.stream(target, ids, **options)
-    return Report(None, None, print_pieces(pieces, len(ids), coloured=options["draft"] is not None))
+    pieces = jaxspec.stream(**options)
+    return Report(None, None, print_pieces(pieces, len(prompts), request.draft is not None))
 
 
 def plan(args: Namespace) -> Report:
     """Show every buffer's shape and bytes, from the configs alone."""
     target, draft = _load(args, "abstract")
-    default_context = min(2048, context_limit(target, draft)[0])
-    made = jaxspec.make_plan(
-        target,
-        draft,
-        _tree(args),
-        batch=args.batch,
-        max_context=default_context if args.max_context is None else args.max_context,
-        backend=args.backend,
-        memory_limit=math.inf if args.memory_gb is None else args.memory_gb * 1e9,
-    )
+    default = min(2048, context_limit(target, draft)[0])
+    context = default if args.max_context is None else args.max_context
+    limit = math.inf if args.memory_gb is None else args.memory_gb * 1e9
+    options = {"batch": args.batch, "max_context": context, "backend": args.backend}
+    made = jaxspec.make_plan(target, draft, _tree(args), memory_limit=limit, **options)
     data = {
         "backend": made.backend,
         "sizes": {name: size._asdict() for name, size in made.sizes.items()},
@@ -147,8 +135,7 @@ def check(args: Namespace) -> Report:
     """Test that speculative decoding gives the bits of plain decoding on this machine."""
     if args.draft == "none":
         raise ValueError("check compares a draft with plain decoding. Pass one as --draft.")
-    target, ids, options = _prepare(args, _given_prompts(args))
-    result = checking.check(target, ids, batch=args.batch, **options)
+    result = checking.check(_prepare(args, _given_prompts(args)), _tree(args), args.batch)
     lines = [
         f"{'Identical' if result.passed else 'NOT identical'}: {result.tokens:,} tokens and "
         f"log-probabilities of {result.prompts} prompts, on the {result.backend} backend.",
@@ -192,30 +179,29 @@ def bench(args: Namespace) -> Report:
     whole_number("--batch", batch, 1, MAX_BATCH)
     if batch < len(prompts):
         raise ValueError(f"--batch={batch} cannot hold the {len(prompts)} prompts. Leave it out.")
-    target, ids, options = _prepare(args, prompts)
+    request = _prepare(args, prompts)
+    ids = request.prompts
     if args.context is not None:
-        ids = _random_prompts(target, 1, whole_number("--context", args.context, 1, MAX_CONTEXT))
-    ids = list(itertools.islice(itertools.cycle(ids), batch))
-    result = benchmark.bench(target, ids, repeats=args.repeats, **options)
-    runs = {"plain": result.plain} | (
-        {"speculative": result.speculative} if result.speculative else {}
-    )
+        length = whole_number("--context", args.context, 1, MAX_CONTEXT)
+        ids = _random_prompts(request.target, 1, length)
+    request = request.replace(prompts=list(itertools.islice(itertools.cycle(ids), batch)))
+    result = benchmark.bench(request, _tree(args), args.repeats)
+    runs = {name: result[name] for name in ("plain", "speculative") if result[name]}
     rows = [
-        (label, *(format(getattr(run, field), form) for run in runs.values()))
-        for label, field, form in _MEASURES
+        (label, *(format(r[key], form) for r in runs.values())) for label, key, form in _MEASURES
     ]
     lines = [
-        f"{result.device}, copying {format_bytes(result.copy_bytes_per_second)}/s; batch {batch}, "
-        f"{result.prompt_tokens:.0f} + {result.max_new_tokens} tokens{_label(args)}",
+        f"{result['device']}, copying {format_bytes(result['copy_bytes_per_second'])}/s; "
+        f"batch {batch}, {result['prompt_tokens']:.0f} + {args.max_new_tokens} tokens{_label(args)}",
         format_table([("", *runs), *rows], "<" + ">" * len(runs)),
     ]
-    if result.speedup is not None:
+    if (speedup := result["speedup"]) is not None:
         lines.append(
-            f"{result.tree} runs at {result.speedup:.2f} times the speed of plain decoding"
-            f"{', so it is slower here' if result.speedup < 1 else ''}. "
-            f"It breaks even at an accepted length of {result.break_even_accepted_length:.2f}."
+            f"{jaxspec.Tree(**result['tree'])} runs at {speedup:.2f} times the speed of plain "
+            f"decoding{', so it is slower here' if speedup < 1 else ''}. It breaks even at an "
+            f"accepted length of {result['break_even_accepted_length']:.2f}."
         )
-    return Report(result.as_dict() | {"random_weights": args.random_weights}, "\n\n".join(lines))
+    return Report(result | {"random_weights": args.random_weights}, "\n\n".join(lines))
 
 
 def _template_variables(text: str | None) -> dict[str, Any]:

@@ -64,7 +64,12 @@ def run_refilling(
 
     def start(now: Refilled) -> Refilled:
         admitted = due(now)
-        begun = _begun(plan, target, draft, now.state, admitted, tokens, lengths, inputs)
+        used = (now.state.target, _cleared(plan, now.state.draft, admitted))
+
+        def prefill_admitted(tokens: Array, lengths: Array) -> tuple[Array, Arrays, Arrays]:
+            return run_prompts(plan, target, draft, tokens, lengths * admitted, used)
+
+        begun = begin(plan, tokens, lengths, inputs, prefill_admitted)
         begun = begun.replace(budgets=jnp.full_like(allowed, budget))
         ended = _merged(plan, admitted, without_caches(now.state), now.ended)
         return Refilled(_merged(plan, admitted, begun, now.state), now.started | admitted, ended)
@@ -99,25 +104,6 @@ def _merged(plan: Plan, admitted: Array, new: State, old: State) -> State:
         for name in (*names, "sampler")
     }
     return new.replace(**rows)
-
-
-def _begun(
-    plan: Plan,
-    target: Target,
-    draft: Draft | None,
-    state: State,
-    admitted: Array,
-    tokens: Array,
-    lengths: Array,
-    inputs: SamplingInputs,
-) -> State:
-    """What `first_state` gives for the `admitted` slots. The other slots keep only their caches."""
-    used = (state.target, _cleared(plan, state.draft, admitted))
-
-    def prefill_admitted(tokens: Array, lengths: Array) -> tuple[Array, Arrays, Arrays]:
-        return run_prompts(plan, target, draft, tokens, lengths * admitted, used)
-
-    return begin(plan, tokens, lengths, inputs, prefill_admitted)
 
 
 def _cleared(plan: Plan, draft_state: Arrays, admitted: Array) -> Arrays:

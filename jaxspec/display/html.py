@@ -55,13 +55,7 @@ def _label(text: str) -> str:
     return shown if len(shown) <= _LABEL else shown[: _LABEL - 1] + "\u2026"
 
 
-def round_html(
-    tokens: Sequence[int],
-    texts: Sequence[str],
-    parents: Sequence[int],
-    path: Sequence[int],
-    accepted: int,
-) -> str:
+def round_html(tokens: list[int], texts: list[str], parents: list[int], path: list[int]) -> str:
     corners = [(1 + column * _STEP, 1 + row * _ROW) for column, row in _places(parents)]
     shapes = []
     for node, ((x, y), text) in enumerate(zip(corners, texts, strict=True)):
@@ -79,11 +73,8 @@ def round_html(
             f'<text x="{x + _BOX / 2}" y="{y + 15}" text-anchor="middle" fill="currentColor" '
             f'opacity="{1 if on_path else 0.7}">{escape(label)}</text></g>'
         )
-    width, height = (
-        max(axis) + extra
-        for axis, extra in zip(zip(*corners, strict=True), (_BOX + 2, 23), strict=True)
-    )
-    figures = f"{accepted} of {len(tokens) - 1} proposed tokens accepted"
+    width, height = max(x for x, _ in corners) + _BOX + 2, max(y for _, y in corners) + 23
+    figures = f"{len(path) - 1} of {len(tokens) - 1} proposed tokens accepted"
     frame = f'width="{width}" height="{height}" role="img" aria-label="{figures}"'
     svg = f'<svg {frame} style="font:12px monospace">{"".join(shapes)}</svg>'
     return html_block(f'<div style="overflow-x:auto">{svg}</div>', _legend(figures))

@@ -21,7 +21,6 @@ from jaxspec.drafts.heads import ConfidenceHead, MarkovHead, MarkovKind, Vocabul
 from jaxspec.drafts.search import Children, Expand, Frontier, grow
 from jaxspec.layers.kv_cache import append
 from jaxspec.layers.linear import flatten_rows, linear, lookup, unflatten_rows
-from jaxspec.layers.norm import add_norm
 from jaxspec.layers.params import Weights, param, value
 from jaxspec.layers.stack import DecoderStack, StackSpec
 from jaxspec.layers.tree_attention import first_visible
@@ -103,8 +102,8 @@ class BlockDraft(nnx.Module):
         spec = self.config.stack
         rotation = spec.layers[0].attention.rope.rotation(flatten_rows(kernels, positions, 2))
         partials = kernels.matmul(flatten_rows(kernels, features, 2), self.fc[...])
-        _, x = add_norm(
-            kernels, spec.final_norm, self.context_norm, jnp.zeros_like(partials[0]), partials
+        _, x = spec.final_norm.add_norm(
+            kernels, self.context_norm, jnp.zeros_like(partials[0]), partials
         )
         new_kv = jnp.stack(
             [layer.mixer.project_kv(kernels, x, rotation) for layer in self.stack.layers]

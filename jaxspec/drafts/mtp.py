@@ -7,7 +7,6 @@ from jaxspec.drafts.search import Children
 from jaxspec.drafts.stepwise import Projected, StepwiseDraft, stepwise_spec
 from jaxspec.layers.block import DecoderLayer
 from jaxspec.layers.linear import lookup
-from jaxspec.layers.norm import add_norm
 from jaxspec.layers.params import Weights, matrix, param
 from jaxspec.layers.stack import StackSpec
 from jaxspec.protocols import Target
@@ -55,8 +54,8 @@ class MtpDraft(StepwiseDraft):
         token = self._normed(kernels, self.token_norm, lookup(target.embedding, tokens))
         state = self._normed(kernels, self.state_norm, states)
         partials = kernels.matmul(jnp.concatenate([token, state], axis=-1), self.fc.get_value())
-        norm = self.layer.spec.input_norm, self.layer.input_norm
-        residual, x = add_norm(kernels, *norm, jnp.zeros_like(partials[0]), partials)
+        norm, zeros = self.layer.spec.input_norm, jnp.zeros_like(partials[0])
+        residual, x = norm.add_norm(kernels, self.layer.input_norm, zeros, partials)
         return Projected(residual, self._project_qkv(kernels, x, positions))
 
     def finish(

@@ -17,7 +17,7 @@ from jaxspec.layers.attention import Qkv
 from jaxspec.layers.block import DecoderLayer
 from jaxspec.layers.kv_cache import append
 from jaxspec.layers.linear import flatten_rows, unflatten_rows
-from jaxspec.layers.norm import NormSpec, add_norm
+from jaxspec.layers.norm import NormSpec
 from jaxspec.layers.stack import StackSpec
 from jaxspec.layers.tree_attention import TreeAttention
 from jaxspec.plan import Plan
@@ -76,7 +76,7 @@ class StepwiseDraft(nnx.Module):
 
     def _normed(self, kernels: Kernels, weight: nnx.Param, x: Array) -> Array:
         x = flatten_rows(kernels, x.astype(jnp.float32), 2)
-        return add_norm(kernels, self.norm_spec, weight, x, None)[1]
+        return self.norm_spec.add_norm(kernels, weight, x, None)[1]
 
     def _rest_of_layer(
         self, kernels: Kernels, rows: Projected, attended: Array
@@ -84,10 +84,8 @@ class StepwiseDraft(nnx.Module):
         """The layer's output, before the final norm and after it."""
         layer = self.layer
         partials = layer.mixer.output(kernels, attended, rows.qkv.gate)
-        residual, x = add_norm(
-            kernels, layer.spec.mlp_norm, layer.mlp_norm, rows.residual, partials
-        )
-        return add_norm(kernels, self.norm_spec, self.norm, residual, layer.mlp(kernels, x))
+        residual, x = layer.spec.mlp_norm.add_norm(kernels, layer.mlp_norm, rows.residual, partials)
+        return self.norm_spec.add_norm(kernels, self.norm, residual, layer.mlp(kernels, x))
 
     def commit(self, plan: Plan, target: Target, state: Arrays, rows: Committed) -> Arrays:
         """A committed row's keys and values depend on its inputs alone, so no attention runs."""
@@ -114,7 +112,7 @@ class StepwiseDraft(nnx.Module):
         nodes = Nodes(
             frontier.tokens, lengths, jnp.full(shape, frontier.level), frontier.ancestor_slots
         )
-        earlier = (records, frontier.level * plan.size("draft_rows"))
+        earlier = ({"kv": records}, frontier.level * plan.size("draft_rows"))
         tree = TreeAttention(kernels, cache, nodes, earlier, oldest=1)
         rows = self.project(kernels, target, nodes.tokens, frontier.memory, nodes.positions)
         spec = self.layer.spec.attention

@@ -70,7 +70,7 @@ class Round(_Result):
         return [self._decoder.decode([token], skip_special_tokens=False) for token in self.tokens]
 
     def _repr_html_(self) -> str:
-        return round_html(self.tokens, self.texts, self.parents, self.path, self.accepted)
+        return round_html(self.tokens, self.texts, self.parents, self.path)
 
 
 @dataclasses.dataclass(frozen=True)

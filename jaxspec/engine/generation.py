@@ -5,13 +5,8 @@ from typing import Any, overload
 
 from jaxspec.display.progress import progress_bar
 from jaxspec.engine.completion import Completion
-from jaxspec.engine.request import (
-    count_slots,
-    make_request,
-    plan_for,
-    prompt_ids,
-)
-from jaxspec.engine.scheduler import run
+from jaxspec.engine.request import Request, prompt_ids
+from jaxspec.engine.scheduler import Scheduler
 from jaxspec.plan import Tree
 from jaxspec.protocols import Draft, Target
 from jaxspec.runtime.backends import warn_if_inexact
@@ -75,19 +70,18 @@ def generate(  # type: ignore[misc]  # the overloads leave the options to this s
     """
     if not (ids := prompt_ids(target, draft, prompts, chat_template, template_variables)):
         return []
-    slots = count_slots(target, len(ids), batch)
-    plan = plan_for(target, draft, tree, ids, max_new_tokens, backend, slots, sampling, trace)
-    request = make_request(
-        plan, target, draft, ids, max_new_tokens, sampling, seed, stop_ids, stop_strings
+    request = Request(
+        target, draft, ids, max_new_tokens, sampling, backend, seed, stop_ids, stop_strings
     )
+    scheduler = Scheduler(request, plan := request.plan(request.slots(batch), tree, trace))
     warn_if_inexact(backend, target.spec)
     count, finished, tokens = len(ids), 0, 0
-    with progress_bar("Generating", progress and count > slots) as show:
+    with progress_bar("Generating", progress and count > plan.batch) as show:
 
         def on_finish(completion: Completion) -> None:
             nonlocal finished, tokens
             finished, tokens = finished + 1, tokens + len(completion.tokens)
             show(finished / count, f"{finished:,} of {count:,} prompts, {tokens:,} tokens")
 
-        completions = run(request, on_finish)
+        completions = scheduler.run(on_finish)
     return completions[0] if isinstance(prompts, str) else completions

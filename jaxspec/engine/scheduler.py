@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxspec.decoding.inputs import SamplingInputs, budgets
+from jaxspec.decoding.inputs import SamplingInputs, budgets, make_sampling_inputs
 from jaxspec.decoding.refill import Refilled
 from jaxspec.decoding.state import State, without_caches
 from jaxspec.engine.completion import Completion, Timings, read_completion
@@ -19,7 +19,7 @@ from jaxspec.engine.programs import Programs, programs
 from jaxspec.engine.request import Request
 from jaxspec.parallel.mesh import replicate, to_host
 from jaxspec.plan import MAX_CONTEXT, Plan
-from jaxspec.text.stop_strings import POLL_INTERVAL, StopMatch
+from jaxspec.text.stop_strings import POLL_INTERVAL, StopMatch, StopStrings
 
 
 class Update(NamedTuple):
@@ -42,8 +42,14 @@ def pack(plan: Plan, prompts: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
 class Scheduler:
     """Keeps the slots busy, with one copy of the cache in memory. A finished slot takes the next prompt."""
 
-    def __init__(self, request: Request) -> None:
-        self._request, batch = request, request.plan.batch
+    def __init__(self, request: Request, plan: Plan) -> None:
+        """Checks the sampling settings and the stop strings. Nothing runs until `updates` is read."""
+        self._request, self._plan, target, batch = request, plan, request.target, plan.batch
+        settings = request.sampling, request.seed, request.stop_ids
+        self._inputs = make_sampling_inputs(plan, target, *settings, len(request.prompts))
+        self.strings, least = None, int(request.sampling.min_new_tokens if request.sampling else 0)
+        if request.stop_strings not in ((), [], None):
+            self.strings = StopStrings(request.stop_strings, target.tokenizer, least)
         self._owners = dict(
             enumerate(range(len(request.prompts))[:batch])
         )  # each busy slot's prompt
@@ -55,13 +61,13 @@ class Scheduler:
     @property
     def _min_busy(self) -> int:
         """Rounds go on while so many slots are busy. If prompts wait, one free slot ends them."""
-        return self._request.plan.batch if self._waiting else 1
+        return self._plan.batch if self._waiting else 1
 
     def _slot_inputs(
         self, owners: dict[int, int], other: list[int]
     ) -> tuple[np.ndarray, np.ndarray, SamplingInputs]:
         """These slots' prompts, and `other` in each other slot."""
-        plan, inputs = self._request.plan, self._request.inputs
+        plan, inputs = self._plan, self._inputs
         indices, prompts = np.zeros(plan.batch, int), [other] * plan.batch
         for slot, index in owners.items():
             indices[slot], prompts[slot] = index, self._request.prompts[index]
@@ -83,13 +89,14 @@ class Scheduler:
 
     def updates(self, stepping: bool = False) -> Iterator[Update]:
         """Decode, and look at the busy slots when one may have ended or, if `stepping`, each round."""
-        plan, target, draft, _, max_new_tokens, _, strings = self._request
-        rounds = np.int32(MAX_CONTEXT if strings is None else POLL_INTERVAL)
+        plan, request = self._plan, self._request
+        rounds = np.int32(MAX_CONTEXT if self.strings is None else POLL_INTERVAL)
         arrays = self._slot_inputs(self._owners, [0])
-        compiled, seconds = programs(plan, target, draft, *arrays, bool(self._waiting), stepping)
+        target, draft, refilling = request.target, request.draft, bool(self._waiting)
+        compiled, seconds = programs(plan, target, draft, *arrays, refilling, stepping)
         self.timings = self.timings._replace(compile=seconds)
         state = self._timed("prefill", compiled.prefill, *arrays)
-        allowed = budgets(plan, max_new_tokens).copy()
+        allowed = budgets(plan, request.max_new_tokens).copy()
         allowed[len(self._owners) :] = 0  # a mesh may need more slots than there are prompts
         while True:
             yield from self._poll(state.to_host().replace(budgets=allowed), self._owners)
@@ -105,13 +112,22 @@ class Scheduler:
                 limits = allowed.copy(), rounds, np.int32(1)
                 state = self._timed("decode", compiled.decode, state, *limits)
 
+    def run(self, on_finish: Callable[[Completion], None] = lambda _: None) -> list[Completion]:
+        """Every prompt's completion, in the prompts' order."""
+        finished = {}
+        for index, _, _, completion in self.updates():
+            if completion is not None:
+                finished[index] = completion
+                on_finish(completion)
+        return [dataclasses.replace(finished[i], timings=self.timings) for i in sorted(finished)]
+
     def _refill(
         self, program: Callable[..., Refilled], state: State, allowed: np.ndarray, most: Any
     ) -> Generator[Update, None, State]:
         """Offer each slot a next prompt, the free slots first. The rest of the offers wait again."""
         plan, budget = (
-            self._request.plan,
-            budgets(self._request.plan, self._request.max_new_tokens)[0],
+            self._plan,
+            budgets(self._plan, self._request.max_new_tokens)[0],
         )
         slots = sorted(range(plan.batch), key=self._owners.__contains__)
         offers = {slot: self._waiting.popleft() for slot in slots[: len(self._waiting)]}
@@ -133,7 +149,7 @@ class Scheduler:
 
         The state returned is one round past the last look. Two copies of the results take turns.
         """
-        step, copy, mesh = compiled.decode, compiled.copy, self._request.plan.mesh
+        step, copy, mesh = compiled.decode, compiled.copy, self._plan.mesh
         assert step
         assert copy
 
@@ -161,7 +177,7 @@ class Scheduler:
 
     def _poll(self, host: State, slots: Iterable[int]) -> Iterator[Update]:
         """A stop string ends a sequence by lowering its entry of `host.budgets`, in place."""
-        strings, running = self._request.strings, host.remaining > 0
+        strings, running = self.strings, host.remaining > 0
         for slot, index in [(slot, self._owners[slot]) for slot in slots]:
             cut = completion = None
             if strings is not None:
@@ -189,15 +205,3 @@ class Scheduler:
                 "plan's. They were dropped: the output is right, but the draft needs mending.",
                 stacklevel=2,
             )
-
-
-def run(
-    request: Request, on_finish: Callable[[Completion], None] = lambda _: None
-) -> list[Completion]:
-    """Every prompt's completion, in the prompts' order."""
-    scheduler, finished = Scheduler(request), {}
-    for index, _, _, completion in scheduler.updates():
-        if completion is not None:
-            finished[index] = completion
-            on_finish(completion)
-    return [dataclasses.replace(finished[i], timings=scheduler.timings) for i in sorted(finished)]

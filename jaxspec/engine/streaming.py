@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxspec.engine.completion import Completion
-from jaxspec.engine.request import Request, count_slots, make_request, plan_for, prompt_ids
+from jaxspec.engine.request import Request, prompt_ids
 from jaxspec.engine.scheduler import Scheduler, Update
 from jaxspec.plan import Tree
 from jaxspec.protocols import Draft, Target
@@ -13,6 +13,8 @@ from jaxspec.runtime.backends import warn_if_inexact
 from jaxspec.sampling.parameters import Sampling
 from jaxspec.text.detokenizer import Detokenizer, Span, id_spans
 from jaxspec.text.prompts import Prompt
+from jaxspec.text.stop_strings import StopStrings
+from jaxspec.text.tokenizer import Tokenizer
 from pallas_kernels import Kernels
 
 
@@ -60,22 +62,20 @@ def stream(
     """
     if not (ids := prompt_ids(target, draft, prompts, chat_template, template_variables)):
         return iter(())
-    slots = count_slots(target, len(ids), batch)
-    plan = plan_for(target, draft, tree, ids, max_new_tokens, backend, slots, sampling, trace)
-    request = make_request(
-        plan, target, draft, ids, max_new_tokens, sampling, seed, stop_ids, stop_strings
+    request = Request(
+        target, draft, ids, max_new_tokens, sampling, backend, seed, stop_ids, stop_strings
     )
+    scheduler = Scheduler(request, request.plan(request.slots(batch), tree, trace))
     warn_if_inexact(backend, target.spec)
-    return _pieces(request)
+    return _pieces(scheduler, target.tokenizer)
 
 
 class _Output:
     """How much of one prompt's output has been given out."""
 
-    def __init__(self, request: Request) -> None:
-        tokenizer = request.target.tokenizer
+    def __init__(self, tokenizer: Tokenizer | None, strings: StopStrings | None) -> None:
         self._text = Detokenizer(tokenizer) if tokenizer else None
-        self._strings, self._tokens, self._characters = request.strings, 0, 0
+        self._strings, self._tokens, self._characters = strings, 0, 0
 
     def piece(self, update: Update) -> Piece:
         tokens, drafted = (x[self._tokens :].tolist() for x in (update.tokens, update.drafted))
@@ -95,10 +95,10 @@ class _Output:
         )
 
 
-def _pieces(request: Request) -> Iterator[Piece]:
+def _pieces(scheduler: Scheduler, tokenizer: Tokenizer | None) -> Iterator[Piece]:
     outputs: dict[int, _Output] = {}
-    for update in Scheduler(request).updates(stepping=True):
-        output = outputs.pop(update.prompt, None) or _Output(request)
+    for update in scheduler.updates(stepping=True):
+        output = outputs.pop(update.prompt, None) or _Output(tokenizer, scheduler.strings)
         if update.completion is None:
             outputs[update.prompt] = output
         piece = output.piece(update)

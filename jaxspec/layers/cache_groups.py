@@ -4,56 +4,21 @@ Layers whose caches have the same kind and shape form a group, and a group's arr
 buffer with a layer axis. A stack can therefore mix kinds of cache, and sizes of head.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from jax import Array
+from jaxspec.layers.kv_cache import KVCache
+from jaxspec.layers.recurrent_state import RecurrentState
+from jaxspec.specs import Arrays
 
-from jaxspec.protocols import Chunk, Nodes
-from jaxspec.specs import Arrays, BufferSpec
-from pallas_kernels import Kernels
+LayerCache = KVCache | RecurrentState
+"""A kind of cache and its shape. Each kind is hashable, and has the same seven methods.
 
-
-class CachePass(Protocol):
-    """One group's cache during one pass. A layer calls it with its index in the group first."""
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Array: ...
-
-    def results(self) -> Arrays:
-        """After the last layer: the new cache of a prefill pass, or the records of a verify pass."""
-        ...
-
-
-class LayerCache(Protocol):
-    """A kind of cache and its shape, such as `KVCache` or `RecurrentState`. It is hashable.
-
-    `buffers`, `records` and `scratch` give one group's share of those fields of `TargetSpec`. The
-    other methods do one group's share of `Target.read`, `prefill`, `verify` and `commit`.
-    """
-
-    def buffers(self, layers: int, dtype: str) -> tuple[BufferSpec, ...]: ...
-
-    def records(self, layers: int, dtype: str) -> tuple[BufferSpec, ...]: ...
-
-    def scratch(self, layers: int, dtype: str) -> tuple[BufferSpec, ...]: ...
-
-    def training_pass(self, kernels: Kernels, shape: tuple[int, ...]) -> Callable[..., Array]: ...
-
-    def prefill_pass(self, kernels: Kernels, cache: Arrays, chunk: Chunk) -> CachePass: ...
-
-    def verify_pass(
-        self, kernels: Kernels, cache: Arrays, nodes: Nodes, earlier: Any
-    ) -> CachePass: ...
-
-    def commit(
-        self,
-        kernels: Kernels,
-        cache: Arrays,
-        records: Arrays,
-        committed: Array,
-        path: Array,
-        count: Array,
-    ) -> Arrays: ...
+`buffers`, `records` and `scratch` declare one group's arrays for `TargetSpec`. `training_pass`,
+`prefill_pass` and `verify_pass` each return a callable, which a layer calls with its index in the group.
+After the last layer, a prefill pass's `results()` is the new cache, and a verify pass's is the records.
+`commit` moves the accepted path's records into the cache.
+"""
 
 
 class CacheGroup(NamedTuple):

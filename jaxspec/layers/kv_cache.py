@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from jaxspec.layers.linear import unflatten_rows
 from jaxspec.layers.training_attention import causal_attention
 from jaxspec.layers.tree_attention import TreeAttention, first_visible
-from jaxspec.protocols import Chunk, Nodes
+from jaxspec.protocols import Chunk, Earlier, Nodes
 from jaxspec.runtime.devices import cache_dtype, on_cpu
 from jaxspec.specs import Arrays, BufferSpec
 from pallas_kernels import Kernels
@@ -44,29 +44,20 @@ class KVCache:
         return PrefillAttention(kernels, cache["kv"], chunk)
 
     def verify_pass(
-        self, kernels: Kernels, cache: Arrays, nodes: Nodes, earlier: tuple[Arrays, Array] | None
+        self, kernels: Kernels, cache: Arrays, nodes: Nodes, earlier: Earlier
     ) -> TreeAttention:
-        return TreeAttention(
-            kernels, cache["kv"], nodes, earlier and (earlier[0]["kv"], earlier[1])
-        )
+        return TreeAttention(kernels, cache["kv"], nodes, earlier)
 
-    def commit(
-        self,
-        kernels: Kernels,
-        cache: Arrays,
-        records: Arrays,
-        committed: Array,
-        path: Array,
-        count: Array,
-    ) -> Arrays:
+    def commit(self, kernels: Kernels, cache: Arrays, records: Arrays, *accepted: Array) -> Arrays:
+        committed, path, count = accepted
         # The whole path is written, and the slots past `count` stay dead.
         if on_cpu():
             # This adds zero. In plain decoding nothing else orders the write after the last layer's
             # read, and XLA's CPU compiler would then copy the whole cache twice in each step.
             committed = committed + jnp.minimum(count, 0)
         sequences = jnp.arange(len(path))
-        accepted = records["kv"][:, :, :, sequences[:, None], path]
-        return {"kv": append(cache["kv"], accepted, sequences, committed)}
+        new = records["kv"][:, :, :, sequences[:, None], path]
+        return {"kv": append(cache["kv"], new, sequences, committed)}
 
 
 class PrefillAttention:

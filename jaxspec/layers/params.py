@@ -1,5 +1,6 @@
 """How a module asks for its weights, and products with them."""
 
+import functools
 import hashlib
 from collections.abc import Iterator, Mapping
 from typing import Any, Protocol, TypeVar
@@ -23,7 +24,6 @@ from jaxspec.parallel.weights import (
 from pallas_kernels.quantised import Fp4, Fp8, Fp8Blocks, Matrix, QuantisedMatrix
 
 Shape = tuple[int, ...]
-TensorShapes = tuple[tuple[str, Shape], ...]
 Model = TypeVar("Model")
 
 _SUFFIXES: dict[type, list[str]] = {
@@ -65,41 +65,29 @@ class Weights(Protocol):
         ...
 
 
-def _parameter(
-    weights: Weights,
-    taken: Any,
-    sources: TensorShapes,
-    parallel: Parallelism | None,
-    sections: Shape | None,
-) -> nnx.Param:
-    """It keeps its tensors' names, so that it can be written again."""
-    mesh, name = weights.mesh, sources[0][0]
-    if mesh is None or parallel is None or axis_size(mesh, MODEL) == 1:
-        return nnx.Param(place(mesh, name, taken, None), sources=sources)
-    sharding = WeightSharding(
-        mesh, parallel, sections or tuple(shape[parallel == "row"] for _, shape in sources)
-    )
-    return nnx.Param(place(mesh, name, taken, sharding), sources=sources, weight_sharding=sharding)
-
-
 def fused_param(
     weights: Weights,
     *sources: tuple[str, Shape],
     parallel: Parallelism | None = None,
     sections: Shape | None = None,
+    quantisable: bool = False,
 ) -> nnx.Param:
-    """One parameter from several tensors. A mesh shards each of them, or each of `sections`."""
-    return _parameter(weights, weights.take(*sources), sources, parallel, sections)
+    """One parameter from several checkpoint tensors, joined along their first axis.
+
+    It remembers the tensors' names, so that it can be saved again. A mesh shards each tensor on its
+    own, or each of `sections` if they are given.
+    """
+    taken = weights.take_matrix(*sources) if quantisable else weights.take(*sources)
+    mesh, name = weights.mesh, sources[0][0]
+    if mesh is None or parallel is None or axis_size(mesh, MODEL) == 1:
+        return nnx.Param(place(mesh, name, taken, None), sources=sources)
+    sections = sections or tuple(shape[parallel == "row"] for _, shape in sources)
+    sharding = WeightSharding(mesh, parallel, sections)
+    return nnx.Param(place(mesh, name, taken, sharding), sources=sources, weight_sharding=sharding)
 
 
-def matrix(
-    weights: Weights,
-    *sources: tuple[str, Shape],
-    parallel: Parallelism | None = None,
-    sections: Shape | None = None,
-) -> nnx.Param:
-    """A parameter that only products read, so that it can stay packed."""
-    return _parameter(weights, weights.take_matrix(*sources), sources, parallel, sections)
+matrix = functools.partial(fused_param, quantisable=True)
+"""A parameter that only matmuls read, so that it can stay quantised."""
 
 
 def param(

@@ -17,7 +17,7 @@ from jaxtyping import Float
 
 from jaxspec.layers.linear import linear, unflatten_rows
 from jaxspec.layers.tree_attention import flat_rows
-from jaxspec.protocols import Chunk, Nodes
+from jaxspec.protocols import Chunk, Earlier, Nodes
 from jaxspec.specs import Arrays, BufferSpec
 from pallas_kernels import Kernels
 from pallas_kernels.batch_invariant import round_to, sum_partials
@@ -79,19 +79,12 @@ class RecurrentState(NamedTuple):
         return PrefillRecurrence(kernels, cache, chunk)
 
     def verify_pass(
-        self, kernels: Kernels, cache: Arrays, nodes: Nodes, earlier: tuple[Arrays, Array] | None
+        self, kernels: Kernels, cache: Arrays, nodes: Nodes, earlier: Earlier
     ) -> "TreeRecurrence":
         return TreeRecurrence(kernels, cache, nodes, earlier)
 
-    def commit(
-        self,
-        kernels: Kernels,
-        cache: Arrays,
-        records: Arrays,
-        committed: Array,
-        path: Array,
-        count: Array,
-    ) -> Arrays:
+    def commit(self, kernels: Kernels, cache: Arrays, records: Arrays, *accepted: Array) -> Arrays:
+        committed, path, count = accepted
         window, earlier = where_live(committed > 0, cache["window"]), self.conv_width - 1
         steps = DeltaSteps(*(records[name] for name in _STEP_RECORDS))
         places = earlier + _places(path, count[:, None] + jnp.arange(-earlier, 0)[None])
@@ -159,9 +152,7 @@ class PrefillRecurrence:
 class TreeRecurrence:
     """The recurrence of each layer in one pass over a tree. `earlier` is as for `Target.verify`."""
 
-    def __init__(
-        self, kernels: Kernels, cache: Arrays, nodes: Nodes, earlier: tuple[Arrays, Array] | None
-    ) -> None:
+    def __init__(self, kernels: Kernels, cache: Arrays, nodes: Nodes, earlier: Earlier) -> None:
         self._kernels, self._cache, self._nodes, self._earlier = kernels, cache, nodes, earlier
         self._layers: list[Arrays] = []
 

@@ -16,9 +16,9 @@ from jaxspec.layers.attention import AttentionSpec
 from jaxspec.layers.block import DecoderLayer, LayerSpec
 from jaxspec.layers.cache_groups import CacheGroup, group_caches
 from jaxspec.layers.linear import flatten_rows, unflatten_rows
-from jaxspec.layers.norm import NormSpec, add_norm
+from jaxspec.layers.norm import NormSpec
 from jaxspec.layers.params import Weights, param
-from jaxspec.protocols import Activations
+from jaxspec.protocols import Activations, Taps
 from jaxspec.specs import BufferSpec
 from pallas_kernels import Kernels
 from pallas_kernels.backend import model_obstacle
@@ -88,7 +88,7 @@ class DecoderStack(nnx.Module):
         embedded: Float[Array, "*rows hidden"],
         positions: Int[Array, "*rows"],
         passes: Sequence[Callable[..., Array]],
-        taps: tuple[int, ...] = (),
+        taps: Taps = (),
         around: Around = lambda _, sublayer, x: sublayer(x),
     ) -> Activations:
         """Run every layer. `passes` has one entry for each of the spec's `cache_groups`."""
@@ -106,14 +106,14 @@ class DecoderStack(nnx.Module):
 
         partials, streams = None, []
         for index, layer in enumerate(self.layers):
-            norm = layer.spec.input_norm, layer.input_norm
-            residual, x = add_norm(kernels, *norm, residual, partials, layer.mixer.reads_fp4)
+            norm, for_fp4 = layer.spec.input_norm, layer.mixer.reads_fp4
+            residual, x = norm.add_norm(kernels, layer.input_norm, residual, partials, for_fp4)
             streams.append(residual)
             partials = around(2 * index, functools.partial(mix, index), x)
-            norm = layer.spec.mlp_norm, layer.mlp_norm
-            residual, x = add_norm(kernels, *norm, residual, partials, layer.mlp.reads_fp4)
+            norm, for_fp4 = layer.spec.mlp_norm, layer.mlp.reads_fp4
+            residual, x = norm.add_norm(kernels, layer.mlp_norm, residual, partials, for_fp4)
             partials = around(2 * index + 1, functools.partial(layer.mlp, kernels), x)
-        residual, hidden = add_norm(kernels, self.spec.final_norm, self.norm, residual, partials)
+        residual, hidden = self.spec.final_norm.add_norm(kernels, self.norm, residual, partials)
         streams.append(residual)
         tapped = [round_to(streams[tap], hidden.dtype) for tap in taps]
         features = jnp.concatenate(tapped, axis=-1) if taps else hidden[:, :0]

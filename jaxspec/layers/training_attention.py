@@ -55,11 +55,14 @@ def masked_attention(
 
 def causal_attention(
     queries: Queries,
-    entries: Float[Array, "2 kv_heads batch time head"],
+    entries: Array,
     window: int | None,
     scale: float,
 ) -> Float[Array, "rows width"]:
-    """Each position of each text over those up to it. On Hopper, cuDNN spares storing the scores."""
+    """Causal attention over `entries` of shape `[2, kv_heads, batch, time, head]`.
+
+    On Hopper it uses cuDNN, which does not store the scores.
+    """
     batch, time, head = entries.shape[2:]
     plain = window is None and queries.dtype == jnp.bfloat16 and head in (64, 128)
     if plain and device_obstacle(jax.local_devices()[0]) is None:

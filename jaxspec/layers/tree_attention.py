@@ -4,16 +4,13 @@ import functools
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float, Int
+from jaxtyping import Int
 
 from jaxspec.layers.linear import unflatten_rows
-from jaxspec.protocols import Nodes
+from jaxspec.protocols import Earlier, Nodes
 from jaxspec.specs import Arrays
 from pallas_kernels import Kernels
 from pallas_kernels.attention.reference import Cache, TreeView
-
-Records = Float[Array, "layers 2 kv_heads batch rows head"]
-"""The keys and values of a tree's nodes. They wait here until one path is committed."""
 
 
 def first_visible(positions: Array, window: int | None, oldest: int = 0) -> Array:
@@ -40,13 +37,16 @@ class TreeAttention:
         kernels: Kernels,
         cache: Cache,
         nodes: Nodes,
-        earlier: tuple[Records, Array] | None = None,
+        earlier: Earlier = None,
         oldest: int = 0,
     ) -> None:
-        self._kernels, self._cache, self._earlier = kernels, cache, earlier
+        self._kernels, self._cache = kernels, cache
+        self._earlier = earlier and (earlier[0]["kv"], earlier[1])
         self._shape, self._new_kv = nodes.tokens.shape, list[Array]()
         last = nodes.positions
-        path = flat_rows(nodes.path, self._shape[1] if earlier is None else earlier[0].shape[4])
+        path = flat_rows(
+            nodes.path, self._shape[1] if earlier is None else earlier[0]["kv"].shape[4]
+        )
         self._view = functools.cache(
             lambda window: TreeView(
                 nodes.committed, first_visible(last, window, oldest), last, path

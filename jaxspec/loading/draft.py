@@ -11,22 +11,14 @@ from jaxspec.errors import CheckpointError, PlanError, is_integer
 from jaxspec.layers.params import Weights, is_quantised
 from jaxspec.loading.bundled import bundled_folder
 from jaxspec.loading.config import Config
-from jaxspec.loading.formats.drafts import (
-    DraftFormat,
-    Taps,
-    detect_format,
-    draft_tensor_name,
-    read_block,
-    read_eagle3,
-    with_taps,
-)
+from jaxspec.loading.formats import drafts as formats
 from jaxspec.loading.formats.orbax import read_manifest
 from jaxspec.loading.mtp import read_mtp
 from jaxspec.loading.source import Source, SourceLike
 from jaxspec.loading.target import read_target
-from jaxspec.loading.weights import WeightsMode, build, list_tensors
+from jaxspec.loading.weights import LoadOptions, WeightsMode, build, list_tensors
 from jaxspec.parallel.mesh import no_ambient_mesh
-from jaxspec.protocols import Draft, Target
+from jaxspec.protocols import Draft, Taps, Target
 from jaxspec.specs import TargetSpec
 
 
@@ -78,7 +70,7 @@ def load_draft(
         raise CheckpointError(f"revision={revision!r} needs a hub id. Leave it out.")
     if source == "bundled":
         source = bundled_folder(target, trained=weights == "checkpoint")
-    files = form = None
+    files, form, options = None, None, LoadOptions(weights, seed, progress, target.spec.mesh)
     if isinstance(source, str) and source.startswith("mtp:"):
         source, files = "mtp", Source(source.removeprefix("mtp:"), revision)
     elif source not in ("ngram", "mtp") and not _is_target(source):
@@ -87,7 +79,7 @@ def load_draft(
         if manifest and manifest.kind in ("ngram", "mtp"):
             source = manifest.kind
         else:
-            form = detect_format(files.config)
+            form = formats.detect_format(files.config)
         if manifest and confidence_threshold is None:
             threshold = manifest.confidence_threshold
     if threshold and (form is None or form.kind == "eagle3"):
@@ -97,12 +89,10 @@ def load_draft(
     if files is not None and form is not None:
         config = files.config
         if taps is not None:
-            config = with_taps(config, form, checked_taps(taps, target))
+            config = formats.with_taps(config, form, checked_taps(taps, target))
         make = draft_maker(config, form, target, threshold)
-        find = functools.partial(list_tensors, rename=draft_tensor_name)
-        draft = build(
-            make, files, target.spec.dtype, weights, seed, progress, find, target.spec.mesh
-        )
+        find = functools.partial(list_tensors, rename=formats.draft_tensor_name)
+        draft = build(make, files, target.spec.dtype, options, find)
         if is_quantised(draft):
             raise CheckpointError(f"{files.name} is quantised. Use an unquantised draft.")
         return draft
@@ -111,10 +101,10 @@ def load_draft(
     if source == "ngram":
         return NgramDraft()
     if source == "mtp":
-        return read_mtp(files, target, weights, seed, progress)
+        return read_mtp(files, target, options)
     model: Target = source  # type: ignore[assignment]
     if files is not None:
-        model = read_target(files, target.spec.dtype, weights, seed, progress, target.spec.mesh)
+        model = read_target(files, target.spec.dtype, options)
     if model.spec.mesh != target.spec.mesh:
         raise PlanError(
             "The draft model is not on the target's mesh. Pass the same mesh to both calls of "
@@ -125,13 +115,13 @@ def load_draft(
 
 
 def draft_maker(
-    config: Config, form: DraftFormat, target: Target, threshold: float = 0.0
+    config: Config, form: formats.DraftFormat, target: Target, threshold: float = 0.0
 ) -> Callable[[Weights], BlockDraft | Eagle3Draft]:
     """From a supply of weights to the draft that a config describes."""
     if form.kind == "eagle3":
-        eagle = read_eagle3(config, form, target.spec)
+        eagle = formats.read_eagle3(config, form, target.spec)
         return lambda weights: Eagle3Draft(eagle, weights, target)
-    block = read_block(config, form, target.spec, threshold)
+    block = formats.read_block(config, form, target.spec, threshold)
     return lambda weights: BlockDraft(block, weights, target)
 
 

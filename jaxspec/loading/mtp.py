@@ -1,6 +1,5 @@
 """Finding a target's MTP head, in its own checkpoint or in another."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +10,7 @@ from jaxspec.loading.families.common import Family
 from jaxspec.loading.formats.orbax import read_manifest
 from jaxspec.loading.formats.safetensors import read_header
 from jaxspec.loading.source import MANIFEST, Source
-from jaxspec.loading.weights import Tensors, WeightsMode, build, list_tensors
+from jaxspec.loading.weights import LoadOptions, Tensors, build, list_tensors
 from jaxspec.protocols import Target
 from jaxspec.targets.transformer import Transformer
 
@@ -51,9 +50,7 @@ def _check_release(source: Source, target: Transformer) -> None:
         )
 
 
-def read_mtp(
-    source: Source | None, target: Target, weights: WeightsMode, seed: int, progress: bool
-) -> MtpDraft:
+def read_mtp(source: Source | None, target: Target, options: LoadOptions) -> MtpDraft:
     """Without a `source`, the head is in the checkpoint that the target came from."""
     if not isinstance(target, Transformer) or not (family := _mtp_family(target.meta.config)):
         raise CheckpointError(
@@ -69,5 +66,4 @@ def read_mtp(
         config.refuse("mtp_num_hidden_layers", f"says that there is no MTP head. {_ELSEWHERE}")
     config.choice("mtp_num_hidden_layers", (1,), 1)
     config.choice("mtp_use_dedicated_embeddings", (False,), False)
-    make, spec = functools.partial(MtpDraft, target=target), target.spec
-    return build(make, source, spec.dtype, weights, seed, progress, _mtp_tensors, spec.mesh)
+    return build(lambda w: MtpDraft(w, target), source, target.spec.dtype, options, _mtp_tensors)

@@ -69,9 +69,9 @@ class Source:
         path = self.file(name)
         return Config.read(path) if path else Config({}, name)
 
-    def companions(self) -> dict[str, str]:
+    def companions(self) -> tuple[tuple[str, str], ...]:
         """The text of the files beside the config that make a target what it is."""
-        return {name: read_text(path) for name in COMPANIONS if (path := self.file(name))}
+        return tuple((name, read_text(path)) for name in COMPANIONS if (path := self.file(name)))
 
     def fetch(self, names: list[str]) -> Path:
         """The folder, once those of the named files that exist are in it."""

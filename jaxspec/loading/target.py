@@ -9,10 +9,11 @@ from jax.typing import DTypeLike
 from jaxspec.errors import CheckpointError
 from jaxspec.loading.config import Config
 from jaxspec.loading.families import family_of
-from jaxspec.loading.families.common import Family, read_max_context
+from jaxspec.loading.families.common import Family
+from jaxspec.loading.rope import read_max_context
 from jaxspec.loading.source import Source, SourceLike
 from jaxspec.loading.tokenizer import load_tokenizer
-from jaxspec.loading.weights import WeightsMode, build, list_tensors
+from jaxspec.loading.weights import LoadOptions, WeightsMode, build, list_tensors
 from jaxspec.parallel.mesh import checked_mesh, no_ambient_mesh
 from jaxspec.protocols import Target
 from jaxspec.targets.checkpoint_meta import CheckpointMeta
@@ -54,26 +55,17 @@ def load_target(
     Example:
         >>> target = load_target("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="bfloat16")
     """
-    mesh = checked_mesh(mesh)
-    return read_target(Source(source, revision), dtype, weights, seed, progress, mesh)
+    options = LoadOptions(weights, seed, progress, checked_mesh(mesh))
+    return read_target(Source(source, revision), dtype, options)
 
 
-def read_target(
-    source: Source,
-    dtype: DTypeLike | None,
-    weights: WeightsMode,
-    seed: int,
-    progress: bool,
-    mesh: Mesh | None,
-) -> Transformer:
+def read_target(source: Source, dtype: DTypeLike | None, options: LoadOptions) -> Transformer:
     tokenizer, family = load_tokenizer(source), family_of(source.config)
     make = functools.partial(
         Transformer, _read_config(source, family, tokenizer), tokenizer=tokenizer
     )
     find = functools.partial(list_tensors, rename=family.tensor_name)
-    return build(
-        make, source, _dtype_name(source.config, family, dtype), weights, seed, progress, find, mesh
-    )
+    return build(make, source, _dtype_name(source.config, family, dtype), options, find)
 
 
 def _dtype_name(config: Config, family: Family, dtype: DTypeLike | None) -> str:
@@ -117,5 +109,5 @@ def _read_config(source: Source, family: Family, tokenizer: Tokenizer | None) ->
         max_context=read_max_context(config),
         tied=source.config.flag("tie_word_embeddings", config.flag("tie_word_embeddings")),
         stop_ids=_stop_ids(source, family, tokenizer, vocab_size),
-        meta=CheckpointMeta(source.config.as_given, source.companions(), source.hub_id, folder),
+        meta=CheckpointMeta.of(source.config.as_given, source.companions(), source.hub_id, folder),
     )

@@ -1,7 +1,7 @@
 """Building a model from a checkpoint's tensors, which are all checked before the first is read."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,11 @@ from jaxspec.display.tables import format_bytes
 from jaxspec.errors import CheckpointError, whole_number
 from jaxspec.layers.params import Shape, Weights
 from jaxspec.loading.formats import quantised
-from jaxspec.loading.formats.orbax import SavedTensor, read_manifest, saved_tensors
+from jaxspec.loading.formats.orbax import read_manifest, saved_tensors
 from jaxspec.loading.formats.quantised import Scheme
-from jaxspec.loading.formats.safetensors import FusedTensor, Tensor, read_header, read_shards
-from jaxspec.loading.formats.torch import PickledTensor, read_pickle
+from jaxspec.loading.formats.safetensors import read_header, read_shards
+from jaxspec.loading.formats.tensors import FusedTensor, StoredTensor
+from jaxspec.loading.formats.torch import read_pickle
 from jaxspec.loading.random_weights import AbstractWeights, RandomWeights, module_name
 from jaxspec.loading.source import INDEX, MODELOPT, Source
 from jaxspec.parallel.weights import device_bytes
@@ -26,8 +27,19 @@ from pallas_kernels.quantised import Matrix, Quantised
 
 WeightsMode = Literal["checkpoint", "random", "abstract"]
 Model = TypeVar("Model")
-Tensors = Mapping[str, Tensor | PickledTensor | SavedTensor]
+Tensors = Mapping[str, StoredTensor]
 Rename = Callable[[str], str | None]
+Find = Callable[[Source], Tensors]
+
+
+class LoadOptions(NamedTuple):
+    """The arguments of `load_target` and `load_draft` that say how to get the weights."""
+
+    weights: WeightsMode
+    seed: int
+    progress: bool
+    mesh: Mesh | None
+
 
 _FLOATS = ("BF16", "F16", "F32", "F64")
 _PROBLEMS_SHOWN = 4
@@ -105,7 +117,7 @@ class _FileWeights(AbstractWeights):
         """On a mesh the file is only mapped, so that a host reads no more than its devices' parts."""
         tensor = self._tensors[name]
         self._advance(tensor.bytes)
-        return tensor.mapped() if self.mesh and isinstance(tensor, Tensor) else tensor.read()
+        return tensor.mapped() if self.mesh and tensor.mapped else tensor.read()
 
     def take(self, *sources: tuple[str, Shape]) -> Any:
         joined = FusedTensor([self._read(name) for name, _ in sources], jnp.dtype(self.dtype))
@@ -163,16 +175,10 @@ def _check_memory(source: Source, abstract_model: Any) -> None:
 
 
 def build(
-    make: Callable[[Weights], Model],
-    source: Source,
-    dtype: str,
-    mode: WeightsMode,
-    seed: int,
-    progress: bool,
-    find: Callable[[Source], Tensors] = list_tensors,
-    mesh: Mesh | None = None,
+    make: Callable[[Weights], Model], source: Source, dtype: str, options: LoadOptions, find: Find
 ) -> Model:
     """Make a model from the chosen supply of weights. `find` lists the tensors in the files."""
+    mode, seed, progress, mesh = options
     if mode not in ("checkpoint", "random", "abstract"):
         raise CheckpointError(
             f"weights={mode!r} is unknown. Pass 'checkpoint', 'random' or 'abstract'."

@@ -1,6 +1,6 @@
 """What a model keeps of its checkpoint besides the weights, so that it can be written again."""
 
-import hashlib
+import dataclasses
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,50 +14,34 @@ def _plain(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.generic | np.ndarray) else str(value)
 
 
+@dataclasses.dataclass(frozen=True)
 class CheckpointMeta:
-    """A config and the text of the small files beside it. Immutable, and quick to compare."""
+    """A config and the small files beside it, as text, so that it can be a module's static data."""
 
-    def __init__(
-        self,
-        config: Mapping[str, Any],
-        files: Mapping[str, str] | None = None,
-        hub_id: str | None = None,
-        folder: Path | None = None,
-    ) -> None:
-        self.hub_id, self._folder = hub_id, folder
-        self._config = json.dumps(dict(config), default=_plain)
-        self._files = dict(files or {})
-        identity = json.dumps([self._config, self._files, hub_id, str(folder)])
-        self._digest = hashlib.sha256(identity.encode()).digest()
+    config_text: str = dataclasses.field(repr=False)
+    companions: tuple[tuple[str, str], ...] = dataclasses.field(default=(), repr=False)
+    hub_id: str | None = None
+    folder: Path | None = None
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any], *rest: Any) -> "CheckpointMeta":
+        return cls(json.dumps(dict(config), default=_plain), *rest)
 
     def address(self) -> tuple[Any, str | None]:
         """The source and the revision from which more of the checkpoint can be read."""
-        if self._folder is None:
+        if self.folder is None:
             return self.config, None
         # A download's folder is named for its commit.
-        return (self.hub_id, self._folder.name) if self.hub_id else (self._folder, None)
+        return (self.hub_id, self.folder.name) if self.hub_id else (self.folder, None)
 
     @property
     def config(self) -> dict[str, Any]:
-        return json.loads(self._config)
+        return json.loads(self.config_text)
 
     def files(self, dtype: str) -> dict[str, str]:
         """The text of each file, for weights that are now in `dtype`."""
-        config = self.config
+        config = self.config | {"dtype": dtype}
         config.pop("auto_map", None)  # it names Python files, which are never copied
-        config |= {
-            key: dtype for key in ("dtype", "torch_dtype") if key in config or key == "dtype"
-        }
-        return self._files | {"config.json": json.dumps(config, indent=2) + "\n"}
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, CheckpointMeta) and self._digest == other._digest
-
-    def __hash__(self) -> int:
-        return hash(self._digest)
-
-    def __deepcopy__(self, memo: Any) -> "CheckpointMeta":
-        return self
-
-    def __repr__(self) -> str:
-        return f"Origin({', '.join(['config.json', *self._files])})"
+        if "torch_dtype" in config:
+            config["torch_dtype"] = dtype
+        return dict(self.companions) | {"config.json": json.dumps(config, indent=2) + "\n"}

@@ -1,16 +1,18 @@
 """The target model of every family: an embedding, a stack of decoder layers and an LM head."""
 
 import dataclasses
+from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jaxspec.layers.cache_groups import CacheGroup, CachePass
+from jaxspec.layers.cache_groups import CacheGroup
 from jaxspec.layers.linear import linear, lookup
 from jaxspec.layers.params import Weights, matrix, param, table_unless
 from jaxspec.layers.stack import DecoderStack, StackSpec
-from jaxspec.protocols import Activations, Chunk, Nodes
+from jaxspec.protocols import Activations, Chunk, Earlier, Nodes, Taps
 from jaxspec.runtime.devices import array_bytes
 from jaxspec.specs import Arrays, TargetSpec
 from jaxspec.targets.checkpoint_meta import CheckpointMeta
@@ -76,13 +78,13 @@ class Transformer(nnx.Module):
     def logits(self, kernels: Kernels, hidden: Array) -> Array:
         return linear(kernels, hidden, self.head)
 
-    def read(self, kernels: Kernels, tokens: Array, taps: tuple[int, ...] = ()) -> Activations:
+    def read(self, kernels: Kernels, tokens: Array, taps: Taps = ()) -> Activations:
         positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
         passes = [group.cache.training_pass(kernels, tokens.shape) for group in self._groups]
         return self.stack(kernels, lookup(self.embedding, tokens), positions, passes, taps)
 
     def prefill(
-        self, kernels: Kernels, cache: Arrays, chunk: Chunk, taps: tuple[int, ...] = ()
+        self, kernels: Kernels, cache: Arrays, chunk: Chunk, taps: Taps = ()
     ) -> tuple[Activations, Arrays]:
         passes = [g.cache.prefill_pass(kernels, g.own(cache), chunk) for g in self._groups]
         return self._run(kernels, chunk, passes, taps)
@@ -92,8 +94,8 @@ class Transformer(nnx.Module):
         kernels: Kernels,
         cache: Arrays,
         nodes: Nodes,
-        taps: tuple[int, ...] = (),
-        earlier: tuple[Arrays, Array] | None = None,
+        taps: Taps = (),
+        earlier: Earlier = None,
     ) -> tuple[Activations, Arrays]:
         passes = [
             g.cache.verify_pass(
@@ -104,7 +106,7 @@ class Transformer(nnx.Module):
         return self._run(kernels, nodes, passes, taps)
 
     def _run(
-        self, kernels: Kernels, rows: Chunk | Nodes, passes: list[CachePass], taps: tuple[int, ...]
+        self, kernels: Kernels, rows: Chunk | Nodes, passes: Sequence[Any], taps: Taps
     ) -> tuple[Activations, Arrays]:
         out = self.stack(kernels, lookup(self.embedding, rows.tokens), rows.positions, passes, taps)
         results: Arrays = {}
@@ -112,18 +114,8 @@ class Transformer(nnx.Module):
             results |= group.prefixed(cache_pass.results())
         return out, results
 
-    def commit(
-        self,
-        kernels: Kernels,
-        cache: Arrays,
-        records: Arrays,
-        committed: Array,
-        path: Array,
-        count: Array,
-    ) -> Arrays:
+    def commit(self, kernels: Kernels, cache: Arrays, records: Arrays, *accepted: Array) -> Arrays:
         new: Arrays = {}
         for g in self._groups:
-            new |= g.prefixed(
-                g.cache.commit(kernels, g.own(cache), g.own(records), committed, path, count)
-            )
+            new |= g.prefixed(g.cache.commit(kernels, g.own(cache), g.own(records), *accepted))
         return new

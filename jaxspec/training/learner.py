@@ -36,12 +36,20 @@ from jaxspec.specs import Arrays
 from jaxspec.training.data.corpus import Texts
 from jaxspec.training.init import Trainable
 from jaxspec.training.losses.block import BlockLoss
+from jaxspec.training.losses.common import Batch
 from jaxspec.training.losses.eagle3 import Eagle3Loss
-from jaxspec.training.losses.objective import Batch, Objective
 from jaxspec.training.optimisers import TrainState, make_optimiser
 from jaxspec.training.recipe import Recipe
 from pallas_kernels import Kernels
 from pallas_kernels.mixed_precision import mixed_precision
+
+Objective = BlockLoss | Eagle3Loss
+"""A draft's training pass. It holds no weights, and each kind has the same four members.
+
+`rows` counts the rows of logits that one conversation needs. `draw` picks each conversation's positions
+for a step, weighted so that the losses of microbatches add up. `losses` gives the `"loss"` to minimise,
+and its terms. `guesses` gives the greedy chain from each position, for the held-out accepted length.
+"""
 
 FROZEN = ("embed_tokens.weight", "lm_head.weight")
 _EVERY = PartitionSpec((DATA, MODEL))
@@ -63,6 +71,34 @@ def objective_for(draft: Trainable, recipe: Recipe) -> Objective:
     if isinstance(draft, BlockDraft):
         return BlockLoss(kernels, draft, min(recipe.anchors, recipe.length))
     return Eagle3Loss(kernels, recipe.unroll, recipe.length)
+
+
+def _microbatches(size: int, arrays: Any) -> Any:
+    return jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), arrays)
+
+
+def _map_microbatches(size: int, function: Callable[[Any], Any], arrays: Any) -> Any:
+    results = lax.map(function, _microbatches(size, arrays))
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), results)
+
+
+def _data_parallel(target: Target, function: Callable[..., Any], outputs: PartitionSpec) -> Any:
+    """`function(whole, conversations)`. Of the target, `whole` gathers only what the draft borrows."""
+    mesh = target.spec.mesh
+    return function if mesh is None else shard_map_on(mesh, function, (REPLICATED, _EVERY), outputs)
+
+
+def count_rounds(texts: Texts, guesses: np.ndarray) -> tuple[int, int]:
+    """The tokens after the first of these greedy answers, and the rounds that a chain would take."""
+    tokens = rounds = 0
+    for text, answer, chains in zip(*texts, guesses, strict=True):
+        anchor, *later = np.flatnonzero(answer)
+        tokens, last = tokens + len(later), anchor + len(later)
+        while anchor < last:
+            truth = text[anchor + 1 : last + 1][: chains.shape[-1]]
+            anchor += 1 + np.cumprod(chains[anchor, : len(truth)] == truth).sum()
+            rounds += 1
+    return tokens, rounds
 
 
 def conversations_each(target: Target, recipe: Recipe) -> int:
@@ -106,98 +142,6 @@ def check_memory(target: Target, draft: Trainable, recipe: Recipe) -> None:
         )
 
 
-def _microbatches(size: int, arrays: Any) -> Any:
-    return jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), arrays)
-
-
-def _map_microbatches(size: int, function: Callable[[Any], Any], arrays: Any) -> Any:
-    results = lax.map(function, _microbatches(size, arrays))
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), results)
-
-
-def _data_parallel(target: Target, function: Callable[..., Any], outputs: PartitionSpec) -> Any:
-    """`function(whole, conversations)`. Of the target, `whole` gathers only what the draft borrows."""
-    mesh = target.spec.mesh
-    return function if mesh is None else shard_map_on(mesh, function, (REPLICATED, _EVERY), outputs)
-
-
-def _read(size: int, taps: tuple[int, ...], target: Target, texts: Texts) -> Batch:
-    kernels, mesh = mixed_precision(target.spec.dtype), target.spec.mesh
-
-    def read(kernels: Kernels, target: Target, tokens: Any) -> Activations:
-        return _map_microbatches(
-            size,
-            lambda microbatch: with_local_shards(target).read(kernels, microbatch, taps),
-            tokens,
-        )
-
-    run = functools.partial(read, kernels if mesh is None else tensor_parallel(kernels))
-    if mesh is not None:
-        run = shard_map_on(mesh, run, (partition_specs(target), BATCH_SHARDED), BATCH_SHARDED)
-    out = run(target, texts.tokens)
-    return Batch(jnp.asarray(texts.tokens), jnp.asarray(texts.answer), *out)
-
-
-def _update(
-    size: int,
-    objective: Objective,
-    optimiser: str,
-    target: Target,
-    draft: Trainable,
-    state: TrainState,
-    batch: Batch,
-    seed: Array,
-    step: Array,
-    rate: Array,
-) -> tuple[TrainState, Arrays]:
-    key = jax.random.fold_in(jax.random.key(seed, impl="threefry2x32"), step)
-
-    def differentiate(whole: tuple[Target, Trainable, Arrays], conversations: Any) -> Any:
-        target, draft, weights = whole
-
-        def loss(weights: Arrays, microbatch: Any) -> tuple[Array, Arrays]:
-            terms = objective.losses(with_tensors(draft, weights), target, *microbatch)
-            return terms["loss"], terms
-
-        def accumulate(total: Arrays, microbatch: Any) -> tuple[Arrays, Arrays]:
-            gradient, terms = jax.grad(loss, has_aux=True)(weights, microbatch)
-            return jax.tree.map(jnp.add, total, gradient), terms
-
-        microbatches = _microbatches(size, conversations)
-        sums = lax.scan(accumulate, jax.tree.map(jnp.zeros_like, weights), microbatches)
-        return sums if target.spec.mesh is None else lax.psum(sums, (DATA, MODEL))
-
-    gradient, terms = _data_parallel(target, differentiate, REPLICATED)(
-        (target, draft, state.weights), (batch, objective.draw(key, batch.answer))
-    )
-    steps, moments = make_optimiser(optimiser).update(gradient, state.optimiser, state.weights)
-    weights = jax.tree.map(lambda x, change: x - rate * change, state.weights, steps)
-    norm = jnp.sqrt(sum(jnp.sum(x * x) for x in gradient.values()))
-    return TrainState(weights, moments), jax.tree.map(jnp.sum, terms) | {"gradient_norm": norm}
-
-
-def _guess(
-    size: int, objective: Objective, target: Target, draft: Trainable, weights: Arrays, batch: Batch
-) -> Array:
-    def guess(models: tuple[Trainable, Target], batch: Batch) -> Array:
-        return _map_microbatches(size, functools.partial(objective.guesses, *models), batch)
-
-    return _data_parallel(target, guess, _EVERY)((with_weights(draft, weights), target), batch)
-
-
-def count_rounds(texts: Texts, guesses: np.ndarray) -> tuple[int, int]:
-    """The tokens after the first of these greedy answers, and the rounds that a chain would take."""
-    tokens = rounds = 0
-    for text, answer, chains in zip(*texts, guesses, strict=True):
-        anchor, *later = np.flatnonzero(answer)
-        tokens, last = tokens + len(later), anchor + len(later)
-        while anchor < last:
-            truth = text[anchor + 1 : last + 1][: chains.shape[-1]]
-            anchor += 1 + np.cumprod(chains[anchor, : len(truth)] == truth).sum()
-            rounds += 1
-    return tokens, rounds
-
-
 class Learner:
     """The programs. Each takes `recipe.batch` conversations, a few at a time.
 
@@ -205,8 +149,9 @@ class Learner:
     """
 
     def __init__(self, target: Target, draft: Trainable, recipe: Recipe) -> None:
-        objective, shape = objective_for(draft, recipe), (recipe.batch, recipe.length)
-        size = _microbatch_size(target, draft, recipe, objective.rows)
+        self._objective: Any = objective_for(draft, recipe)
+        self._size = _microbatch_size(target, draft, recipe, self._objective.rows)
+        self._taps, self._optimiser = draft.spec.taps, make_optimiser(recipe.optimiser)
         self._mesh = mesh = target.spec.mesh
         self._target, self._batch = jax.tree.leaves(replicate(mesh, target)), recipe.batch
 
@@ -215,17 +160,65 @@ class Learner:
             layout = None if mesh is None else Layout(mesh, specs, result)
             return Program(function, target, *arguments, donate=donate, layout=layout)
 
-        texts = Texts(np.zeros(shape, np.int32), np.zeros(shape, bool))
-        self._read = program(
-            functools.partial(_read, size, draft.spec.taps), [texts], BATCH_SHARDED
-        )
+        texts = Texts(*(np.zeros((recipe.batch, recipe.length), t) for t in (np.int32, bool)))
+        self._read = program(self._run_target, [texts], BATCH_SHARDED)
         state = jax.eval_shape(functools.partial(initial_state, recipe.optimiser), draft)
-        batch = self._read.outputs
-        update = functools.partial(_update, size, objective, recipe.optimiser)
-        numbers = np.uint32(0), np.int32(0), np.float32(0)
-        self._update = program(update, [draft, state, batch, *numbers], REPLICATED, 1)
-        guess = functools.partial(_guess, size, objective)
-        self._guess = program(guess, [draft, state.weights, batch], REPLICATED)
+        batch, numbers = self._read.outputs, (np.uint32(0), np.int32(0), np.float32(0))
+        self._update = program(self._step, [draft, state, batch, numbers], REPLICATED, 1)
+        self._guess = program(self._guesses, [draft, state.weights, batch], REPLICATED)
+
+    def _run_target(self, target: Target, texts: Texts) -> Batch:
+        kernels, mesh = mixed_precision(target.spec.dtype), target.spec.mesh
+
+        def read(kernels: Kernels, target: Target, tokens: Any) -> Activations:
+            return _map_microbatches(
+                self._size,
+                lambda microbatch: with_local_shards(target).read(kernels, microbatch, self._taps),
+                tokens,
+            )
+
+        run = functools.partial(read, kernels if mesh is None else tensor_parallel(kernels))
+        if mesh is not None:
+            run = shard_map_on(mesh, run, (partition_specs(target), BATCH_SHARDED), BATCH_SHARDED)
+        out = run(target, texts.tokens)
+        return Batch(jnp.asarray(texts.tokens), jnp.asarray(texts.answer), *out)
+
+    def _step(
+        self, target: Target, draft: Trainable, state: TrainState, batch: Batch, numbers: Any
+    ) -> tuple[TrainState, Arrays]:
+        (seed, step, rate), objective = numbers, self._objective
+        key = jax.random.fold_in(jax.random.key(seed, impl="threefry2x32"), step)
+
+        def differentiate(whole: tuple[Target, Trainable, Arrays], conversations: Any) -> Any:
+            target, draft, weights = whole
+
+            def loss(weights: Arrays, microbatch: Any) -> tuple[Array, Arrays]:
+                terms = objective.losses(with_tensors(draft, weights), target, *microbatch)
+                return terms["loss"], terms
+
+            def accumulate(total: Arrays, microbatch: Any) -> tuple[Arrays, Arrays]:
+                gradient, terms = jax.grad(loss, has_aux=True)(weights, microbatch)
+                return jax.tree.map(jnp.add, total, gradient), terms
+
+            microbatches = _microbatches(self._size, conversations)
+            sums = lax.scan(accumulate, jax.tree.map(jnp.zeros_like, weights), microbatches)
+            return sums if target.spec.mesh is None else lax.psum(sums, (DATA, MODEL))
+
+        gradient, terms = _data_parallel(target, differentiate, REPLICATED)(
+            (target, draft, state.weights), (batch, objective.draw(key, batch.answer))
+        )
+        steps, moments = self._optimiser.update(gradient, state.optimiser, state.weights)
+        weights = jax.tree.map(lambda x, change: x - rate * change, state.weights, steps)
+        norm = jnp.sqrt(sum(jnp.sum(x * x) for x in gradient.values()))
+        return TrainState(weights, moments), jax.tree.map(jnp.sum, terms) | {"gradient_norm": norm}
+
+    def _guesses(self, target: Target, draft: Trainable, weights: Arrays, batch: Batch) -> Array:
+        def guess(models: tuple[Trainable, Target], batch: Batch) -> Array:
+            return _map_microbatches(
+                self._size, functools.partial(self._objective.guesses, *models), batch
+            )
+
+        return _data_parallel(target, guess, _EVERY)((with_weights(draft, weights), target), batch)
 
     def to_device(self, arrays: Any) -> Any:
         """Where the programs want a draft and its training state."""
@@ -239,7 +232,7 @@ class Learner:
     ) -> tuple[TrainState, Arrays]:
         """One step of the optimiser, and the loss before it. `state` is donated."""
         numbers = np.uint32(seed), np.int32(step), np.float32(rate)
-        return self._update(self._target, draft, state, batch, *numbers)
+        return self._update(self._target, draft, state, batch, numbers)
 
     def accepted_length(self, draft: Trainable, weights: Arrays, held_out: Texts) -> float:
         """What greedy decoding with a full chain would reach, read off the training pass."""

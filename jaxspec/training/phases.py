@@ -13,8 +13,8 @@ import jax
 from jaxspec.display.progress import progress_bar
 from jaxspec.errors import TrainingError
 from jaxspec.plan import Plan
-from jaxspec.protocols import Target
 from jaxspec.sampling.parameters import Sampling
+from jaxspec.targets.transformer import Transformer
 from jaxspec.training.data.corpus import Corpus, Texts, read_texts, shuffled
 from jaxspec.training.data.generation import run_scripts
 from jaxspec.training.data.prompts import GivenPrompts, InventedPrompts
@@ -37,7 +37,7 @@ MEASURES, MIN_STEPS_BETWEEN = 20, 20
 class Job:
     """What both phases work with. On several hosts, the folder, the corpus and the clock are the leader's."""
 
-    target: Target
+    target: Transformer
     source: GivenPrompts | InventedPrompts
     recipe: Recipe
     seed: int

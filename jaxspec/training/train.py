@@ -155,28 +155,17 @@ def train_draft(
             clock.allow(minutes, spent=run.record.get("seconds", 0.0))
             place = path / STATE / "conversations.bin", recipe.length, target.spec.vocab_size
             corpus = leader_proxy(mesh, Corpus, lambda: Corpus(*place))
-            job = Job(
-                target, source, recipe, seed, path, run, corpus, clock, save_seconds, progress
-            )
+            job = Job(model, source, recipe, seed, path, run, corpus, clock, save_seconds, progress)
             learner = functools.cache(functools.partial(Learner, target, shaped, recipe))
             if "conversations" not in run.record:
                 generate_conversations(job, plan, sampling, wanted, meanwhile=learner)
-            _finish(
-                job, learner(), model, draft if isinstance(draft, str) else shaped, steps, asked
-            )
+            _finish(job, learner(), draft if isinstance(draft, str) else shaped, steps, asked)
     return load_draft(path, target, progress=False)
 
 
-def _finish(
-    job: Job,
-    learner: Learner,
-    target: Transformer,
-    draft: Any,
-    steps: int | None,
-    asked: int | None,
-) -> None:
+def _finish(job: Job, learner: Learner, draft: Any, steps: int | None, asked: int | None) -> None:
     """Train on the finished corpus, and export."""
-    corpus, held = job.corpus, job.source.held_out
+    target, corpus, held = job.target, job.corpus, job.source.held_out
     if corpus.count != (written := job.run.record["conversations"]):
         raise refusal(
             job.path,

@@ -72,11 +72,9 @@ def _attend_blocks(
     start: Array,
     stop: Array,
     scale: float,
-    visit: Callable[
-        [Array], tuple[Bool[Array, "rows block"], Float[Array, "2 kv_heads block head"]]
-    ],
+    visit: Callable[[Array], tuple[Array, Array]],
 ) -> Float[Array, "kv_heads rows head"]:
-    """Online softmax. For each step, `visit` gives what each row sees of a block, and the block."""
+    """Online softmax. For each step, `visit` gives a `[rows, block]` mask, and the KV block."""
     on_cpu = jax.default_backend() == "cpu"
 
     def fold(step: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.attention.reference import KEY_BLOCK, MASKED_SCORE
-from pallas_kernels.mosaic import load, store
+from pallas_kernels.mosaic import broadcast, load, store
 from pallas_kernels.sm90.layouts import ROWS, SLAB, TILE, WGMMA, store_transposed
 
 BY_QUERY = WGMMA.reduce(0)
@@ -26,8 +26,8 @@ class Sums(NamedTuple):
     out: tuple[Array, ...]  # [64 elements of the head, queries] each
 
 
-def _broadcast_down(x: Array) -> Array:
-    return plgpu.layout_cast(lax.broadcast_in_dim(x, (TILE, len(x)), (1,)), WGMMA)
+def _for_each_key(x: Array) -> Array:
+    return broadcast(x, (TILE, len(x)), 1, WGMMA)
 
 
 def _for_each_query(value: float, count: int) -> Array:
@@ -89,12 +89,12 @@ class Softmax:
             return [total[...] for total in totals]
 
         slot = plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=WGMMA)
-        first, last = (_broadcast_down(x) if x.ndim else x for x in (first, last))
+        first, last = (_for_each_key(x) if x.ndim else x for x in (first, last))
         seen = (slot >= first) & (slot <= last)
         scores = jnp.where(seen, pl.run_scoped(score, accumulator), -jnp.inf)
         peak = jnp.maximum(sums.peak, scores.max(axis=0))
-        weights = jnp.exp2((scores - _broadcast_down(peak)) * self._log2_scale)
-        decay = _broadcast_down(jnp.exp2((sums.peak - peak) * self._log2_scale))
+        weights = jnp.exp2((scores - _for_each_key(peak)) * self._log2_scale)
+        decay = _for_each_key(jnp.exp2((sums.peak - peak) * self._log2_scale))
         store_transposed(self.weights, weights)
         plgpu.commit_smem()
         mixed = pl.run_scoped(mix, *[accumulator] * len(sums.out))
@@ -104,7 +104,7 @@ class Softmax:
     def finish(self, sums: Sums, results: Any, lse: Any) -> None:
         """Store each query's result, and the base-2 logarithm of its mass."""
         mass = jnp.maximum(sums.mass.sum(axis=0), 1)  # at least 1 already, unless it saw no key
-        share = _broadcast_down(1 / mass)
+        share = _for_each_key(1 / mass)
         for chunk, out in enumerate(sums.out):
             store_transposed(results.at[:, pl.ds(chunk * TILE, TILE)], out * share)
         store(lse, sums.peak * self._log2_scale + jnp.log2(mass))

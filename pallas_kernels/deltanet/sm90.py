@@ -1,7 +1,7 @@
 """The gated delta rule for Hopper. A thread block keeps 32 of a head's value columns in registers.
 
 The columns of a state never meet, and a warp holds all the keys of its own, so a step needs no barrier.
-Verify and commit both take their steps through `_replay`.
+Verify and commit both take their steps through `_Block.replay`.
 """
 
 import functools
@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.deltanet.reference import COLUMNS, DeltaSteps
-from pallas_kernels.mosaic import Launcher, load, store
+from pallas_kernels.mosaic import Launcher, broadcast, load, store
 
 _STATE = plgpu.Layout.TILED(
     plgpu.Tiling(((8, COLUMNS), (8, 8), (2,))), warp_dims=(-4,), lane_dims=(-3, -2), vector_dim=-1
@@ -22,14 +22,11 @@ _STATE = plgpu.Layout.TILED(
 _BY_KEY, _BY_VALUE = _STATE.reduce(1), _STATE.reduce(0)
 
 
-def _broadcast(vector: Array, shape: tuple[int, ...], axis: int) -> Array:
-    return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), _STATE)
-
-
 class _Block:
     """Where a thread block's part of the state lies."""
 
     def __init__(self, records: DeltaSteps) -> None:
+        self.records = records
         self.sequence, self.head = lax.axis_index("sequence"), lax.axis_index("head")
         self.key_head = lax.div(self.head, records.values.shape[-2] // records.keys.shape[-2])
         self.columns = pl.ds(lax.axis_index("columns") * COLUMNS, COLUMNS)
@@ -41,26 +38,21 @@ class _Block:
         state = load(self.state(states_ref, layer), _STATE)
         return jnp.where(lengths_ref[self.sequence] > 0, state, 0)
 
+    def replay(self, state: Array, path_ref: Any, first: Any, end: Array, *layer: Array) -> Array:
+        records = self.records
 
-def _replay(
-    block: _Block,
-    state: Array,
-    records: DeltaSteps,
-    layer: tuple[Array, ...],
-    path_ref: Any,
-    first: Any,
-    end: Array,
-) -> Array:
-    def step(index: Array, state: Array) -> Array:
-        row = (block.sequence, path_ref[index], *layer)
-        keys = _broadcast(load(records.keys.at[*row, block.key_head], _BY_KEY), state.shape, 0)
-        values = load(records.values.at[*row, block.head, block.columns], _BY_VALUE)
-        # The barrier leaves the last sum one product to fuse with, so that both kernels round alike.
-        state = lax.optimization_barrier(state * jnp.exp(records.log_decay[*row, block.head]))
-        change = (values - jnp.sum(state * keys, axis=0)) * records.beta[*row, block.head]
-        return state + keys * _broadcast(change, state.shape, 1)
+        def step(index: Array, state: Array) -> Array:
+            row = (self.sequence, path_ref[index], *layer)
+            keys = broadcast(
+                load(records.keys.at[*row, self.key_head], _BY_KEY), state.shape, 0, _STATE
+            )
+            values = load(records.values.at[*row, self.head, self.columns], _BY_VALUE)
+            # The barrier leaves the last sum one product to fuse with, so that both kernels round alike.
+            state = lax.optimization_barrier(state * jnp.exp(records.log_decay[*row, self.head]))
+            change = (values - jnp.sum(state * keys, axis=0)) * records.beta[*row, self.head]
+            return state + keys * broadcast(change, state.shape, 1, _STATE)
 
-    return lax.fori_loop(first, end, step, state)
+        return lax.fori_loop(first, end, step, state)
 
 
 @functools.partial(jax.jit, static_argnames="launch")
@@ -77,16 +69,8 @@ def verify_tree(
     """See `pallas_kernels.deltanet.reference.verify_tree`."""
     (batch, _, heads, _, width), nodes = states.shape, depth.shape[1]
 
-    def body(
-        states_ref: Any,
-        layer_ref: Any,
-        lengths_ref: Any,
-        queries_ref: Any,
-        records: DeltaSteps,
-        path_ref: Any,
-        depth_ref: Any,
-        out_ref: Any,
-    ) -> None:
+    def body(states_ref: Any, layer_ref: Any, lengths_ref: Any, *refs: Any) -> None:
+        queries_ref, records, path_ref, depth_ref, out_ref = refs
         block = _Block(records)
         committed = block.committed(states_ref, layer_ref[0], lengths_ref)
 
@@ -96,8 +80,8 @@ def verify_tree(
             follows = (last > 0) & (own_path[jnp.maximum(last - 1, 0)] == latest)
             query = load(queries_ref.at[*here, block.key_head], _BY_KEY)
             state, first = jnp.where(follows, state, committed), jnp.where(follows, last, 0)
-            state = _replay(block, state, records, (), own_path, first, last + 1)
-            read = jnp.sum(state * _broadcast(query, state.shape, 0), axis=0)
+            state = block.replay(state, own_path, first, last + 1)
+            read = jnp.sum(state * broadcast(query, state.shape, 0, _STATE), axis=0)
             store(out_ref.at[*here, block.head, block.columns], read)
             return state, own_path[last]
 
@@ -124,7 +108,7 @@ def commit_path(
         block, layer = _Block(records), lax.axis_index("layer")
         state = block.committed(states_ref, layer, lengths_ref)
         own_path, end = path_ref.at[block.sequence], count_ref[block.sequence]
-        state = _replay(block, state, records, (layer,), own_path, 0, end)
+        state = block.replay(state, own_path, 0, end, layer)
         store(block.state(states_ref, layer), state)
 
     launch(

@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_kernels.batch_invariant import pad_axis, round_up
-from pallas_kernels.mosaic import Launcher, load
+from pallas_kernels.mosaic import Launcher, broadcast, load
 from pallas_kernels.quantised import FP4_GROUP, FP8_BLOCK, Fp4, Fp8, Fp8Blocks, Quantised
 from pallas_kernels.sm90.bitcast import QUARTERS, by_quarters, to_pairs, to_words
 from pallas_kernels.sm90.fp4_order import as_unpacked
@@ -35,10 +35,6 @@ def count_k_splits(panels: int, steps: int) -> int:
     """Unpacking is hidden only by other blocks' work, so each multiprocessor gets four to nine."""
     fits = (p for p in range(MAX_K_SPLITS, 1, -1) if panels * (p - 1) <= 4.5 * NUM_SMS)
     return next((p for p in fits if steps % p == 0 and steps // p >= 2), 1)
-
-
-def _broadcast_rows(vector: Array, width: int) -> Array:
-    return plgpu.layout_cast(lax.broadcast_in_dim(vector, (TILE, width), (0,)), WGMMA)
 
 
 def _wgmma(launch: Launcher, total: Any, wide: Array, narrow: Any) -> None:
@@ -173,7 +169,7 @@ def quantised_matmul(
             scales = in_own_segment(
                 lambda segment, row: load(segment.scales.at[pl.ds(row, TILE)], WGMMA.reduce(1))
             )
-            result *= _broadcast_rows(scales, row_tile)
+            result *= broadcast(scales, result.shape, 0, WGMMA)
         store_transposed(out_ref.at[split, x_rows, pl.ds(top, TILE)], result)
 
     out = launch(

@@ -39,14 +39,8 @@ def add_norm(
     size = PIECE if out.reordered else width // writers
     count, whole, layout = width // writers // size, row_layout(width), row_layout(size)
 
-    def body(
-        residual_ref: Any,
-        partials_ref: Any,
-        weight_ref: Any,
-        sum_ref: Any,
-        out_ref: Any,
-        staged: Any,
-    ) -> None:
+    def body(residual_ref: Any, partials_ref: Any, weight_ref: Any, *outputs: Any) -> None:
+        sum_ref, out_ref, staged = outputs
         row, writer = lax.axis_index("row"), lax.axis_index("writer")
         indices = [writer * count + i for i in range(count)]
         columns = [pl.ds(pl.multiple_of(index * size, size), size) for index in indices]

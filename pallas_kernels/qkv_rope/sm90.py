@@ -6,13 +6,12 @@ from typing import Any
 
 import jax
 import jax.experimental.pallas as pl
-import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
 from pallas_kernels.batch_invariant import pad_axis
-from pallas_kernels.mosaic import Launcher, load, store
+from pallas_kernels.mosaic import Launcher, broadcast, load, store
 from pallas_kernels.qkv_rope.reference import Rotation
 from pallas_kernels.sm90.layouts import BY_ROW, ROWS, padded_query_rows
 
@@ -46,22 +45,14 @@ def qkv_rope(
     query_heads = width // head - 2 * kv_heads
     group = query_heads // kv_heads
 
-    def body(
-        partials_ref: Any,
-        bias_ref: Any,
-        norms_ref: Any,
-        rotation_refs: Any,
-        q_ref: Any,
-        new_kv_ref: Any,
-    ) -> None:
+    def body(partials_ref: Any, bias_ref: Any, norms_ref: Any, *refs: Any) -> None:
+        rotation_refs, q_ref, new_kv_ref = refs
         index = lax.axis_index("head")
         tile = pl.ds(lax.axis_index("rows") * ROWS, ROWS)
 
-        def broadcast(ref: Any) -> Array:
+        def in_each_row(ref: Any) -> Array:
             vector = load(ref, BY_ROW.reduce(0)).astype(jnp.float32)
-            return plgpu.layout_cast(
-                lax.broadcast_in_dim(vector, (ROWS, len(vector)), (1,)), BY_ROW
-            )
+            return broadcast(vector, (ROWS, len(vector)), 1, BY_ROW)
 
         def read(start: int, size: int) -> Array:
             columns = pl.ds(pl.multiple_of(index * head + start, math.gcd(half, head)), size)
@@ -69,7 +60,7 @@ def qkv_rope(
                 load(partials_ref.at[partial, tile, columns], BY_ROW) for partial in range(count)
             ]
             x = functools.reduce(jnp.add, terms)
-            return x if bias is None else x + broadcast(bias_ref.at[columns])
+            return x if bias is None else x + in_each_row(bias_ref.at[columns])
 
         given = [read(*piece) for piece in pieces]
         cos, sin = (load(ref.at[tile], BY_ROW) for ref in rotation_refs)
@@ -78,12 +69,10 @@ def qkv_rope(
             a, b, *rest = given
             squares = sum((jnp.sum(x * x, axis=1) for x in rest), jnp.sum(a * a + b * b, axis=1))
             scale = lax.rsqrt(squares / head + eps)
-            scales = {
-                size: plgpu.layout_cast(lax.broadcast_in_dim(scale, (ROWS, size), (0,)), BY_ROW)
-                for size in dict.fromkeys(size for _, size in pieces)
-            }
             return [
-                x * scales[size] * broadcast(norms_ref.at[which, start : start + size])
+                x
+                * broadcast(scale, x.shape, 0, BY_ROW)
+                * in_each_row(norms_ref.at[which, start : start + size])
                 for x, (start, size) in zip(given, pieces, strict=True)
             ]
 

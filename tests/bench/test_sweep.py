@@ -5,7 +5,6 @@ import pytest
 
 import jaxspec
 from jaxspec import PlanError, Tree, plots
-from jaxspec.bench.timing import Workload
 from tests.support import any_draft, prompt, scripted_chain, tiny_target, true_texts
 
 matplotlib.use("agg")
@@ -27,7 +26,7 @@ def test_a_sweep_gives_flat_records():
     ("trees", "message"), [([Tree(2), Tree(7)], "depth=7"), ([], "not empty"), (Tree(2), "a list")]
 )
 def test_a_bad_tree_stops_a_sweep_before_it_starts(trees, message, monkeypatch):
-    monkeypatch.delattr(Workload, "time")
+    monkeypatch.delattr("jaxspec.bench.sweep.time_plan")
     with pytest.raises(PlanError, match=message):
         jaxspec.sweep(tiny_target(), any_draft("dflash", tiny_target()), [[1]], trees)
 

@@ -5,7 +5,7 @@ import pytest
 
 import jaxspec
 from jaxspec import PlanError, Sampling, Tree
-from jaxspec.bench.timing import Timing, Workload
+from jaxspec.bench.timing import Timing, time_plan
 from jaxspec.bench.tune import climb
 from tests.support import ScriptedDraft, any_draft, prompt, tiny_target, true_texts
 
@@ -46,13 +46,13 @@ def test_the_search_comes_near_a_full_sweep_of_a_modelled_device(start, first, r
 @pytest.fixture
 def clock(monkeypatch):
     """Acceptance is measured, but a round costs one unit and a tenth for each node."""
-    real, plans = Workload.time, []
+    real, plans = time_plan, []
 
-    def run(self, plan):
+    def run(request, plan):
         plans.append(plan)
-        return real(self, plan)._replace(round_ms=1 + plan.nodes / 10)
+        return real(request, plan)._replace(round_ms=1 + plan.nodes / 10)
 
-    monkeypatch.setattr(Workload, "time", run)
+    monkeypatch.setattr("jaxspec.bench.tune.time_plan", run)
     return plans
 
 
@@ -85,7 +85,7 @@ def test_only_trees_that_the_rule_and_the_draft_allow_are_tried(monkeypatch):
         tried.append(plan.tree)
         return Timing(plan.nodes, 1)
 
-    monkeypatch.setattr(Workload, "time", run)
+    monkeypatch.setattr("jaxspec.bench.tune.time_plan", run)
     draft, sampling = any_draft("dflash", tiny_target()), Sampling(rule="rejection")
     assert jaxspec.tune(tiny_target(), draft, [[1]], sampling=sampling) == Tree(6, 1, 7)
     assert {tree.topk for tree in tried} == {1}

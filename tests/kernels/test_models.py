@@ -69,6 +69,9 @@ def test_the_loop_lowers_for_cuda(family, shape, vocab_size, batch, devices):
     assert "mosaic_gpu_v2" in module
     assert "dot_general" not in module
     assert ("all_gather" in module) == bool(devices)
+    for group in ("round", "draft_scratch"):  # the kernel's outputs are the plan's buffers
+        far, near = (plan.buffers[f"{group}.attention_{name}"].shape for name in ("far", "near"))
+        assert all(f"tensor<{'x'.join(map(str, shape))}xbf16>" in module for shape in (far, near))
 
 
 @pytest.mark.parametrize(

@@ -179,7 +179,7 @@ def test_an_mtp_head_comes_from_the_release_or_from_another(pair, tmp_path):
     own = jaxspec.load_draft("mtp", jaxspec.load_target(base))
     (base / "model-00001-of-00003.safetensors").unlink()  # it holds nothing of the head
     borrowed = jaxspec.load_draft(f"mtp:{base}", pair[0])
-    assert isinstance(borrowed.layer.up.get_value(), QuantisedMatrix)
+    assert isinstance(borrowed.layer.mlp.up.get_value(), QuantisedMatrix)
     np.testing.assert_array_equal(borrowed.fc[...], own.fc[...])
     (base / "model.safetensors.index.json").unlink()
     save_file(

@@ -10,7 +10,7 @@ import pytest
 
 import jaxspec
 from jaxspec.layers.params import fingerprint
-from jaxspec.loading.formats.safetensors import FusedTensor
+from jaxspec.loading.formats.tensors import FusedTensor
 from tests.mesh.test_decoding import OPTIONS as DECODING
 from tests.mesh.test_decoding import PROMPTS, generate
 from tests.mesh.test_weights import held

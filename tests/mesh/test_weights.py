@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 import jaxspec
 from jaxspec import PlanError, make_plan
 from jaxspec.layers.params import named_tensors
-from jaxspec.loading.formats.safetensors import FusedTensor
+from jaxspec.loading.formats.tensors import FusedTensor
 from tests.loading.releases import write_release
 from tests.support import GOLDEN, TINY, block_draft, mesh, similar_model, tiny_target
 

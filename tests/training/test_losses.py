@@ -11,9 +11,9 @@ from jaxspec.layers.params import named_tensors, with_tensors
 from jaxspec.layers.training_attention import causal_attention
 from jaxspec.training.learner import objective_for
 from jaxspec.training.losses.block import BlockLoss
+from jaxspec.training.losses.common import Batch
 from jaxspec.training.losses.distillation import Factors, Truth, divergences
 from jaxspec.training.losses.eagle3 import Eagle3Loss
-from jaxspec.training.losses.objective import Batch
 from jaxspec.training.optimisers import make_optimiser
 from pallas_kernels.mixed_precision import mixed_precision, product
 from tests.drafts import test_block, test_eagle3

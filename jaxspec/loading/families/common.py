@@ -8,11 +8,9 @@ from jaxspec.layers.attention import AttentionSpec
 from jaxspec.layers.block import LayerSpec, MixerSpec
 from jaxspec.layers.mlp import MlpSpec
 from jaxspec.layers.norm import NormSpec
-from jaxspec.layers.rope import Rope, llama3_rope, plain_rope, yarn_rope
 from jaxspec.layers.stack import StackSpec
-from jaxspec.loading.config import REQUIRED, Config
-
-LAYER_TYPES = ("full_attention", "sliding_attention")
+from jaxspec.loading.config import Config
+from jaxspec.loading.rope import LAYER_TYPES, read_rope
 
 
 class Family(NamedTuple):
@@ -33,65 +31,6 @@ class Family(NamedTuple):
     """Whether the tokenizer's `eos_token` is a stop token too, when there is no generation config."""
     has_mtp: bool = False
     """Whether its checkpoints may hold a multi-token prediction head, in tensors named `mtp.*`."""
-
-
-def _rope_settings(config: Config) -> tuple[Config, str]:
-    settings = config.section("rope_scaling")
-    if not settings.values:
-        settings = config.section("rope_parameters")
-    key = "rope_type" if "rope_type" in settings else "type"
-    return settings, settings.choice(key, ("default", "llama3", "yarn"), "default")
-
-
-def read_rope(config: Config, head: int, rotary_share: float | None) -> Rope:
-    """`rotary_share` is the default for a family in which RoPE may turn only part of a head."""
-    settings, kind = _rope_settings(config)
-    for layer_type in LAYER_TYPES:
-        if layer_type in settings:
-            settings.refuse(layer_type, "is not supported. All layers must share one RoPE.")
-    levels, key = (settings, config.section("rope_parameters"), config), "partial_rotary_factor"
-    theta = next((c.number("rope_theta") for c in levels if "rope_theta" in c), 1e4)
-    owner = next((c for c in levels if key in c), config)
-    width = int(
-        head * (owner.number(key, rotary_share) if rotary_share else owner.choice(key, (1,), 1))
-    )
-    if width % 2 or not 0 < width <= head:
-        owner.refuse(key, f"makes RoPE turn {width} of {head} elements. It needs an even number.")
-    if kind == "default":
-        return plain_rope(width, theta)
-    factor = settings.number("factor")
-    original = settings.integer(
-        "original_max_position_embeddings",
-        config.integer("max_position_embeddings", None) or REQUIRED,
-    )
-    if kind == "llama3":
-        low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
-        if high <= low:
-            settings.refuse("high_freq_factor", f"must be above low_freq_factor={low}.")
-        return llama3_rope(width, theta, factor, original, low, high)
-    for key in ("mscale", "mscale_all_dim"):
-        if key in settings:
-            settings.refuse(key, "is not supported. Give YaRN's scale as attention_factor.")
-    return yarn_rope(
-        width,
-        theta,
-        factor,
-        original,
-        fast=settings.number("beta_fast", 32),
-        slow=settings.number("beta_slow", 1),
-        truncate=settings.flag("truncate", True),
-        gain=settings.number("attention_factor", None),
-    )
-
-
-def read_max_context(config: Config) -> int:
-    """`max_position_embeddings`, or more where YaRN stretches the context beyond it."""
-    limit = config.integer("max_position_embeddings")
-    settings, kind = _rope_settings(config)
-    if kind != "yarn":
-        return limit
-    original = settings.integer("original_max_position_embeddings", limit)
-    return max(limit, int(original * settings.number("factor")))
 
 
 def read_windows(config: Config, first_sliding: int | None = None) -> tuple[int | None, ...]:

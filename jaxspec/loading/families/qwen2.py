@@ -2,25 +2,20 @@
 
 from jaxspec.layers.stack import StackSpec
 from jaxspec.loading.config import Config
-from jaxspec.loading.families.common import (
-    Family,
-    read_attention,
-    read_norm,
-    read_windows,
-    swiglu_stack,
-    with_windows,
-)
+from jaxspec.loading.families import common
 
 
 def read_qwen_windows(config: Config) -> tuple[int | None, ...]:
     if config.flag("use_sliding_window") and "sliding_window" in config:
-        return read_windows(config, config.integer("max_window_layers", 28, least=0))
+        return common.read_windows(config, config.integer("max_window_layers", 28, least=0))
     return (None,) * config.integer("num_hidden_layers")
 
 
 def read_stack(config: Config) -> StackSpec:
-    mixers = with_windows(read_attention(config, qkv_bias=True), read_qwen_windows(config))
-    return swiglu_stack(config, mixers, read_norm(config))
+    mixers = common.with_windows(
+        common.read_attention(config, qkv_bias=True), read_qwen_windows(config)
+    )
+    return common.swiglu_stack(config, mixers, common.read_norm(config))
 
 
-FAMILY = Family({"qwen2": "Qwen2ForCausalLM"}, read_stack)
+FAMILY = common.Family({"qwen2": "Qwen2ForCausalLM"}, read_stack)

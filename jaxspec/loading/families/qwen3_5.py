@@ -5,7 +5,7 @@ from jaxspec.layers.deltanet import DeltaNetSpec
 from jaxspec.layers.recurrent_state import RecurrentState
 from jaxspec.layers.stack import StackSpec
 from jaxspec.loading.config import REQUIRED, Config
-from jaxspec.loading.families.common import Family, read_attention, read_norm, swiglu_stack
+from jaxspec.loading.families import common
 
 _ARCHITECTURES = {
     "qwen3_5": "Qwen3_5ForConditionalGeneration",
@@ -53,14 +53,16 @@ def read_stack(config: Config) -> StackSpec:
     )
     if state.heads % state.key_heads:
         config.refuse("linear_num_key_heads", f"must divide linear_num_value_heads={state.heads}.")
-    norm, head_dim = read_norm(config, zero_centred=True), config.integer("head_dim")
+    norm, head_dim = common.read_norm(config, zero_centred=True), config.integer("head_dim")
     mixers: dict[str, MixerSpec] = {
-        "full_attention": read_attention(config, head_dim, 0.25, qk_norm=norm, output_gate=True),
+        "full_attention": common.read_attention(
+            config, head_dim, 0.25, qk_norm=norm, output_gate=True
+        ),
         "linear_attention": DeltaNetSpec(state, norm.eps),
     }
-    return swiglu_stack(config, [mixers[kind] for kind in _layer_types(config)], norm)
+    return common.swiglu_stack(config, [mixers[kind] for kind in _layer_types(config)], norm)
 
 
-FAMILY = Family(
+FAMILY = common.Family(
     _ARCHITECTURES, read_stack, text_config, tensor_name, stops_at_eos_token=True, has_mtp=True
 )

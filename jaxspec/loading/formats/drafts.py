@@ -11,19 +11,11 @@ from jaxspec.drafts.dflash2 import DFlash2Config
 from jaxspec.drafts.eagle3 import Eagle3Config
 from jaxspec.layers.stack import StackSpec
 from jaxspec.loading.config import REQUIRED, Config
-from jaxspec.loading.families import ARCHITECTURES
-from jaxspec.loading.families.common import (
-    read_attention,
-    read_norm,
-    read_windows,
-    swiglu_stack,
-    with_windows,
-)
+from jaxspec.loading.families import ARCHITECTURES, common
 from jaxspec.plan import MAX_DEPTH
+from jaxspec.protocols import Taps
 from jaxspec.specs import TargetSpec
 from jaxspec.targets.checkpoint_meta import CheckpointMeta
-
-Taps = tuple[int, ...]
 
 _EAGLE_DEPTH = 5  # where the config names none
 _EAGLE_TAPS = "eagle_aux_hidden_state_layer_ids"
@@ -119,11 +111,13 @@ def _read_stack(config: Config, layers: Config, target: TargetSpec, qk_norm: boo
             if owner.values.get(key):
                 owner.refuse(key, "is not supported. Use a draft without it.")
     config.choice("attention_mode", ("gqa",), "gqa")
-    norm, bias = read_norm(layers), layers.flag("attention_bias")
-    attention = read_attention(
+    norm, bias = common.read_norm(layers), layers.flag("attention_bias")
+    attention = common.read_attention(
         layers, qk_norm=norm if qk_norm else None, qkv_bias=bias, out_bias=bias
     )
-    return swiglu_stack(layers, with_windows(attention, read_windows(layers)), norm)
+    return common.swiglu_stack(
+        layers, common.with_windows(attention, common.read_windows(layers)), norm
+    )
 
 
 def _taps(config: Config, key: str, offset: int, target: TargetSpec) -> Taps:
@@ -202,7 +196,7 @@ def read_block(
         mask_token=config.integer("mask_token_id", least=0, most=target.vocab_size - 1),
         taps=_taps(config, key, offset, target),
         vocab_size=vocab_size,
-        meta=CheckpointMeta(stored.as_given),
+        meta=CheckpointMeta.of(stored.as_given),
         markov=markov if rank else None,
         markov_rank=rank,
         confidence=("hidden+markov" if joint else "hidden") if confident else None,
@@ -246,7 +240,7 @@ def read_eagle3(stored: Config, form: DraftFormat, target: TargetSpec) -> Eagle3
         taps=_eagle_taps(config, form, target),
         vocab_size=config.integer("draft_vocab_size", target.vocab_size, most=target.vocab_size),
         default_depth=_eagle_depth(config),
-        meta=CheckpointMeta(stored.as_given),
+        meta=CheckpointMeta.of(stored.as_given),
         # Engines disagree on the default for a speculators file, so it must say.
         norm_before_residual=config.flag(
             "norm_before_residual", REQUIRED if speculators else False

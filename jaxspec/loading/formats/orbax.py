@@ -4,9 +4,8 @@ Tensors are stored under their published names, so the format does not depend on
 """
 
 import functools
-import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -15,7 +14,7 @@ import numpy as np
 
 from jaxspec.errors import CheckpointError
 from jaxspec.loading.config import REFETCH, REQUIRED, Config
-from jaxspec.loading.formats.safetensors import DTYPES
+from jaxspec.loading.formats.tensors import DTYPES, StoredTensor
 from jaxspec.loading.source import MANIFEST, Source
 
 FORMAT, VERSION = "jaxspec-model", 1
@@ -70,18 +69,7 @@ def read_manifest(source: Source) -> Manifest | None:
     return Manifest(record.choice("kind", get_args(Kind)), shards, threshold)
 
 
-class SavedTensor(NamedTuple):
-    path: Path
-    shape: tuple[int, ...]
-    dtype: str
-    read: Callable[[], np.ndarray]
-
-    @property
-    def bytes(self) -> int:
-        return math.prod(self.shape) * np.dtype(DTYPES[self.dtype]).itemsize
-
-
-def saved_tensors(source: Source, manifest: Manifest) -> dict[str, SavedTensor]:
+def saved_tensors(source: Source, manifest: Manifest) -> dict[str, StoredTensor]:
     """Every tensor. At most two shards are in host memory at a time."""
     folder = source.fetch([f"{shard}/" for shard in manifest.shards]).absolute()
 
@@ -93,7 +81,7 @@ def saved_tensors(source: Source, manifest: Manifest) -> dict[str, SavedTensor]:
         return arrays(shard)[name]
 
     return {
-        name: SavedTensor(
+        name: StoredTensor(
             folder / shard, x.shape, _CODES[x.dtype], functools.partial(read, shard, name)
         )
         for shard, entries in manifest.shards.items()

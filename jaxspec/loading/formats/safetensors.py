@@ -4,76 +4,23 @@ The container is parsed here because the `safetensors` package cannot hand FP8 t
 because its memory maps count the whole file against the process.
 """
 
+import functools
 import json
-import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from jaxspec.errors import CheckpointError
 from jaxspec.loading.config import REFETCH
+from jaxspec.loading.formats.tensors import DTYPES, StoredTensor
 from jaxspec.loading.source import INDEX, Source
 
-DTYPES = {
-    "BOOL": np.bool_,
-    "U8": np.uint8,
-    "I8": np.int8,
-    "I16": np.int16,
-    "I32": np.int32,
-    "I64": np.int64,
-    "F8_E4M3": ml_dtypes.float8_e4m3fn,
-    "F8_E5M2": ml_dtypes.float8_e5m2,
-    "F16": np.float16,
-    "BF16": ml_dtypes.bfloat16,
-    "F32": np.float32,
-    "F64": np.float64,
-}
 _LARGEST_HEADER = 100_000_000
 
 
-class Tensor(NamedTuple):
-    """Where a tensor lies in its file."""
-
-    path: Path
-    offset: int
-    shape: tuple[int, ...]
-    dtype: str
-
-    @property
-    def bytes(self) -> int:
-        return math.prod(self.shape) * np.dtype(DTYPES[self.dtype]).itemsize
-
-    def read(self) -> np.ndarray:
-        raw = np.fromfile(self.path, np.uint8, self.bytes, offset=self.offset)
-        return raw.view(DTYPES[self.dtype]).reshape(self.shape)
-
-    def mapped(self) -> np.ndarray:
-        """Like `read`, but only the pages that are touched leave the disk."""
-        raw = np.memmap(self.path, np.uint8, "r", self.offset, (self.bytes,))
-        return np.asarray(raw).view(DTYPES[self.dtype]).reshape(self.shape)
-
-
-class FusedTensor:
-    """Arrays joined along their first axis and converted, but only where they are sliced."""
-
-    def __init__(self, arrays: list[np.ndarray], dtype: np.dtype) -> None:
-        self._arrays, self.dtype, self.ndim = arrays, dtype, arrays[0].ndim
-        self.shape = (sum(map(len, arrays)), *arrays[0].shape[1:])
-
-    def __getitem__(self, index: slice | tuple[slice, ...]) -> np.ndarray:
-        rows, *rest = index if isinstance(index, tuple) else (index,)
-        (start, stop, _), pieces = rows.indices(self.shape[0]), []
-        for array in self._arrays:
-            own = array[max(start, 0) : max(stop, 0), *rest]
-            pieces.append(own.astype(self.dtype, copy=False))
-            start, stop = start - len(array), stop - len(array)
-        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
-
-
-def read_header(path: Path) -> dict[str, Tensor]:
+def read_header(path: Path) -> dict[str, StoredTensor]:
     """The tensors of one file, each checked to lie whole within it."""
     try:
         size = path.stat().st_size
@@ -96,14 +43,22 @@ def read_header(path: Path) -> dict[str, Tensor]:
         ) from None
 
 
-def _locate(path: Path, name: str, entry: Any, start: int, size: int) -> Tensor:
+def _locate(path: Path, name: str, entry: Any, start: int, size: int) -> StoredTensor:
     if entry["dtype"] not in DTYPES:
         raise CheckpointError(
             f"{path}: {name} has the dtype {entry['dtype']}, which is not supported. "
             "Use a checkpoint in bfloat16, float16, float32, NVFP4 or FP8."
         )
     begin, end = map(int, entry["data_offsets"])
-    tensor = Tensor(path, start + begin, tuple(map(int, entry["shape"])), entry["dtype"])
+    shape, dtype = tuple(map(int, entry["shape"])), DTYPES[entry["dtype"]]
+
+    def read(reader: Callable[..., Any] = np.fromfile, **options: Any) -> np.ndarray:
+        raw = reader(path, np.uint8, offset=start + begin, **options)
+        return np.asarray(raw).view(dtype).reshape(shape)
+
+    whole = functools.partial(read, count=end - begin)
+    mapped = functools.partial(read, np.memmap, mode="r", shape=(end - begin,))
+    tensor = StoredTensor(path, shape, entry["dtype"], whole, mapped)
     if begin < 0 or end - begin != tensor.bytes:
         raise CheckpointError(
             f"{path} is damaged: {name} has {end - begin} bytes, but its shape needs "
@@ -117,7 +72,7 @@ def _locate(path: Path, name: str, entry: Any, start: int, size: int) -> Tensor:
     return tensor
 
 
-def read_shards(source: Source, wanted: Callable[[str], bool]) -> dict[str, Tensor]:
+def read_shards(source: Source, wanted: Callable[[str], bool]) -> dict[str, StoredTensor]:
     """The tensors of the shards that a checkpoint's index names. Only those with a wanted one are read."""
     index = source.json(INDEX).section("weight_map")
     for name, shard in index.values.items():

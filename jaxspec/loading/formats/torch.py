@@ -1,17 +1,17 @@
 """`pytorch_model.bin` without PyTorch: a zip archive whose pickle may name only a few things."""
 
 import collections
-import math
+import functools
 import pickle
 import zipfile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from jaxspec.errors import CheckpointError, is_integer
 from jaxspec.loading.config import REFETCH
-from jaxspec.loading.formats.safetensors import DTYPES
+from jaxspec.loading.formats.tensors import DTYPES, StoredTensor
 
 _STORAGES = {
     "BoolStorage": "BOOL",
@@ -27,32 +27,16 @@ _STORAGES = {
 }
 
 
-class PickledTensor(NamedTuple):
-    """A strided view of one member of the archive. Offset and strides count elements."""
-
-    path: Path
-    member: str
-    dtype: str
-    offset: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-
-    @property
-    def bytes(self) -> int:
-        return math.prod(self.shape) * np.dtype(DTYPES[self.dtype]).itemsize
-
-    def read(self) -> np.ndarray:
-        dtype = np.dtype(DTYPES[self.dtype])
-        strides = [stride * dtype.itemsize for stride in self.strides]
-        try:
-            with zipfile.ZipFile(self.path) as archive:
-                raw = archive.read(self.member)
-            # NumPy refuses a view that reaches outside its buffer.
-            return np.ndarray(self.shape, dtype, raw, self.offset * dtype.itemsize, strides)
-        except (zipfile.BadZipFile, KeyError, TypeError, ValueError, OverflowError) as error:
-            raise CheckpointError(
-                f"{self.path} is damaged at {self.member}: {error}. {REFETCH}"
-            ) from None
+def _read(path: Path, member: str, dtype: str, offset: int, shape: Any, strides: Any) -> np.ndarray:
+    """A strided view of one member of the archive. The offset and the strides count elements."""
+    size = np.dtype(DTYPES[dtype]).itemsize
+    try:
+        with zipfile.ZipFile(path) as archive:
+            raw = archive.read(member)
+        # NumPy refuses a view that reaches outside its buffer.
+        return np.ndarray(shape, DTYPES[dtype], raw, offset * size, [n * size for n in strides])
+    except (zipfile.BadZipFile, KeyError, TypeError, ValueError, OverflowError) as error:
+        raise CheckpointError(f"{path} is damaged at {member}: {error}. {REFETCH}") from None
 
 
 class _Unpickler(pickle.Unpickler):
@@ -74,11 +58,14 @@ class _Unpickler(pickle.Unpickler):
             "code from a checkpoint. Use a plain state dict, or a safetensors file."
         )
 
-    def _tensor(
-        self, storage: Any, offset: int, shape: Any, strides: Any, *_: Any
-    ) -> PickledTensor:
-        member, dtype = storage
-        return PickledTensor(self._path, member, dtype, offset, tuple(shape), tuple(strides))
+    def _tensor(self, storage: Any, offset: int, shape: Any, strides: Any, *_: Any) -> Any:
+        """None for a malformed tensor, which `read_pickle` then refuses."""
+        (member, dtype), shape, strides = storage, tuple(shape), tuple(strides)
+        sizes = (offset, *shape, *strides)
+        if dtype not in _STORAGES.values() or not all(is_integer(n) and n >= 0 for n in sizes):
+            return None
+        read = functools.partial(_read, self._path, member, dtype, offset, shape, strides)
+        return StoredTensor(self._path, shape, dtype, read)
 
     def persistent_load(self, identity: Any) -> tuple[str, str]:
         _, dtype, key, *_ = identity
@@ -86,15 +73,10 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _is_tensor(name: object, tensor: object) -> bool:
-    return (
-        isinstance(name, str)
-        and isinstance(tensor, PickledTensor)
-        and tensor.dtype in _STORAGES.values()
-        and all(is_integer(n) and n >= 0 for n in (tensor.offset, *tensor.shape, *tensor.strides))
-    )
+    return isinstance(name, str) and isinstance(tensor, StoredTensor)
 
 
-def read_pickle(path: Path) -> dict[str, PickledTensor]:
+def read_pickle(path: Path) -> dict[str, StoredTensor]:
     try:
         with zipfile.ZipFile(path) as archive:
             (member,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))

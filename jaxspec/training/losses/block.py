@@ -13,8 +13,8 @@ from jaxspec.layers.linear import unflatten_rows
 from jaxspec.layers.params import value
 from jaxspec.layers.training_attention import Keys, masked_attention, within
 from jaxspec.protocols import Target
+from jaxspec.training.losses.common import Batch, at, best_tokens, columns
 from jaxspec.training.losses.distillation import Factors, Truth, divergences
-from jaxspec.training.losses.objective import Batch, at, best_tokens, columns
 from pallas_kernels import Kernels
 from pallas_kernels.batch_invariant import pad_axis
 from pallas_kernels.quantised import take_rows

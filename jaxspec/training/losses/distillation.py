@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxspec.training.losses.objective import at
+from jaxspec.training.losses.common import at
 from pallas_kernels.mixed_precision import einsum
 
 

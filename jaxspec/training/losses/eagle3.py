@@ -15,7 +15,7 @@ from jaxspec.layers.training_attention import Keys, masked_attention, within
 from jaxspec.layers.tree_attention import first_visible
 from jaxspec.plan import MAX_DEPTH
 from jaxspec.protocols import Target
-from jaxspec.training.losses.objective import Batch, best_tokens, columns
+from jaxspec.training.losses.common import Batch, best_tokens, columns
 from pallas_kernels import Kernels
 
 STEP_DECAY = 0.8

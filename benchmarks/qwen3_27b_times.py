@@ -1,6 +1,6 @@
 """Qwen3.8-27B shapes on random weights: equal bits, peak memory, and the time of a step and a round.
 
-python examples/benchmark_hybrid.py {nvfp4,bfloat16} {bits,times}
+python benchmarks/qwen3_27b_times.py {nvfp4,bfloat16} {bits,times}
 
 Needs a Hopper GPU, with 80 GB for bfloat16.
 """
@@ -9,9 +9,10 @@ import argparse
 
 import jax
 import qwen3_27b
-from timed_loops import Loops, random_prompts
+from random_requests import compile_all, random_case, random_prompts
 
 import jaxspec
+from jaxspec.bench.benchmark import measure
 from jaxspec.display.tables import format_bytes, format_table
 
 CONTEXT, CHECKED, TOKENS = 4096, (128, 12400, 32768), 32
@@ -32,17 +33,18 @@ def print_equality(target, draft):
 
 
 def print_times(target, draft):
-    backends = ("pallas", "xla")
-    work = {
-        "plain step": Loops(target, CONTEXT, backends=backends),
-        "DSpark round, chain of 7": Loops(target, CONTEXT, draft, TREE, backends=backends),
+    cases = {
+        "plain step": random_case(target, CONTEXT),
+        "round, chain of 7": random_case(target, CONTEXT, draft, TREE),
     }
-    for loops in work.values():
-        loops.wait()
+    compile_all(cases.values())
     print("Compiled. Timing now.", flush=True)
-    rows = [("work", "ms", "xla backend", "limit")]
-    for name, loops in work.items():
-        rows.append((name, *(f"{ms:.2f}" for ms in (*loops.round_ms(*backends), loops.limit_ms))))
+    rows = [("work", "ms", "limit", "first token, ms")]
+    for name, case in cases.items():
+        figures = measure(*case)
+        rows.append(
+            (name, *(f"{figures[key]:.2f}" for key in ("round_ms", "limit_ms", "first_token_ms")))
+        )
     print(format_table(rows, "<>>>"))
 
 

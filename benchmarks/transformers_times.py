@@ -1,4 +1,4 @@
-"""transformers with a static cache and `torch.compile`, in a process of its own, for `benchmark.py`."""
+"""transformers with a static cache and `torch.compile`, in a process of its own, for `qwen3_8b_times.py`."""
 
 import importlib.util
 import json

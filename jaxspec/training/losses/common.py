@@ -1,6 +1,6 @@
-"""What the trainer asks of a kind of draft, and what the kinds share."""
+"""What the losses share: a batch of conversations, and lookups into it and into a reduced vocabulary."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,27 +20,6 @@ class Batch(NamedTuple):
     """The loss mask."""
     hidden: Float[Array, "batch time hidden"]
     features: Float[Array, "batch time taps_hidden"]
-
-
-class Objective(Protocol):
-    """A draft's training pass. It holds no weights."""
-
-    @property
-    def rows(self) -> int:
-        """The rows of logits that one conversation needs."""
-        ...
-
-    def draw(self, key: Array, answer: Bool[Array, "batch time"]) -> Any:
-        """Each conversation's share of a step, weighted so that the losses of its parts add up."""
-        ...
-
-    def losses(self, draft: Any, target: Target, batch: Batch, drawn: Any) -> dict[str, Array]:
-        """The `"loss"` to minimise, and its terms."""
-        ...
-
-    def guesses(self, draft: Any, target: Target, batch: Batch) -> Int[Array, "batch time depth"]:
-        """The greedy chain from each position as the anchor, for as long as it is right."""
-        ...
 
 
 def at(x: Array, positions: Int[Array, "batch ..."]) -> Array:

@@ -1,0 +1,134 @@
+"""The time of a step, a round, a prefill and a first call at Qwen3-8B shapes, on random weights.
+
+python benchmarks/qwen3_8b_times.py {rounds,prefill,start-up,baselines}
+
+It needs a Hopper GPU with about 50 GB. `baselines` also needs the `oracles` extra. Everything is compiled
+first, which takes some minutes, and then timed alone.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # other processes share the GPU
+
+import jax
+import plain_xla
+import qwen3_8b
+from random_requests import compile_all, random_case, random_prompts
+from transformers_times import Transformers
+
+import jaxspec
+from jaxspec import Sampling, Tree
+from jaxspec.bench.benchmark import copy_bandwidth, measure
+from jaxspec.bench.timing import time_plan, warm_up
+from jaxspec.display.tables import format_bytes, format_table
+
+CONTEXT, PREFILL, LONG = 1024, 4096, 32768
+CHAIN = {"tree": Tree(7)}
+WORK = {
+    "round, chain of 7": CHAIN,
+    "the same, top-p 0.95": CHAIN | {"sampling": Sampling(top_p=0.95)},
+    "the same, greedy, in a cache for 32,768": CHAIN | {"planned": LONG},
+    "the same, at context 32,768": CHAIN | {"context": LONG},
+    "round, 32 nodes, topk 4": {"tree": Tree(7, 4, 32)},
+    "round, 32 nodes, topk 8": {"tree": Tree(7, 8, 32)},
+    "plain step": {},
+    "plain step, batch 8": {"batch": 8},
+    "plain step, batch 32": {"batch": 32},
+    "chain, batch 8": CHAIN | {"batch": 8},
+    "chain, batch 32": CHAIN | {"batch": 32},
+}
+ON_XLA = ("plain step", "round, chain of 7", "the same, greedy, in a cache for 32,768")
+
+
+def load_pair():
+    target = jaxspec.load_target(qwen3_8b.TARGET, weights="random", progress=False)
+    return target, jaxspec.load_draft(qwen3_8b.DSPARK, target, weights="random", progress=False)
+
+
+def case(target, draft, work, **options):
+    tokens = 128 if work.get("batch", 1) == 1 else 64
+    usual = {"context": CONTEXT, "draft": draft if "tree" in work else None, "tokens": tokens}
+    return random_case(target, **usual | work | options)
+
+
+def print_times(cases):
+    compile_all(cases.values())
+    print(f"Compiled. The device copies {format_bytes(copy_bandwidth())}/s.", flush=True)
+    rows = [("work", "ms", "limit", "share")]
+    for name, (request, plan) in cases.items():
+        m = measure(request, plan)
+        rows.append(
+            (name, f"{m['round_ms']:.3f}", f"{m['limit_ms']:.2f}", f"{m['share_of_limit']:.0%}")
+        )
+    print(format_table(rows, "<>>>"), flush=True)
+
+
+def rounds(args):
+    target, draft = load_pair()
+    cases = {name: case(target, draft, work) for name, work in WORK.items()}
+    request, plan = cases["round, chain of 7"]
+    warm_up(request, plan)  # the peak is the process's, so it is read before anything else runs
+    peak = jax.devices()[0].memory_stats()["peak_bytes_in_use"]
+    share = peak / (plan.weight_bytes + plan.buffer_bytes)
+    print(f"Peak memory {format_bytes(peak)}: {share:.3f} times the weights and buffers")
+    small = jaxspec.load_target(args.smollm2, "bfloat16", progress=False)
+    cases["SmolLM2-135M, plain step"] = random_case(small, CONTEXT)
+    cases |= {f"xla: {name}": case(target, draft, WORK[name], backend="xla") for name in ON_XLA}
+    print_times(cases)
+
+
+def prefill(_):
+    target = load_pair()[0]
+    lengths = [(CONTEXT, "pallas"), (PREFILL, "pallas"), (LONG, "pallas"), (PREFILL, "xla")]
+    cases = [random_case(target, length, tokens=2, backend=name) for length, name in lengths]
+    compile_all(cases)
+    for (length, name), (request, plan) in zip(lengths, cases, strict=True):
+        speed = 1e3 * length / time_plan(request, plan, 3).first_token_ms
+        print(f"{length:,} tokens, {name}: {speed:,.0f} tokens a second", flush=True)
+
+
+def first_call(_):
+    """Print the seconds that this process's first call of `generate` takes."""
+    target, draft = jax.block_until_ready(load_pair())
+    prompts, started = random_prompts(target, 1, CONTEXT), time.perf_counter()
+    jaxspec.generate(target, prompts, draft=draft, max_new_tokens=1, **CHAIN)
+    print(time.perf_counter() - started)
+
+
+def start_up(_):
+    with tempfile.TemporaryDirectory() as folder:
+        environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": folder}
+        command = [sys.executable, __file__, "first-call"]
+        cold, warm = (float(subprocess.check_output(command, env=environment)) for _ in range(2))
+    print(f"First call: {cold:.1f} s with an empty cache, and {warm:.1f} s with a filled one")
+
+
+def baselines(args):
+    """Plain steps in ordinary JAX, and in transformers with a static cache and `torch.compile`."""
+    large, small = (
+        Transformers(qwen3_8b.TARGET, CONTEXT, [1, 8, 32]),
+        Transformers(args.smollm2, CONTEXT),
+    )
+    ordinary = plain_xla.compile_steps(load_pair()[0], CONTEXT, 128)
+    large.wait()
+    small.wait()
+    print(f"Ordinary JAX: {ordinary():.2f} ms")
+    print("transformers at batch 1, 8 and 32, ms:", *(large.step_ms(n) for n in (1, 8, 32)))
+    print("transformers on SmolLM2-135M, ms:", small.step_ms(1))
+    print(f"transformers, a prefill of {PREFILL:,} tokens, s:", large.prefill_seconds(PREFILL))
+
+
+if __name__ == "__main__":
+    parts = {
+        f.__name__.replace("_", "-"): f for f in (rounds, prefill, start_up, baselines, first_call)
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--smollm2", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    args = parser.parse_args()
+    parts[args.part](args)

@@ -1,0 +1,79 @@
+"""RoPE from a config: plain, or scaled as in Llama 3 or YaRN. The keys of transformers 4 and 5 both work."""
+
+import math
+
+import numpy as np
+
+from jaxspec.layers.rope import Rope
+from jaxspec.loading.config import REQUIRED, Config
+
+LAYER_TYPES = ("full_attention", "sliding_attention")
+
+
+def _rope_settings(config: Config) -> tuple[Config, str]:
+    settings = config.section("rope_scaling")
+    if not settings.values:
+        settings = config.section("rope_parameters")
+    key = "rope_type" if "rope_type" in settings else "type"
+    return settings, settings.choice(key, ("default", "llama3", "yarn"), "default")
+
+
+def read_rope(config: Config, head: int, rotary_share: float | None) -> Rope:
+    """`rotary_share` is the default for a family in which RoPE may turn only part of a head."""
+    settings, kind = _rope_settings(config)
+    for layer_type in LAYER_TYPES:
+        if layer_type in settings:
+            settings.refuse(layer_type, "is not supported. All layers must share one RoPE.")
+    levels, key = (settings, config.section("rope_parameters"), config), "partial_rotary_factor"
+    theta = next((c.number("rope_theta") for c in levels if "rope_theta" in c), 1e4)
+    owner = next((c for c in levels if key in c), config)
+    width = int(
+        head * (owner.number(key, rotary_share) if rotary_share else owner.choice(key, (1,), 1))
+    )
+    if width % 2 or not 0 < width <= head:
+        owner.refuse(key, f"makes RoPE turn {width} of {head} elements. It needs an even number.")
+    frequencies = theta ** (-np.arange(0, width, 2) / width)
+    if kind == "default":
+        return Rope(theta, tuple(frequencies.tolist()))
+    factor, limit = settings.number("factor"), config.integer("max_position_embeddings", None)
+    original = settings.integer("original_max_position_embeddings", limit or REQUIRED)
+    if kind == "llama3":
+        unscaled, gain = _llama3_ramp(settings, original * frequencies / (2 * math.pi)), 1.0
+    else:
+        unscaled = _yarn_ramp(settings, width, theta, original)
+        gain = settings.number("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+    unscaled = np.clip(unscaled, 0, 1)
+    return Rope(theta, tuple((frequencies * (unscaled + (1 - unscaled) / factor)).tolist()), gain)
+
+
+def _llama3_ramp(settings: Config, turns: np.ndarray) -> np.ndarray:
+    """How much of each frequency stays unscaled, from its `turns` within the original context."""
+    low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
+    if high <= low:
+        settings.refuse("high_freq_factor", f"must be above low_freq_factor={low}.")
+    return (turns - low) / (high - low)
+
+
+def _yarn_ramp(settings: Config, width: int, theta: float, original: int) -> np.ndarray:
+    """The same for YaRN (Peng et al., 2023), whose ramp runs from `beta_fast` turns to `beta_slow`."""
+    for key in ("mscale", "mscale_all_dim"):
+        if key in settings:
+            settings.refuse(key, "is not supported. Give YaRN's scale as attention_factor.")
+    start, end = (
+        width * math.log(original / (2 * math.pi * turns)) / (2 * math.log(theta))
+        for turns in (settings.number("beta_fast", 32), settings.number("beta_slow", 1))
+    )
+    if settings.flag("truncate", True):
+        start, end = math.floor(start), math.ceil(end)
+    start, end = max(start, 0), min(end, width - 1)
+    return 1 - (np.arange(width // 2) - start) / ((end - start) or 1e-3)
+
+
+def read_max_context(config: Config) -> int:
+    """`max_position_embeddings`, or more where YaRN stretches the context beyond it."""
+    limit = config.integer("max_position_embeddings")
+    settings, kind = _rope_settings(config)
+    if kind != "yarn":
+        return limit
+    original = settings.integer("original_max_position_embeddings", limit)
+    return max(limit, int(original * settings.number("factor")))
