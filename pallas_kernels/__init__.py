@@ -1,8 +1,8 @@
 """Mosaic GPU kernels for decoding, each beside a reference in `jax.numpy`.
 
-Each operation has a folder. Its `reference.py` defines the result and runs on any device through XLA.
-Its `sm90.py` is the kernel for Hopper, which is imported only when `pallas()` is called. This package
-is internal to jaxspec, and imports nothing from it.
+Each operation has a folder. There, `reference.py` defines the result and runs on any device through
+XLA, and `sm90.py` holds the kernel for Hopper, which is imported only when `pallas()` is called.
+This package is internal to jaxspec, and imports nothing from it.
 """
 
 from pallas_kernels.backend import XLA, Kernels, device_obstacle, pallas

@@ -1,6 +1,7 @@
-"""The backends, each a set of operations, and what the Pallas backend supports.
+"""The XLA and Pallas backends, and the checks of what the Pallas backend supports.
 
-A function named `..._obstacle` returns None if the Pallas kernels can run, and else the reason why not.
+A function named `..._obstacle` returns None if the Pallas kernels can run. Otherwise it returns the
+reason why not, as a clause for an error message in which "they" are the kernels.
 """
 
 import dataclasses
@@ -24,6 +25,7 @@ from pallas_kernels.topk import reference as topk
 
 HEAD_DIMS = (64, 128, 256)
 MAX_GROUP = 64
+"""The most query heads for each KV head that the attention kernel supports."""
 MIN_JAX = (0, 11, 2)
 
 
@@ -33,7 +35,7 @@ class Kernels:
 
     name: str
     row_multiple: int
-    """Activations padded to a multiple of this many rows pass between operations without copies."""
+    """Pad activations to a multiple of this many rows, and no operation has to copy them."""
     matmul: Callable[..., Array]
     gated_matmul: Callable[..., Array]
     add_norm: Callable[..., tuple[Array, Array]]
@@ -74,11 +76,12 @@ XLA = Kernels(
 
 @functools.cache
 def pallas(interpret: Any = None, wrap: Callable[..., Any] = lambda kernel: kernel) -> Kernels:
-    """The Mosaic GPU kernels for Hopper.
+    """Return the backend of Mosaic GPU kernels for Hopper.
 
     Args:
         interpret: With `plgpu.InterpretGPUParams`, the kernels are interpreted on the CPU.
-        wrap: Applied to each kernel, which it receives as a `functools.partial`.
+        wrap: A decorator for each kernel, such as a cache of lowerings. It receives the kernel as a
+            `functools.partial`.
     """
     from pallas_kernels.attention import sm90 as attention
     from pallas_kernels.deltanet import rowwise_sm90 as deltanet_rows

@@ -1,4 +1,4 @@
-"""Sums and roundings whose bits do not depend on the shape of the array around them."""
+"""Batch-invariant sums and roundings: a row's bits do not depend on the rows around it."""
 
 import functools
 
@@ -14,8 +14,8 @@ _LANES = 16
 def ordered_sum(x: Array) -> Array:
     """Sum over the last axis with explicit additions, a few slices at a time.
 
-    XLA picks the order of a reduction from the whole shape, so `x.sum(-1)` can give a row other
-    bits when more rows stand beside it. Here the order follows from the row's width alone.
+    XLA picks the order of a reduction from the whole shape, so `x.sum(-1)` can give a row different
+    bits in a larger batch. Here the order follows from the row's width alone.
     """
     while (width := x.shape[-1]) > 1:
         slices = width if width <= 2 * _FAN_IN else _FAN_IN
@@ -24,7 +24,7 @@ def ordered_sum(x: Array) -> Array:
 
 
 def sum_partials(partials: Array) -> Array:
-    """Add up the partial sums `[parts, ...]` of a split matmul, first to last."""
+    """Add up the partial sums `[k_splits, ...]` of a split-K matmul, first to last."""
     total = partials[0]
     for index in range(1, partials.shape[0]):
         total = total + partials[index]
@@ -53,10 +53,11 @@ def no_fma(x: Array) -> Array:
 
 
 def narrow_exp(x: Array) -> Array:
-    """`exp` for a short last axis, such as one of heads.
+    """Compute a batch-invariant `exp` of an array with a short last axis, such as one of heads.
 
     On a CPU, XLA has its own routine for vectors whose length is a power of two, and calls the C
-    library's for others. The two round differently, and the fusion decides which is used.
+    library's for others. The two round differently, and the fusion decides which is used. So on a
+    CPU the axis is padded to a multiple of 16, between barriers that prevent fusion.
     """
     if jax.default_backend() != "cpu" or x.shape[-1] % _LANES == 0:
         return jnp.exp(x)

@@ -1,4 +1,4 @@
-"""The operations for training: float32 weights and sums, and products in a narrower dtype."""
+"""Mixed-precision operations for training: float32 weights and sums, narrower matmul operands."""
 
 import dataclasses
 import functools
@@ -14,9 +14,9 @@ from pallas_kernels.quantised import Matrix, dequantised_product
 
 
 def einsum(spec: str, a: Array, b: Array, out: DTypeLike = jnp.float32) -> Array:
-    """Summed in float32, and rounded once to `out`."""
+    """Compute an einsum that accumulates in float32 and rounds its result once, to dtype `out`."""
     precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
-    if jax.default_backend() == "cpu":  # it lacks some bfloat16 products, and is slow at others
+    if jax.default_backend() == "cpu":  # a CPU lacks some bfloat16 matmuls, and is slow at others
         wide = (x.astype(jnp.float32) for x in (a, b))
         return jnp.einsum(spec, *wide, precision=precision).astype(out)
     return jnp.einsum(spec, a, b, preferred_element_type=out, precision=precision)
@@ -27,13 +27,16 @@ def _product(spec: str, a: Array, b: Array) -> Array:
     return einsum(spec, a, b)
 
 
-def _backward(spec: str, operands: tuple[Array, Array], change: Array) -> tuple[Array, Array]:
-    """JAX's own rule would multiply by the float32 cotangent, at half the speed or less."""
+def _backward(spec: str, operands: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
+    """Compute the gradients of `_product`, with the cotangent rounded to the operands' dtype.
+
+    JAX's own rule would multiply by the float32 cotangent, at half the speed or less.
+    """
     (a, b), (left, right, out) = operands, spec.replace("->", ",").split(",")
-    change = change.astype(a.dtype)
+    grad = grad.astype(a.dtype)
     return (
-        einsum(f"{out},{right}->{left}", change, b, a.dtype),
-        einsum(f"{left},{out}->{right}", a, change, b.dtype),
+        einsum(f"{out},{right}->{left}", grad, b, a.dtype),
+        einsum(f"{left},{out}->{right}", a, grad, b.dtype),
     )
 
 
@@ -41,13 +44,13 @@ _product.defvjp(lambda spec, a, b: (einsum(spec, a, b), (a, b)), _backward)
 
 
 def product(spec: str, a: Array, b: Array, dtype: DTypeLike) -> Array:
-    """A float32 `einsum` whose operands are rounded to `dtype`, in the backward pass too."""
+    """Compute a float32 einsum whose operands are rounded to `dtype`, in the backward pass too."""
     return _product(spec, a.astype(dtype), b.astype(dtype))
 
 
 @functools.cache
 def mixed_precision(dtype: str) -> Kernels:
-    """Differentiable operations with activations in `dtype`, whatever dtype the weights have."""
+    """Return a differentiable backend with activations in `dtype`, whatever the weights' dtype."""
 
     def matmul(x: Array, weight: Matrix, *, split_k: bool = True, skip: int = 0) -> Array:
         out = dequantised_product(functools.partial(product, "mk,nk->mn", dtype=dtype), x, weight)

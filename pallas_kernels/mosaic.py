@@ -1,4 +1,4 @@
-"""What the Mosaic GPU kernels share: layouts, and the way they are launched."""
+"""Helpers that all the Mosaic GPU kernels use to load, store, broadcast and launch."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ from jax import Array, lax
 
 
 def row_layout(width: int) -> Any:
-    """Registers for one row, whose width is a multiple of 64."""
+    """Return the register layout for a vector of `width` elements, which is a multiple of 64."""
     for vector in (4, 2, 1):
         if width % (128 * vector) == 0:
             return plgpu.Layout.WG_STRIDED((width,), vector)
@@ -23,19 +23,18 @@ def load(ref: Any, layout: Any) -> Array:
 
 
 def broadcast(vector: Array, shape: tuple[int, ...], axis: int, layout: Any) -> Array:
-    """A matrix of this shape and layout, along whose `axis` the vector lies."""
+    """Broadcast a vector to a matrix of this shape and layout. The vector lies along `axis`."""
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), layout)
 
 
 def load_sum(ref: Any, layout: Any) -> Array:
-    """The sum over the first axis, first to last, such as of a split matmul's parts."""
-    return functools.reduce(
-        jnp.add, [load(ref.at[partial], layout) for partial in range(ref.shape[0])]
-    )
+    """Load `ref` and sum its first axis in order, as for the partial sums of a split-K matmul."""
+    terms = [load(ref.at[split], layout) for split in range(ref.shape[0])]
+    return functools.reduce(jnp.add, terms)
 
 
 def store(ref: Any, value: Array) -> None:
-    """Store with any access pattern. From jax 0.12, plain assignment refuses an imperfect one."""
+    """Store with any access pattern. From jax 0.12, plain assignment refuses an inefficient one."""
     if hasattr(plgpu, "store"):
         plgpu.store(ref, value, optimized=False)
     else:
@@ -56,15 +55,21 @@ class Launcher:
         approximate: bool = False,
         **options: Any,
     ) -> Callable[..., Any]:
-        """`reduced` is the most columns of a wgmma product that are summed at once.
+        """Turn `body` into a kernel that can be called on arrays.
 
-        With `approximate`, exponentials and logarithms are the hardware's, good to about 22 bits.
+        Kernels are lowered with lane semantics, which takes every layout as written. The default
+        semantics infers layouts, and for a buffer that is copied a few rows at a time, jax 0.11.2
+        infers swizzled tiles of under 8 rows. Attention is then wrong on the GPU, though right in
+        the interpreter.
+
+        Args:
+            reduced: The most columns of a wgmma result that the kernel reduces at once. This sizes
+                the shared memory for reductions across warps.
+            approximate: Use the hardware's exponential and logarithm, good to about 22 bits.
+            options: The other arguments of `plgpu.kernel`, which must include `grid`.
         """
         if max(options["grid"][:-1], default=0) > 65535:  # only the last axis may be longer
             raise ValueError(f"The {name} kernel's grid {options['grid']} is beyond CUDA's limit.")
-        # Lane semantics takes every layout as written. The default infers them, and for a buffer
-        # that is copied a few rows at a time jax 0.11.2 infers swizzled tiles of under 8 rows.
-        # Attention then went wrong on the GPU, but not in the interpreter.
         params = plgpu.CompilerParams(
             lowering_semantics=plgpu.LoweringSemantics.Lane,
             approx_math=approximate,

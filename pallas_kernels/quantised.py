@@ -1,4 +1,8 @@
-"""Quantised weights as they stay in device memory, and the XLA twin of a product with them."""
+"""The formats of quantised weights in device memory, and the reference matmul for them.
+
+Every format dequantises in two steps: `unpack` gives some rows in float32, and `row_factors` gives
+the scale that each row still needs, if any. A matmul applies that scale to its output.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -15,25 +19,28 @@ from pallas_kernels.batch_invariant import no_fma, round_to
 FP4_GROUP = 16
 FP8_BLOCK = 128
 DEQUANTISED_AT_ONCE = 2**23
-"""The most weights that a product holds unpacked, or one block of rows if that is more."""
+"""The most weights that a matmul holds dequantised at once, unless 128 rows are more."""
 
 
 class Fp4(NamedTuple):
-    """NVFP4: `weight = code * scale * factor`. A byte's low half holds the even column."""
+    """An NVFP4 matrix, in which `weight = code * scale * factor`.
+
+    Each group of 16 columns in a row has a scale, and the whole matrix has one factor. A byte holds
+    two 4-bit codes, with the even column in its low half.
+    """
 
     codes: UInt8[Array, "n half_k"]
     scales: Float[Array, "n groups"]
     factor: Float[Array, ""]
 
     def unpack(self, rows: Array) -> Array:
-        """`code * scale`, which bfloat16 holds exactly."""
+        """Return `code * scale` for these rows. bfloat16 holds the product exactly."""
         packed = self.codes[rows]
         codes = jnp.stack([packed & 15, packed >> 4], axis=-1).reshape(len(rows), -1, FP4_GROUP)
         level = (codes & 7).astype(jnp.float32)
         size = jnp.where(level < 4, level / 2, jnp.where(level < 6, level - 2, 2 * level - 8))
-        values = (
-            jnp.where(codes > 7, -size, size) * self.scales[rows].astype(jnp.float32)[..., None]
-        )
+        signed = jnp.where(codes > 7, -size, size)
+        values = signed * self.scales[rows].astype(jnp.float32)[..., None]
         return values.reshape(len(rows), -1)
 
     def row_factors(self) -> Array | None:
@@ -41,7 +48,7 @@ class Fp4(NamedTuple):
 
 
 class Fp8(NamedTuple):
-    """FP8 with a scale for each row."""
+    """An FP8 matrix with a scale for each row."""
 
     codes: Float[Array, "n k"]
     scales: Float[Array, "n 1"]
@@ -54,7 +61,10 @@ class Fp8(NamedTuple):
 
 
 class Fp8Blocks(NamedTuple):
-    """FP8 with a scale for each block of 128 by 128. A product rounds them to the activations' dtype."""
+    """An FP8 matrix with a scale for each block of 128 by 128.
+
+    A matmul rounds the scaled weights to the activations' dtype before it multiplies.
+    """
 
     codes: Float[Array, "n k"]
     scales: Float[Array, "row_blocks column_blocks"]
@@ -73,7 +83,11 @@ Quantised = Fp4 | Fp8 | Fp8Blocks
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class QuantisedMatrix:
-    """A matrix whose runs of rows are each quantised in their own way, or not at all."""
+    """A matrix made of segments of rows, each quantised in its own way or not at all.
+
+    A fused projection such as QKV needs this, because a checkpoint quantises each tensor
+    separately.
+    """
 
     segments: tuple[Quantised | Array, ...]
     shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
@@ -82,26 +96,27 @@ class QuantisedMatrix:
 Matrix = Array | QuantisedMatrix
 
 
-def _scaled(segment: Quantised, values: Array, rows: Array | slice, axis: int) -> Array:
+def _scale_rows(segment: Quantised, values: Array, rows: Array | slice, axis: int) -> Array:
+    """Multiply `values` by the segment's factors for `rows`, which lie along `axis`."""
     factors = segment.row_factors()
     return values if factors is None else values * jnp.expand_dims(factors[rows], 1 - axis)
 
 
 def take_rows(weight: Matrix, rows: Array, dtype: DTypeLike) -> Array:
-    """Rows of a matrix that is one tensor of its checkpoint, unpacked."""
+    """Gather rows of a matrix. A quantised one must have one segment, and gives rows in `dtype`."""
     if not isinstance(weight, QuantisedMatrix):
         return weight[rows]
     (segment,) = weight.segments
     assert isinstance(segment, Quantised)
-    return _scaled(segment, segment.unpack(rows), rows, axis=0).astype(dtype)
+    return _scale_rows(segment, segment.unpack(rows), rows, axis=0).astype(dtype)
 
 
 def dequantised(weight: Matrix) -> Array:
-    """A small matrix as one array, in float32 if any of it is quantised."""
+    """Return a small matrix as one plain array, in float32 if any of it is quantised."""
     if not isinstance(weight, QuantisedMatrix):
         return weight
     arrays = [
-        _scaled(segment, segment.unpack(jnp.arange(len(segment.codes))), slice(None), axis=0)
+        _scale_rows(segment, segment.unpack(jnp.arange(len(segment.codes))), slice(None), axis=0)
         if isinstance(segment, Quantised)
         else segment.astype(jnp.float32)
         for segment in weight.segments
@@ -119,6 +134,7 @@ Product = Callable[[Array, Array], Array]
 
 
 def _segment_product(product: Product, x: Array, segment: Quantised) -> Array:
+    """Compute `x @ segment.T`, dequantising one block of the segment's rows at a time."""
     n, k = len(segment.codes), x.shape[1]
     size = min(n, max(FP8_BLOCK, DEQUANTISED_AT_ONCE // k // FP8_BLOCK * FP8_BLOCK))
 
@@ -126,16 +142,18 @@ def _segment_product(product: Product, x: Array, segment: Quantised) -> Array:
         rows = jnp.minimum(start + jnp.arange(size), n - 1)
         return product(x, round_to(segment.unpack(rows), x.dtype))
 
-    # Tied to `x`, so that XLA cannot unpack the weight once and for all ahead of a loop.
+    # The barrier ties the weight to `x`, so XLA cannot hoist its dequantisation out of a loop.
     x, segment = lax.optimization_barrier((x, segment))
     blocks = lax.map(jax.checkpoint(block), jnp.arange(0, n, size))
-    return no_fma(
-        _scaled(segment, blocks.swapaxes(0, 1).reshape(len(x), -1)[:, :n], slice(n), axis=1)
-    )
+    unscaled = blocks.swapaxes(0, 1).reshape(len(x), -1)[:, :n]
+    return no_fma(_scale_rows(segment, unscaled, slice(n), axis=1))
 
 
 def dequantised_product(product: Product, x: Array, weight: Matrix) -> Float[Array, "rows n"]:
-    """`x @ weight.T` by a `product` for plain matrices, unpacking a block of rows at a time."""
+    """Compute `x @ weight.T` for a weight that may be quantised.
+
+    `product` does the same for plain arrays. It is given one dequantised block of rows at a time.
+    """
     if not isinstance(weight, QuantisedMatrix):
         return product(x, weight)
     outputs = [

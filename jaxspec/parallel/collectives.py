@@ -1,7 +1,8 @@
-"""One device's view of divided weights, inside `shard_map`. All traffic between devices starts here.
+"""The tensor-parallel matmul and embedding lookup, as one device runs them inside `shard_map`.
 
-Partial sums are gathered and then added in the devices' order. An all-reduce would choose its order by
-the size of the message, and so by the number of rows.
+A row-parallel matmul all-gathers its partial sums, and the next operation adds them in device
+order. An all-reduce would break batch invariance, because it chooses its order by the size of the
+message, and so by the number of rows.
 """
 
 import dataclasses
@@ -24,7 +25,7 @@ from pallas_kernels.quantised import Matrix
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class LocalShard:
-    """A device's part of a matrix, whose products and rows need the other devices' parts."""
+    """One device's shard of a row- or vocabulary-parallel matrix, whose use needs a collective."""
 
     local: Matrix
     parallel: Parallelism = dataclasses.field(metadata={"static": True})
@@ -33,29 +34,36 @@ class LocalShard:
         return self.rows(ids, operator.getitem)
 
     def rows(self, ids: Array, lookup: Callable[[Array, Array], Array]) -> Array:
-        """Rows of an embedding, whichever device holds them."""
+        """Look up rows of a vocabulary-parallel embedding, whichever device holds them."""
         assert isinstance(self.local, Array)
         ids = ids - lax.axis_index(MODEL) * len(self.local)
         here = (ids >= 0) & (ids < len(self.local))
         rows = lookup(self.local, jnp.where(here, ids, 0))
-        # All terms but one are zero, so this sum has no order.
+        # All terms but one are zero, so the order of this all-reduce cannot matter.
         return lax.psum(jnp.where(here[..., None], rows, 0), MODEL)
 
 
 def with_local_shards(models: Any) -> Any:
-    """The models as a device runs them. A part that gives some of the outputs serves as it is."""
+    """Wrap each row- or vocabulary-parallel weight of the models in a `LocalShard`.
 
-    def marked(node: Any) -> Any:
+    A column-parallel shard needs no collective, so it stays an ordinary matrix.
+    """
+
+    def wrap(node: Any) -> Any:
         if (sharding := sharding_of(node)) is None or sharding.parallel == "column":
             return node
         return node.replace(LocalShard(node.get_value(), sharding.parallel))
 
-    return jax.tree.map(marked, models, is_leaf=is_variable)
+    return jax.tree.map(wrap, models, is_leaf=is_variable)
 
 
 @functools.cache
 def tensor_parallel(kernels: Kernels) -> Kernels:
-    """The same operations, with a matmul that also takes a `LocalShard`."""
+    """Return the backend with a matmul that also takes a `LocalShard`, and all-gathers its output.
+
+    A vocabulary-parallel weight gives the logits of the whole vocabulary. A row-parallel weight
+    gives one partial sum for each device, which the consumer adds like those of split-K.
+    """
 
     def matmul(
         x: Array, weight: Matrix | LocalShard, *, split_k: bool = True, skip: int = 0
@@ -63,9 +71,9 @@ def tensor_parallel(kernels: Kernels) -> Kernels:
         if not isinstance(weight, LocalShard):
             return kernels.matmul(x, weight, split_k=split_k, skip=skip)
         assert not skip
-        own = sum_partials(kernels.matmul(x, weight.local, split_k=split_k))
+        local = sum_partials(kernels.matmul(x, weight.local, split_k=split_k))
         if weight.parallel == "vocab":
-            return lax.all_gather(own, MODEL, axis=1, tiled=True)[None]
-        return lax.all_gather(own, MODEL)
+            return lax.all_gather(local, MODEL, axis=1, tiled=True)[None]
+        return lax.all_gather(local, MODEL)
 
     return dataclasses.replace(kernels, matmul=matmul)

@@ -10,13 +10,13 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxspec.errors import PlanError
 
 DATA, MODEL = "data", "model"
-"""The axis that divides the batch, and the one that divides the weights."""
+"""The mesh's axes: `DATA` shards the batch, and `MODEL` shards the weights (tensor parallel)."""
 
 REPLICATED, BATCH_SHARDED = PartitionSpec(), PartitionSpec(DATA)
 
 
 def checked_mesh(mesh: Mesh | None) -> Mesh | None:
-    """The same devices, with axes of the automatic type."""
+    """Check a user's mesh, and return a mesh of the same devices with axes of type `Auto`."""
     if mesh is None:
         return None
     if not isinstance(mesh, Mesh) or sorted(mesh.axis_names) != [DATA, MODEL]:
@@ -36,13 +36,16 @@ def checked_mesh(mesh: Mesh | None) -> Mesh | None:
 
 @contextlib.contextmanager
 def no_ambient_mesh() -> Iterator[None]:
-    """JAX refuses eager operations on arrays whose mesh is not the one of `jax.set_mesh`."""
+    """Clear, within the block, any mesh that the caller has set with `jax.set_mesh`.
+
+    While one is set, JAX refuses eager operations on arrays that are on a different mesh.
+    """
     with contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None):
         yield
 
 
 def mesh_of(model: Any) -> Mesh | None:
-    """Of a target, or of the target that a draft was loaded for."""
+    """Return a target's mesh or, for a draft, the mesh of the target that it was loaded for."""
     return getattr(getattr(model.spec, "target", model.spec), "mesh", None)
 
 
@@ -51,12 +54,14 @@ def axis_size(mesh: Mesh | None, axis: str) -> int:
 
 
 def shard_size(what: str, size: int, mesh: Mesh | None, axis: str = MODEL) -> int:
-    """One device's part of `size`."""
+    """Return one device's share of `size`, or raise `PlanError` if the axis does not divide it.
+
+    `what` names the size in the error message.
+    """
     if size % (count := axis_size(mesh, axis)):
         fits = " or ".join([str(n) for n in range(1, count) if size % n == 0][-4:])
-        fix = (
-            f"Pass a multiple of {count}" if axis == DATA else f"Use one that does, such as {fits}"
-        )
+        resize_axis = f"Use one that does, such as {fits}"
+        fix = f"Pass a multiple of {count}" if axis == DATA else resize_axis
         raise PlanError(
             f"The mesh's {axis!r} axis of {count} does not divide {what}, which is {size}. {fix}."
         )
@@ -68,24 +73,30 @@ def shardings(mesh: Mesh, specs: Any) -> Any:
 
 
 def replicate(mesh: Mesh | None, tree: Any) -> Any:
-    """Copy to every device the arrays that are not yet on the mesh. All processes hold the same ones."""
+    """Replicate on every device those arrays of a pytree that are not yet on the mesh.
+
+    All processes must pass the same values.
+    """
 
     def placed(x: Any) -> Any:
         if mesh is None or getattr(getattr(x, "sharding", None), "mesh", None) == mesh:
             return x
         whole = to_host(x)
-        everywhere = NamedSharding(mesh, REPLICATED)
-        return jax.make_array_from_callback(whole.shape, everywhere, lambda _: whole)
+        replicated = NamedSharding(mesh, REPLICATED)
+        return jax.make_array_from_callback(whole.shape, replicated, lambda _: whole)
 
     return jax.tree.map(placed, tree)
 
 
-def _same(x: Any) -> Any:
+def _identity(x: Any) -> Any:
     return x
 
 
 def to_host(tree: Any) -> Any:
-    """The whole arrays in NumPy. Where they span processes, all must call this together."""
+    """Copy a pytree's arrays to the host, as whole NumPy arrays.
+
+    If an array is sharded across processes, all of them must call this together.
+    """
     leaves, structure = jax.tree.flatten(tree)
     remote: dict[int, Any] = {
         index: x
@@ -93,14 +104,18 @@ def to_host(tree: Any) -> Any:
         if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated)
     }
     if remote:
-        everywhere = NamedSharding(next(iter(remote.values())).sharding.mesh, REPLICATED)
-        gathered = jax.jit(_same, out_shardings=everywhere)(remote)
+        replicated = NamedSharding(next(iter(remote.values())).sharding.mesh, REPLICATED)
+        gathered = jax.jit(_identity, out_shardings=replicated)(remote)
         leaves = [gathered.get(index, x) for index, x in enumerate(leaves)]
     return jax.tree.unflatten(structure, jax.device_get(leaves))
 
 
 def shard_map_on(mesh: Mesh, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Any:
-    """`shard_map`, whatever the axis types of a mesh that the caller has set."""
+    """Wrap `function` in a `shard_map` on `mesh`.
+
+    This also works under the caller's own `jax.set_mesh` with as many devices, whatever its axis
+    types.
+    """
 
     def call(*arguments: Any) -> Any:
         if not (ambient := jax.sharding.get_abstract_mesh()).empty and ambient.size != mesh.size:
@@ -110,7 +125,7 @@ def shard_map_on(mesh: Mesh, function: Callable[..., Any], in_specs: Any, out_sp
             )
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             if any(jax.typeof(x).sharding.mesh.explicit_axes for x in jax.tree.leaves(arguments)):
-                # jax 0.12.1 divides such an array as its type says, and ignores `in_specs`.
+                # With explicit axes, jax 0.12.1 shards an array by its type and ignores `in_specs`.
                 arguments = jax.lax.with_sharding_constraint(arguments, shardings(mesh, in_specs))
             options = {"in_specs": in_specs, "out_specs": out_specs, "check_vma": False}
             return jax.shard_map(function, mesh=mesh, **options)(*arguments)

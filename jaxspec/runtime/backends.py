@@ -15,7 +15,7 @@ BACKENDS = ("auto", "pallas", "xla")
 
 
 def pallas_obstacle(target: TargetSpec, draft: DraftSpec | None = None) -> str | None:
-    """Why the Pallas kernels cannot run these models here, or None if they can."""
+    """Return why the Pallas kernels cannot run these models here, or None if they can."""
     return (
         pallas_kernels.device_obstacle(jax.local_devices()[0])
         or target.kernel_obstacle
@@ -24,11 +24,16 @@ def pallas_obstacle(target: TargetSpec, draft: DraftSpec | None = None) -> str |
 
 
 def choose_kernels(backend: str | Kernels, target: TargetSpec, draft: DraftSpec | None) -> Kernels:
+    """Resolve a `backend` argument to its kernels.
+
+    `"auto"` falls back to XLA if the device or the target rules out Pallas. The draft has no say,
+    since a draft that changed the backend would change the output's bits. If Pallas is chosen and
+    cannot run both models, this raises `PlanError`.
+    """
     if isinstance(backend, Kernels):
         return backend
     if backend not in BACKENDS:
         raise PlanError(f"backend={backend!r} is unknown. Pass one of {BACKENDS}.")
-    # The target alone decides for "auto": a draft that changed the backend would change the bits.
     if backend == "xla" or (backend == "auto" and pallas_obstacle(target)):
         return pallas_kernels.XLA
     if obstacle := pallas_obstacle(target, draft):
@@ -37,7 +42,7 @@ def choose_kernels(backend: str | Kernels, target: TargetSpec, draft: DraftSpec 
 
 
 def warn_if_inexact(backend: str | Kernels, target: TargetSpec) -> None:
-    """Warn the caller of `generate` or `stream` if `"auto"` takes a backend without batch invariance."""
+    """Warn the caller of `generate` or `stream` if `"auto"` has to give up batch invariance."""
     if backend == "auto" and not on_cpu() and (obstacle := pallas_obstacle(target)):
         warnings.warn(
             f"The Pallas kernels are not in use: {obstacle}. On the XLA backend a draft or a batch "

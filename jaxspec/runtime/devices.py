@@ -1,4 +1,4 @@
-"""What the default device offers: its memory, and the kernels that run on it."""
+"""Facts about the default device: its memory, and the settings that depend on its platform."""
 
 import math
 import os
@@ -13,22 +13,28 @@ def on_cpu() -> bool:
 
 
 def prefill_chunk() -> int:
-    """The rows of one prefill pass. No argument changes it, so none changes a prompt's bits."""
+    """Return the number of tokens in one chunk of a chunked prefill.
+
+    The size depends only on the platform, so that no argument can change a prompt's bits.
+    """
     return 64 if on_cpu() else 256
 
 
 def widens_slices() -> bool:
-    """On the CPU, jax 0.10 converts a whole bfloat16 array for each slice that it reads or writes."""
+    """Return whether slicing a bfloat16 array converts the whole array to float32.
+
+    jax 0.10 does so on a CPU, for each slice that it reads or writes.
+    """
     return on_cpu() and jax.__version_info__ < (0, 11)
 
 
 def cache_dtype(dtype: str) -> str:
-    """The dtype in which a cache stores values of `dtype`. It never changes the values."""
+    """Return the dtype in which a cache stores values of `dtype`. It holds them exactly."""
     return "float32" if widens_slices() else dtype
 
 
 def memory_bytes() -> float:
-    """The memory that JAX may use on the device, or infinity where the platform does not say."""
+    """Return the memory that JAX may use on the device, or infinity if that is unknown."""
     stats = jax.local_devices()[0].memory_stats() or {}
     if stats.get("bytes_limit"):
         return stats["bytes_limit"]
@@ -38,6 +44,6 @@ def memory_bytes() -> float:
 
 
 def array_bytes(tree: Any) -> int:
-    """The bytes of a pytree's arrays, abstract or real, counting a shared one once."""
+    """Return the total bytes of a pytree's arrays, abstract or real. A shared array counts once."""
     arrays = {id(leaf): leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "shape")}
     return sum(math.prod(x.shape) * jnp.dtype(x.dtype).itemsize for x in arrays.values())

@@ -9,11 +9,11 @@ from typing import Any
 from jaxspec.errors import CheckpointError
 
 PARTIAL = ".partial"
-"""The ending of a file that is still being written."""
+"""The suffix of a file that is still being written."""
 
 
 def folder_path(folder: str | os.PathLike[str]) -> Path:
-    """The absolute path of a folder to write to, which need not exist."""
+    """Check an output folder, which need not exist yet, and return its absolute path."""
     if not isinstance(folder, str | os.PathLike) or folder == "":
         raise CheckpointError(f"folder={folder!r:.80} is not usable. Pass a path.")
     path = Path(folder).expanduser().resolve()
@@ -29,11 +29,11 @@ def write_bytes(
     stage: str = PARTIAL,
     before_rename: Callable[[], object] = lambda: None,
 ) -> None:
-    """Replace a file atomically.
+    """Write or replace a file atomically, by renaming a temporary file.
 
     Args:
-        stage: The suffix of the temporary file. Writers that may run at once need one each.
-        before_rename: Called once the content is on disk, just before it takes the file's name.
+        stage: The suffix of the temporary file. Concurrent writers each need their own.
+        before_rename: Called once the content is on disk, just before the rename.
     """
     partial = path.with_name(path.name + stage)
     try:

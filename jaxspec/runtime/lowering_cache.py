@@ -1,7 +1,7 @@
 """A disk cache of lowered Pallas kernels, inside the folder of JAX's persistent compilation cache.
 
-JAX's cache is keyed by the lowered program, so it saves no tracing or lowering. For Mosaic GPU kernels
-both run in Python, and they take most of the start-up time.
+JAX's cache is keyed by the lowered program, so it saves no tracing or lowering. For Mosaic GPU
+kernels both run in Python, and they take most of the start-up time.
 """
 
 import contextlib
@@ -23,17 +23,20 @@ from jaxspec.runtime.files import write_bytes
 from pallas_kernels.deltanet.reference import DeltaSteps
 
 FOLDER = "jaxspec-kernels-1"
-"""It ends in the format's version. A file is a SHA-256 digest, and then a `jax.export.Exported`."""
+"""The name of the cache's folder, which ends in the version of the file format.
+
+Each file holds a SHA-256 checksum, followed by a serialised `jax.export.Exported`.
+"""
 
 MAX_BYTES = 256 * 10**6
-"""Above this size, the kernels that were used least recently are deleted. A plan's take 1 to 2 MB."""
+"""The size above which the least recently used kernels are deleted. One plan needs 1 to 2 MB."""
 _SOURCES = Path(pallas_kernels.__file__).parent
 
 jax.export.register_namedtuple_serialization(DeltaSteps, serialized_name="jaxspec.DeltaSteps")
 
 
 def _source_digest() -> str:
-    """A hash of the name and the content of every kernel source file, in all subfolders."""
+    """Hash the name and the content of every kernel source file, in all subfolders."""
     files = [(str(p.relative_to(_SOURCES)), p.read_bytes()) for p in sorted(_SOURCES.rglob("*.py"))]
     return hashlib.sha256(repr(files).encode()).hexdigest()
 
@@ -43,16 +46,16 @@ _AT_IMPORT = _source_digest()
 
 @functools.cache
 def _code_version() -> tuple[str, ...]:
-    """Everything that can change a kernel's code.
+    """Return the source hashes and library versions that determine a kernel's code.
 
-    The references are imported with jaxspec and the kernels only on first use. A file may be edited in
-    between, so the sources are hashed at both times.
+    The references are imported with jaxspec and the kernels only on first use. A file may be edited
+    in between, so the sources are hashed at both times.
     """
     return _AT_IMPORT, _source_digest(), jax.__version__, jaxlib.__version__
 
 
 def _folder() -> Path | None:
-    """The cache's folder, or None without a local JAX cache or without source files to hash."""
+    """Return the cache's folder, or None if there is no local JAX cache or no source to hash."""
     settings = jax.config.values
     place = settings["jax_compilation_cache_dir"]
     if not place or "://" in place or not settings["jax_enable_compilation_cache"]:
@@ -61,12 +64,13 @@ def _folder() -> Path | None:
 
 
 def _read(path: Path) -> bytes | None:
+    """Return a cached kernel and mark it as recently used, or None if it is missing or damaged."""
     try:
         content = path.read_bytes()
     except OSError:  # any fault other than a missing file is reported by `_write`
         return None
     if hashlib.sha256(content[32:]).digest() != content[:32]:
-        warnings.warn(f"The cached kernel {path} is damaged, so it is made again.", stacklevel=1)
+        warnings.warn(f"The cached kernel {path} is damaged, so it is lowered again.", stacklevel=1)
         return None
     with contextlib.suppress(OSError):  # a read-only cache is never evicted anyway
         os.utime(path)
@@ -87,7 +91,7 @@ def _write(path: Path, content: bytes) -> None:
 
 
 def _evict(folder: Path) -> None:
-    """Keep the most recently used files that fit in `MAX_BYTES`."""
+    """Delete the least recently used files until the rest fit in `MAX_BYTES`."""
     files, total = {}, 0
     for path in folder.iterdir():
         with contextlib.suppress(FileNotFoundError):  # another process has just removed it
@@ -101,7 +105,12 @@ def _evict(folder: Path) -> None:
 def _loaded(
     operation: functools.partial[Any], folder: Path, settings: str, structure: Any, leaves: Any
 ) -> Callable[..., Any]:
-    """The operation as a function of its arrays, for which `leaves` holds `ShapeDtypeStruct`s."""
+    """Load an operation's lowering from the cache, or lower it and save it there.
+
+    `structure` and `leaves` are the operation's flattened arguments, with a `ShapeDtypeStruct` in
+    place of each array. The returned function takes just those arrays. Under `vmap` it traces the
+    operation itself, and bypasses the cache.
+    """
     shapes = [leaf for leaf in leaves if isinstance(leaf, jax.ShapeDtypeStruct)]
 
     def run(*arrays: Any) -> Any:
@@ -117,7 +126,7 @@ def _loaded(
     if (content := _read(path)) is None:
         content = bytes(jax.export.export(jax.jit(run), platforms=["cuda"])(*shapes).serialize())
         _write(path, content)
-    # A new kernel goes the same way as a cached one, so that XLA's cache sees one program.
+    # A new kernel is deserialised too, so that JAX's cache sees the same program on the next run.
     call = jax.custom_batching.custom_vmap(jax.export.deserialize(bytearray(content)).call)
 
     @call.def_vmap
@@ -129,12 +138,14 @@ def _loaded(
 
 
 def with_lowering_cache(operation: functools.partial[Any]) -> Callable[..., Any]:
-    """The same operation, lowered only once for each shape while JAX's cache is in a local folder.
+    """Wrap a kernel so that it is lowered only once for each shape, even across processes.
 
-    Its arguments other than arrays must be hashable, and print all that they hold.
+    The wrapper caches only while JAX's compilation cache is in a local folder. The kernel's
+    arguments other than arrays go into the cache key, so they must be hashable, and their `repr`
+    must show all that they hold.
     """
 
-    _code_version()
+    _code_version()  # hashes the sources just after the kernels are imported
 
     def is_array(leaf: Any) -> bool:
         return isinstance(leaf, jax.Array | np.ndarray)
@@ -147,9 +158,8 @@ def with_lowering_cache(operation: functools.partial[Any]) -> Callable[..., Any]
         abstract = tuple(
             jax.ShapeDtypeStruct(x.shape, x.dtype) if is_array(x) else x for x in leaves
         )
-        settings = repr(
-            sorted(item for item in jax.config.values.items() if "cache" not in item[0])
-        )
+        flags = sorted(item for item in jax.config.values.items() if "cache" not in item[0])
+        settings = repr(flags)
         return _loaded(operation, folder, settings, structure, abstract)(*filter(is_array, leaves))
 
     return call

@@ -13,7 +13,10 @@ from jaxspec.runtime.xla_options import compiler_options, loop_options
 
 
 class Layout(NamedTuple):
-    """`PartitionSpec`s for a program. What comes from the host is whole on every device."""
+    """The `PartitionSpec`s of a program's arguments and result on a mesh.
+
+    An argument that comes from the host is replicated on every device.
+    """
 
     mesh: Mesh
     arguments: Sequence[Any]
@@ -21,13 +24,20 @@ class Layout(NamedTuple):
 
 
 class Program:
-    """`function(models, *arguments)`, traced at once and compiled in the background.
+    """A function that is traced at once and compiled in a background thread.
 
-    It takes the models as a list of their arrays, because flattening them costs milliseconds. The
-    given arrays may be abstract, and `donate` counts the other arguments. The compiling thread sees
-    JAX's global settings, but not those of a `with` block. On a mesh, a `layout` says where the
-    arguments and the result lie. With `rounds`, on one Hopper GPU, a loop's turns do not wait for the
-    host. That suits decoding, but makes a prefill slower.
+    Call the program as `program(jax.tree.leaves(models), *arguments)`. It takes the models already
+    flattened, because flattening them costs milliseconds. The compiling thread sees JAX's global
+    settings, but not those of a `with` block.
+
+    Args:
+        function: Traced as `function(models, *arguments)`.
+        models: A pytree of weights. Its arrays, like those of `arguments`, may be abstract.
+        donate: The indices, within `arguments`, of those to donate.
+        layout: On a mesh, how the arguments and the result are sharded.
+        rounds: On a single Hopper GPU, put loops into the CUDA graph, so that their iterations do
+            not wait for the host. That suits decoding, but makes a prefill slower.
+        keep_unused: As for `jax.jit`.
     """
 
     def __init__(
@@ -46,11 +56,11 @@ class Program:
             return function(jax.tree.unflatten(structure, leaves), *arguments)
 
         call.__name__ = getattr(function, "func", function).__name__
+        graph_options = loop_options() if rounds and not layout else {}
         options: dict[str, Any] = {
             "donate_argnums": [i + 1 for i in donate],
             "keep_unused": keep_unused,
-            "compiler_options": compiler_options()
-            | (loop_options() if rounds and not layout else {}),
+            "compiler_options": compiler_options() | graph_options,
         }
         if layout is not None:
             inputs = (jax.tree.leaves(partition_specs(models)), *layout.arguments)
@@ -58,13 +68,17 @@ class Program:
             options["out_shardings"] = shardings(layout.mesh, layout.result)
         lowered = jax.jit(call, **options).lower(leaves, *arguments)
         self.outputs: Any = lowered.out_info
-        """The result's shapes."""
+        """The shapes and dtypes of the result, which are known before compilation ends."""
         pool = ThreadPoolExecutor(1)
         self._pending: Any = lowered, pool.submit(lowered.compile)
         pool.shutdown(wait=False)
 
     def wait(self) -> Any:
-        """The executable. A failed compilation is repeated, since it may only have lacked memory."""
+        """Wait for the compilation, and return the executable.
+
+        If the background compilation failed, it is retried here, since it may only have lacked
+        memory.
+        """
         if pending := self._pending:
             lowered, future = pending
             self._compiled = lowered.compile() if future.exception() else future.result()

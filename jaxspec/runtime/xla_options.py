@@ -1,8 +1,9 @@
 """The options with which XLA compiles jaxspec's programs.
 
-From Hopper on, XLA lets each of its kernels start before the last one's writes have landed, and then
-wait for them (programmatic dependent launch). It also marks the kernel's inputs as constant, so the
-assembler may read one before the wait. With other work on the GPU, that read can be stale.
+From Hopper on, XLA uses programmatic dependent launch (PDL): a kernel starts before the previous
+kernel's writes have landed, and then waits for them. XLA also marks the kernel's inputs as
+constant, so the assembler may move a read ahead of the wait. With other work on the GPU, that read
+can be stale and change the tokens. So jaxspec turns PDL off.
 """
 
 import functools
@@ -18,18 +19,19 @@ import jax.extend.core
 
 from pallas_kernels import device_obstacle
 
-_EARLY_LAUNCH = "xla_gpu_enable_pdl"
-_GRAPH = "xla_gpu_enable_command_buffer"
+_PDL = "xla_gpu_enable_pdl"
+_COMMAND_BUFFER = "xla_gpu_enable_command_buffer"
 
 
 def _launches_early() -> bool:
+    """Return whether XLA uses PDL by default on this device."""
     device = jax.local_devices()[0]
     major = getattr(device, "compute_capability", "").partition(".")[0]  # a name on AMD's GPUs
     return device.platform == "gpu" and major.isdigit() and int(major) >= 9
 
 
 def compiler_options() -> dict[str, Any]:
-    """What your own outermost `jax.jit` needs, if it calls `prefill`, `step` or `decode`.
+    """Return the options for your own outermost `jax.jit` around `prefill`, `step` or `decode`.
 
     On an H100 or later, they turn off an XLA optimisation that can change tokens while the GPU has
     other work. Elsewhere they are empty.
@@ -37,17 +39,20 @@ def compiler_options() -> dict[str, Any]:
     Example:
         >>> run = jax.jit(run, compiler_options=jaxspec.compiler_options())
     """
-    return {_EARLY_LAUNCH: False} if _launches_early() else {}
+    return {_PDL: False} if _launches_early() else {}
 
 
 def loop_options() -> dict[str, Any]:
-    """The options that put a `while_loop` into the CUDA graph, unless the user has set that flag."""
-    if device_obstacle(jax.local_devices()[0]) or _is_flag(_GRAPH):
+    """Return the options that put a `while_loop` into the CUDA graph.
+
+    They are empty where the Pallas kernels cannot run, or if `XLA_FLAGS` already sets that option.
+    """
+    if device_obstacle(jax.local_devices()[0]) or _in_xla_flags(_COMMAND_BUFFER):
         return {}
-    return {_GRAPH: "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"}
+    return {_COMMAND_BUFFER: "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"}
 
 
-def _is_flag(option: str) -> bool:
+def _in_xla_flags(option: str) -> bool:
     return option in os.environ.get("XLA_FLAGS", "")
 
 
@@ -58,7 +63,10 @@ def _is_traced() -> bool:
 
 
 def jit(function: Callable[..., Any], static_argnums: Any = 0) -> Callable[..., Any]:
-    """`jax.jit` with the options, which JAX accepts only at the outermost one."""
+    """Like `jax.jit`, but apply `compiler_options()` when the call is not inside another trace.
+
+    JAX accepts compiler options only at the outermost `jit`.
+    """
 
     @functools.cache
     def jitted(**options: Any) -> Callable[..., Any]:
@@ -72,25 +80,26 @@ def jit(function: Callable[..., Any], static_argnums: Any = 0) -> Callable[..., 
 
 
 def _trace_is_safe() -> bool:
-    """Whether the present trace belongs to a `jit` that has the options, or to `jax.eval_shape`.
+    """Return whether the current trace belongs to a `jit` with the options, or to `jax.eval_shape`.
 
-    JAX has no API that shows a trace the options of its `jit`, so they are read from JAX's frames on
-    the call stack. If a later JAX moves them, the cost is a needless warning, never a missing one.
+    JAX has no API that shows a trace the options of its `jit`, so they are read from JAX's frames
+    on the call stack. If a later JAX moves them, the cost is a needless warning, never a missing
+    one.
     """
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_globals.get("__name__") in ("jax._src.api", "jax._src.pjit"):
             options = getattr(frame.f_locals.get("ji"), "compiler_options_kvs", ())
-            if frame.f_code.co_name == "eval_shape" or _EARLY_LAUNCH in dict(options):
+            if frame.f_code.co_name == "eval_shape" or _PDL in dict(options):
                 return True
     return False
 
 
 def warn_if_missing() -> None:
-    """Warn if the functional core is being traced for a program that will lack the options."""
-    if _launches_early() and not _is_flag(_EARLY_LAUNCH) and _is_traced() and not _trace_is_safe():
+    """Warn if `prefill`, `step` or `decode` is being traced for a program that leaves PDL on."""
+    if _launches_early() and not _in_xla_flags(_PDL) and _is_traced() and not _trace_is_safe():
         warnings.warn(
             "On this GPU, XLA's default options can change tokens while other work is running. Pass "
             "compiler_options=jaxspec.compiler_options() to the outermost jax.jit, or set "
-            f"XLA_FLAGS=--{_EARLY_LAUNCH}=false.",
+            f"XLA_FLAGS=--{_PDL}=false.",
             stacklevel=3,
         )

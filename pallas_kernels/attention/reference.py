@@ -1,7 +1,8 @@
-"""Attention over a cache and a tree of uncommitted rows: the meaning, and the XLA twins.
+"""The reference for attention over a KV cache and a tree of uncommitted tokens.
 
-The cache is `[layers, 2, batch, kv_heads, capacity, head]`, keys before values, with position `p`
-in slot `p`. Slots past a sequence's committed length may hold anything, NaN included.
+The KV cache is `[layers, 2, batch, kv_heads, capacity, head]`, keys before values, with position
+`p` in slot `p`. Slots past a sequence's committed length may hold anything, NaN included. Queries
+are grouped by the KV head that they read, and `group` is the number of query heads for each.
 """
 
 from collections.abc import Callable
@@ -19,24 +20,25 @@ KEY_BLOCK = 64
 """Keys are read in blocks of this many positions. A cache's capacity is a multiple of it."""
 
 MAX_PATH = 32
-"""The most uncommitted rows that one query may see."""
+"""The most uncommitted tokens that one query may attend to, itself included."""
 
 MASKED_SCORE = -1e30
-"""A masked score. It is finite, so that a block with no visible key leaves the sums as they are."""
+"""The score of a masked key. It is finite, so a fully masked block leaves the softmax unchanged."""
 
 NODE_TILE = 4
-"""On a CPU, up to this many nodes read the keys together."""
+"""On a CPU, up to this many nodes share one pass over the KV cache."""
 
 Cache = Float[Array, "layers 2 batch kv_heads capacity head"]
 Queries = Float[Array, "kv_heads query_rows group head"]
 
 
 class TreeView(NamedTuple):
-    """What each query sees. Query `node` of sequence `b` is row `b * nodes + node`.
+    """The attention mask of a tree: the positions that each node's query attends to.
 
-    It sees the positions `first` to `last`, both included. Those below `committed` are in the
-    cache; position `committed + j` is row `path[..., j]` of the fresh keys and values. Every entry
-    of `path` must be a valid row, seen or not, and `last < committed + path length`.
+    Node `node` of sequence `b` is query row `b * nodes + node`. It attends to the positions `first`
+    to `last`, both included. Those below `committed` are in the KV cache, and position
+    `committed + j` is row `path[..., j]` of `new_kv`. Every entry of `path` must be a valid row,
+    even a masked one, and `last` must be less than `committed` plus the length of `path`.
     """
 
     committed: Int[Array, " batch"]
@@ -46,7 +48,11 @@ class TreeView(NamedTuple):
 
 
 class PromptView(NamedTuple):
-    """What a chunk of one prompt sees: positions `first` to `last` of the cache's `sequence`."""
+    """The attention mask of a prefill chunk.
+
+    Each row attends to the positions `first` to `last`, both included, of sequence `sequence` in
+    the KV cache.
+    """
 
     sequence: Int[Array, ""]
     first: Int[Array, " rows"]
@@ -72,33 +78,35 @@ def _attend_blocks(
     start: Array,
     stop: Array,
     scale: float,
-    visit: Callable[[Array], tuple[Array, Array]],
+    read_step: Callable[[Array], tuple[Array, Array]],
 ) -> Float[Array, "kv_heads rows head"]:
-    """Online softmax. For each step, `visit` gives a `[rows, block]` mask, and the KV block."""
+    """Run an online softmax over the steps from `start` up to `stop`, one KV block in each.
+
+    `read_step(step)` returns the step's `[rows, block]` mask, and its keys stacked on its values.
+    """
     on_cpu = jax.default_backend() == "cpu"
 
-    def fold(step: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        peak, mass, out = carry
-        seen, pair = visit(step)
-        pair = pair.astype(jnp.float32) if on_cpu else pair
-        values = jnp.where(seen.any(0)[None, :, None], pair[1], 0)
+    def add_block(step: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        row_max, row_sum, out = carry
+        mask, kv = read_step(step)
+        kv = kv.astype(jnp.float32) if on_cpu else kv
+        values = jnp.where(mask.any(0)[None, :, None], kv[1], 0)
         scores = jnp.where(
-            seen[None], _product("hrd,hkd->hrk", queries, pair[0]) * scale, MASKED_SCORE
+            mask[None], _product("hrd,hkd->hrk", queries, kv[0]) * scale, MASKED_SCORE
         )
-        new_peak = jnp.maximum(peak, scores.max(-1))
-        weights = jnp.where(seen[None], jnp.exp(scores - new_peak[..., None]), 0)
-        decay = narrow_exp(peak - new_peak)
-        out = out * decay[..., None] + _product("hrk,hkd->hrd", weights, values)
-        return new_peak, mass * decay + ordered_sum(weights), out
+        new_max = jnp.maximum(row_max, scores.max(-1))
+        weights = jnp.where(mask[None], jnp.exp(scores - new_max[..., None]), 0)
+        rescale = narrow_exp(row_max - new_max)
+        out = out * rescale[..., None] + _product("hrk,hkd->hrd", weights, values)
+        return new_max, row_sum * rescale + ordered_sum(weights), out
 
     zeros = jnp.zeros(queries.shape, jnp.float32)
-    _, mass, out = lax.fori_loop(
-        start, stop, fold, (zeros[..., 0] + MASKED_SCORE, zeros[..., 0], zeros)
-    )
-    return out / mass[..., None]
+    initial = (zeros[..., 0] + MASKED_SCORE, zeros[..., 0], zeros)
+    _, row_sum, out = lax.fori_loop(start, stop, add_block, initial)
+    return out / row_sum[..., None]
 
 
-def _seen(block: Array, first: Array, last: Array) -> Bool[Array, "rows block"]:
+def _block_mask(block: Array, first: Array, last: Array) -> Bool[Array, "rows block"]:
     positions = block * KEY_BLOCK + jnp.arange(KEY_BLOCK)
     return (positions[None] >= first[:, None]) & (positions[None] <= last[:, None])
 
@@ -111,17 +119,17 @@ def _read_block(cache: Cache, layer: Array, sequence: Array, start: Array) -> Ar
 def prompt_attention(
     queries: Queries, cache: Cache, layer: Int[Array, ""], view: PromptView, *, scale: float
 ) -> Float[Array, "rows width"]:
-    """Attention of one chunk of a prompt, whose own keys and values are already in the cache."""
+    """Compute attention for a prefill chunk whose own keys and values are already in the cache."""
     check_attention(cache)
     kv_heads, rows, group, head = queries.shape
     first, last = jnp.repeat(view.first, group), jnp.repeat(view.last, group)
 
-    def visit(block: Array) -> tuple[Array, Array]:
-        seen = _seen(block, first, last)
-        return seen, _read_block(cache, layer, view.sequence, block * KEY_BLOCK)
+    def read_step(block: Array) -> tuple[Array, Array]:
+        mask = _block_mask(block, first, last)
+        return mask, _read_block(cache, layer, view.sequence, block * KEY_BLOCK)
 
     blocks = first.min() // KEY_BLOCK, last.max() // KEY_BLOCK + 1
-    out = _attend_blocks(queries.reshape(kv_heads, rows * group, head), *blocks, scale, visit)
+    out = _attend_blocks(queries.reshape(kv_heads, rows * group, head), *blocks, scale, read_step)
     out = out.reshape(queries.shape).swapaxes(0, 1).reshape(rows, -1)
     return round_to(out, queries.dtype)
 
@@ -136,10 +144,12 @@ def tree_attention(
     rows: int,
     scale: float,
 ) -> Float[Array, "out_rows width"]:
-    """Attention of every node over its sequence's cache and its own path. The cache is only read.
+    """Compute each node's attention over its sequence's KV cache and its own path in the tree.
 
-    The result has `rows` rows, of which those past `batch * nodes` are zero. On the CPU a row's
-    bits depend only on the keys and values it sees and on their positions.
+    `new_kv` holds the uncommitted keys and values, and the cache is only read. The result has
+    `rows` rows, of which those past `batch * nodes` are zero. On a CPU the result is batch
+    invariant: a row's bits depend only on the keys and values that it attends to, and on their
+    positions.
     """
     check_attention(cache, view.path.shape[-1])
     attend = _tile_by_tile if jax.default_backend() == "cpu" else dense_tree_attention
@@ -150,10 +160,12 @@ def tree_attention(
 def _tile_by_tile(
     queries: Queries, new_kv: Array, cache: Cache, layer: Array, view: TreeView, scale: float
 ) -> Float[Array, "batch nodes kv_heads group head"]:
-    """Give each node plain decoding's blocks, with its ancestors laid into their logical slots.
+    """Compute batch-invariant tree attention on a CPU, for one tile of nodes at a time.
 
-    A team reads the committed blocks once, and the last one or two again for each of its branches.
-    A row that sees nothing of a block keeps its sums to the bit.
+    Each node gets the KV blocks that plain decoding would give it, with its ancestors placed in the
+    slots of their positions. A tile reads the fully committed blocks once, and the last one or two
+    blocks once for each of its branches. A row for which a whole block is masked keeps its sums bit
+    for bit.
     """
     batch, nodes, depth = view.path.shape
     kv_heads, _, group, head = queries.shape
@@ -164,29 +176,29 @@ def _tile_by_tile(
     def tiled(x: Array) -> Array:
         return x[:, padded].reshape(-1, size, *x.shape[2:])
 
-    # A weight of zero would not hide an infinite value from the rest of a team, but the mask hides a key.
+    # A zero weight cannot cancel an infinite value, so it becomes a NaN key, which the mask hides.
     finite = jnp.isfinite(new_kv[1]).all(-1, keepdims=True)
     new_kv = jnp.where(finite, new_kv, jnp.array([jnp.nan, 0], new_kv.dtype)[:, None, None, None])
 
     def attend(tile: tuple[Array, ...]) -> Array:
         query, sequence, committed, first, last, path, branch, leaves = tile
         shared = committed // KEY_BLOCK
-        own = jnp.maximum(last.max(), committed) // KEY_BLOCK + 1 - shared
+        tail = jnp.maximum(last.max(), committed) // KEY_BLOCK + 1 - shared
         first, last, branch = (jnp.repeat(x, group) for x in (first, last, branch))
 
-        def visit(step: Array) -> tuple[Array, Array]:
-            turn = lax.div(jnp.maximum(step - shared, 0), own)
-            block = step - turn * own
+        def read_step(step: Array) -> tuple[Array, Array]:
+            current = lax.div(jnp.maximum(step - shared, 0), tail)
+            block = step - current * tail
             slot = block * KEY_BLOCK + jnp.arange(KEY_BLOCK) - committed
-            ancestors = new_kv[:, :, path[leaves[turn], jnp.clip(slot, 0, depth - 1)]]
+            ancestors = new_kv[:, :, path[leaves[current], jnp.clip(slot, 0, depth - 1)]]
             cached = _read_block(cache, layer, sequence, block * KEY_BLOCK)
-            pair = jnp.where((slot < 0)[:, None], cached, ancestors.astype(cached.dtype))
-            return _seen(block, first, last) & ((step < shared) | (branch == turn))[:, None], pair
+            kv = jnp.where((slot < 0)[:, None], cached, ancestors.astype(cached.dtype))
+            mask = _block_mask(block, first, last)
+            return mask & ((step < shared) | (branch == current))[:, None], kv
 
-        steps = jnp.minimum(first.min() // KEY_BLOCK, shared), shared + (branch.max() + 1) * own
-        return _attend_blocks(
-            query.swapaxes(0, 1).reshape(kv_heads, -1, head), *steps, scale, visit
-        )
+        steps = jnp.minimum(first.min() // KEY_BLOCK, shared), shared + (branch.max() + 1) * tail
+        by_head = query.swapaxes(0, 1).reshape(kv_heads, -1, head)
+        return _attend_blocks(by_head, *steps, scale, read_step)
 
     sequence = np.arange(batch).repeat(padded.size // size)
     committed, last, path = view.committed[sequence], tiled(view.last), tiled(view.path)
@@ -200,7 +212,11 @@ def _tile_by_tile(
 def _branches(
     path: Int[Array, "tile path"], end: Int[Array, " tile"]
 ) -> tuple[Int[Array, " tile"], Int[Array, " tile"]]:
-    """Each node's branch, and each branch's leaf: a node whose path starts with all its members'."""
+    """Group a tile's nodes into branches, and return each node's branch and each branch's leaf.
+
+    The path of every node in a branch is a prefix of the leaf's path. `end` is the last index of
+    its path that each node attends to.
+    """
     members = jnp.arange(len(end))
     unseen = jnp.arange(path.shape[1]) > end[:, None, None]
     covers = ((path[:, None] == path[None]) | unseen).all(-1)
@@ -212,41 +228,39 @@ def _branches(
 def dense_tree_attention(
     queries: Queries, new_kv: Array, cache: Cache, layer: Array, view: TreeView, scale: float
 ) -> Float[Array, "batch nodes kv_heads group head"]:
-    """One masked softmax over the whole cache: XLA's fastest form on an accelerator."""
+    """Compute tree attention as one masked softmax over the whole KV cache.
+
+    This is XLA's fastest form on an accelerator, but it is not batch invariant.
+    """
     batch, nodes, depth = view.path.shape
     kv_heads, _, group, head = queries.shape
     queries = queries.reshape(kv_heads, batch, nodes, group, head)
     keys, values = cache[layer, 0], cache[layer, 1]
     slots = jnp.arange(keys.shape[2])[None]
     live = slots < view.committed[:, None]
-    own_keys, own_values = new_kv[:, :, view.path]
+    path_keys, path_values = new_kv[:, :, view.path]
 
-    def seen(positions: Int[Array, "#batch keys"]) -> Bool[Array, "batch nodes keys"]:
+    def visible(positions: Int[Array, "#batch keys"]) -> Bool[Array, "batch nodes keys"]:
         positions = positions[:, None]
         return (positions >= view.first[..., None]) & (positions <= view.last[..., None])
 
-    on_path = seen(view.committed[:, None] + jnp.arange(depth)[None])
-    mask = jnp.concatenate([seen(slots) & live[:, None], on_path], axis=-1)
-    scores = jnp.concatenate(
-        [
-            _product("hbngd,bhkd->bnhgk", queries, keys),
-            _product("hbngd,hbnkd->bnhgk", queries, own_keys),
-        ],
-        axis=-1,
-    )
+    on_path = visible(view.committed[:, None] + jnp.arange(depth)[None])
+    mask = jnp.concatenate([visible(slots) & live[:, None], on_path], axis=-1)
+    cache_scores = _product("hbngd,bhkd->bnhgk", queries, keys)
+    path_scores = _product("hbngd,hbnkd->bnhgk", queries, path_keys)
+    scores = jnp.concatenate([cache_scores, path_scores], axis=-1)
     weights = jax.nn.softmax(jnp.where(mask[:, :, None, None], scores * scale, MASKED_SCORE))
     values = jnp.where(live[:, None, :, None], values, 0)
-    own_values = jnp.where(on_path[None, ..., None], own_values, 0)
-    return _product("bnhgk,bhkd->bnhgd", weights[..., :-depth], values) + _product(
-        "bnhgk,hbnkd->bnhgd", weights[..., -depth:], own_values
-    )
+    path_values = jnp.where(on_path[None, ..., None], path_values, 0)
+    from_cache = _product("bnhgk,bhkd->bnhgd", weights[..., :-depth], values)
+    return from_cache + _product("bnhgk,hbnkd->bnhgd", weights[..., -depth:], path_values)
 
 
 def attention_scratch(
     batch: int, nodes: int, path: int, capacity: int, kv_heads: int, group: int, head: int
 ) -> dict[str, jax.ShapeDtypeStruct]:
-    """The large temporaries of `tree_attention`, by name, for the plan to count."""
-    if jax.default_backend() == "cpu":  # it holds one block of scores at a time
+    """Return the shapes of `tree_attention`'s large temporaries, for the plan to count."""
+    if jax.default_backend() == "cpu":  # the online softmax holds one block of scores at a time
         return {}
     shape = (batch, nodes, kv_heads, group, capacity + path)
     return {"scores": jax.ShapeDtypeStruct(shape, jnp.float32)}

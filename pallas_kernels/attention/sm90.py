@@ -1,12 +1,16 @@
-"""Split attention for Hopper, over the live part of the cache only.
+"""Split-KV attention for Hopper, which reads only the filled part of the KV cache.
 
-A query's keys are divided by their absolute positions, so that a tree node adds the same numbers in
-the same order as plain decoding does at its position:
+For batch invariance, a query's keys are split by their absolute positions. A tree node then adds
+the same numbers in the same order as plain decoding does at the node's position.
 
-- The *near* keys are the query's own run of 32 positions and the run before it. They include every
-  uncommitted row that it sees. One thread block for each node gathers those into their slots.
-- The *far* keys are all committed, so the nodes of a sequence share them. Key block `j` belongs to
-  split `j % SPLITS`, whatever the cache's capacity, and a masked key adds an exact zero.
+- The *near* keys are those in the query's own aligned group of 32 positions and in the group before
+  it. They include every uncommitted token that the query attends to. Each node has a thread block
+  that gathers its ancestors into the slots of their positions.
+- The *far* keys are the earlier ones. They are all committed, so the nodes of a sequence share
+  them. Key block `j` belongs to split `j % SPLITS`, whatever the cache's capacity, and a masked key
+  adds an exact zero.
+
+One kernel computes the partial results of both kinds, and `merge_splits` combines them.
 """
 
 import dataclasses
@@ -42,40 +46,46 @@ from pallas_kernels.sm90.layouts import NUM_SMS, ROWS, SLAB, SWIZZLED, padded_qu
 
 SPLITS = 16
 MAX_QUERY_TILE = 32
-"""In one tile. The sums of more would spill from the registers."""
+"""The most queries in one tile. The running sums of more would spill from the registers."""
 
 
 class Far(NamedTuple):
-    """The cached keys that each tile of queries reads."""
+    """The index tables for the far keys: what each tile of queries reads from the KV cache."""
 
     spans: Array  # [batch, tiles, 3]: the cache's sequence, the first position, the last plus one
     limits: Array  # [batch, tiles, 2, queries]: each query's first and last position
 
 
 class Near(NamedTuple):
-    """The keys that each node reads on its own."""
+    """The inputs for the near keys: the window of 64 positions that each node reads on its own."""
 
-    spans: Array  # [rows, 4]: the window's start; then, from there, first, last and committed
+    spans: Array  # [rows, 4]: the window's start, then first, last and committed relative to it
     path: Array  # [rows, path]
-    new_kv: Array  # [2, kv_heads, fresh rows, head]
+    new_kv: Array  # [2, kv_heads, new_rows, head]
 
 
 class Schedule(NamedTuple):
-    """How the far keys are shared out. Only `splits` bears on the order of a sum."""
+    """How the far keys are divided among thread blocks. Only `splits` affects a sum's order."""
 
     splits: int
-    workers: int  # the thread blocks among which a tile's splits are dealt
-    stages: int
+    workers: int  # the number of thread blocks that share a tile's splits
+    stages: int  # the depth of the pipeline that copies KV blocks into shared memory
 
 
 def _schedule(splits: int, tiles: int, capacity: int, head: int) -> Schedule:
-    """Few blocks get a deep pipeline each. Many hide one another's waits, and need the room."""
-    most = max(1, 8 * NUM_SMS // tiles)
-    workers = max(count for count in range(1, min(splits, most) + 1) if splits % count == 0)
-    room = (96 if tiles * workers <= NUM_SMS else 64) * 1024
+    """Choose the number of thread blocks for each tile of queries, and their pipeline depth.
+
+    In a small grid, each thread block gets a deep pipeline. In a large grid, the blocks on an SM
+    hide one another's memory latency, so each gets less shared memory. With many thread blocks and
+    at most four KV blocks in a split (a KV cache of 4,096 tokens over 16 splits), pipelining is
+    off. That frees shared memory for a third block on each SM.
+    """
+    limit = max(1, 8 * NUM_SMS // tiles)
+    workers = max(count for count in range(1, min(splits, limit) + 1) if splits % count == 0)
+    smem_bytes = (96 if tiles * workers <= NUM_SMS else 64) * 1024
     steps = pl.cdiv(capacity, KEY_BLOCK * splits)
-    crowded = tiles * workers > 3 * NUM_SMS and steps <= 4
-    stages = 1 if crowded else max(2, room // (4 * KEY_BLOCK * head))
+    unpipelined = tiles * workers > 3 * NUM_SMS and steps <= 4
+    stages = 1 if unpipelined else max(2, smem_bytes // (4 * KEY_BLOCK * head))
     return Schedule(splits, workers, min(stages, steps))
 
 
@@ -92,6 +102,7 @@ class _Block:
     scale: float
 
     def fetch(self, sequence: Array, start: Array, pair: Any, slot: Any) -> None:
+        """Start copying the KV block at position `start` into `pair`. Barrier `slot` signals it."""
         for which in range(2):
             source = self.cache.at[self.layer, which, sequence, self.kv_head]
             rows = source.at[pl.ds(start, KEY_BLOCK)]
@@ -100,7 +111,11 @@ class _Block:
     def with_softmax(
         self, row: Array, count: int, stages: int, work: Callable[..., None], *more: Any
     ) -> None:
-        """Call `work` with a softmax over `count` queries, room for blocks of keys, and `more`."""
+        """Allocate shared memory, load `count` queries from `row` on, and call `work`.
+
+        `work` receives the `Softmax`, a buffer for `stages` KV blocks, and a buffer for each
+        scratch type in `more`.
+        """
         head = self.cache.shape[-1]
 
         def scoped(queries: Any, weights: Any, *rest: Any) -> None:
@@ -116,6 +131,11 @@ class _Block:
 def _attend_far(
     block: _Block, far: Far, out: Partial, schedule: Schedule, task: Array, queries: int
 ) -> None:
+    """Attend one tile of queries to the far keys, in each split that falls to this thread block.
+
+    `task` numbers the pair of worker and tile, and `queries` is the count for one sequence and KV
+    head.
+    """
     (_, tiles, _, count), (splits, workers, stages) = far.limits.shape, schedule
     worker, tile = lax.div(task, tiles), lax.rem(task, tiles)
     sequence, begin, end = (far.spans[block.batch, tile, field] for field in range(3))
@@ -123,10 +143,10 @@ def _attend_far(
     def read_limits() -> list[Array]:
         return [load(far.limits.at[block.batch, tile, side], BY_QUERY) for side in range(2)]
 
-    # One stage leaves shared memory for a third block. It also needs the registers that these take.
-    held = read_limits() if stages > 1 else None
+    # With one stage, the limits are reread in each step to free registers for an SM's third block.
+    limits = read_limits() if stages > 1 else None
 
-    def attend_split(softmax: Softmax, pairs: Any, split: Array) -> None:
+    def attend_split(softmax: Softmax, kv_smem: Any, split: Array) -> None:
         lowest = lax.div(begin, KEY_BLOCK)
         lowest += lax.rem(split + splits - lax.rem(lowest, splits), splits)
         steps = lax.div(lax.div(end + KEY_BLOCK - 1, KEY_BLOCK) - lowest + splits - 1, splits)
@@ -137,29 +157,29 @@ def _attend_far(
 
         def fetch(step: Array) -> None:
             slot = lax.rem(step, stages)
-            block.fetch(sequence, start_of(step), pairs.at[slot], slot)
+            block.fetch(sequence, start_of(step), kv_smem.at[slot], slot)
 
-        def fold(step: Array, sums: Sums) -> Sums:
+        def add_block(step: Array, sums: Sums) -> Sums:
             slot, start = lax.rem(step, stages), start_of(step)
-            first, last = held or read_limits()
+            first, last = limits or read_limits()
             plgpu.barrier_wait(block.ready.at[slot])
-            clear_dead(pairs.at[slot, 1], end - start)  # `fold` commits this with its weights
-            sums = softmax.fold(sums, pairs.at[slot], first - start, last - start)
+            clear_dead(kv_smem.at[slot, 1], end - start)  # `softmax.fold` commits this write
+            sums = softmax.fold(sums, kv_smem.at[slot], first - start, last - start)
             pl.when(step + stages < steps)(lambda: fetch(step + stages))
             return sums
 
         @pl.when(steps > 0)
         def _() -> None:
             pl.loop(0, jnp.minimum(steps, stages))(fetch)
-            sums = lax.fori_loop(0, steps, fold, softmax.begin())
+            sums = lax.fori_loop(0, steps, add_block, softmax.begin())
             softmax.finish(sums, out.results.at[at], out.lse.at[at])
 
         pl.when(steps <= 0)(lambda: softmax.skip(out.lse.at[at]))
 
-    def work(softmax: Softmax, pairs: Any) -> None:
+    def work(softmax: Softmax, kv_smem: Any) -> None:
         @pl.loop(0, splits // workers)
-        def _(turn: Array) -> None:
-            attend_split(softmax, pairs, turn * workers + worker)
+        def _(index: Array) -> None:
+            attend_split(softmax, kv_smem, index * workers + worker)
 
     block.with_softmax(block.batch * queries + tile * count, count, stages, work)
 
@@ -167,15 +187,20 @@ def _attend_far(
 def _attend_near(
     block: _Block, near: Near, out: Partial, gathered: Any, node: Array, group: int
 ) -> None:
+    """Attend one node's queries to its near keys.
+
+    The node's window is copied from the KV cache, and its uncommitted slots are overwritten with
+    the keys and values on the node's path. `gathered` is the barrier for the copies of the path.
+    """
     start, first, last, committed = (near.spans[node, field] for field in range(4))
     path = [near.path[node, step] for step in range(near.path.shape[1])]
     count, head = out.results.shape[-2:]
 
-    def work(softmax: Softmax, pairs: Any, own: Any) -> None:
-        pair, lowest = pairs.at[0], lax.div(committed, ROWS)
-        block.fetch(block.batch, pl.multiple_of(start, MAX_PATH), pair, 0)
+    def work(softmax: Softmax, kv_smem: Any, path_kv: Any) -> None:
+        kv, lowest = kv_smem.at[0], lax.div(committed, ROWS)
+        block.fetch(block.batch, pl.multiple_of(start, MAX_PATH), kv, 0)
         for step, row in enumerate(path):
-            place = own.at[lax.rem(committed, ROWS) + step]
+            place = path_kv.at[lax.rem(committed, ROWS) + step]
             plgpu.copy_gmem_to_smem(near.new_kv.at[:, block.kv_head, row], place, gathered)
         plgpu.barrier_wait(block.ready.at[0])
         plgpu.barrier_wait(gathered)
@@ -183,44 +208,43 @@ def _attend_near(
         @pl.loop(lowest, lax.div(last, ROWS) + 1)
         def _(slab: Array) -> None:
             for which in range(2):
-                rows = pair.at[which, slab_rows(slab)]
-                new_kv = load(own.at[slab_rows(slab - lowest), which], SLAB)
+                rows = kv.at[which, slab_rows(slab)]
+                new_kv = load(path_kv.at[slab_rows(slab - lowest), which], SLAB)
                 rows[...] = jnp.where(slab_slots(slab, head) < committed, load(rows, SLAB), new_kv)
 
-        clear_dead(pair.at[1], last + 1)
+        clear_dead(kv.at[1], last + 1)
         plgpu.commit_smem()
-        sums = softmax.fold(softmax.begin(), pair, first, last)
+        sums = softmax.fold(softmax.begin(), kv, first, last)
         softmax.finish(sums, *(ref.at[block.kv_head, node] for ref in out))
 
-    own = plgpu.SMEM((round_up(len(path) + ROWS - 1, ROWS), 2, head), block.cache.dtype)
-    block.with_softmax(node * group, count, 1, work, own)
+    path_kv = plgpu.SMEM((round_up(len(path) + ROWS - 1, ROWS), 2, head), block.cache.dtype)
+    block.with_softmax(node * group, count, 1, work, path_kv)
 
 
 def _count_splits(capacity: int) -> int:
-    """Those beyond a short cache's blocks would always be empty."""
+    """Return the number of far splits. A short cache gets fewer, as the rest would be empty."""
     return min(SPLITS, capacity // KEY_BLOCK)
 
 
 def _query_tile(batch: int, nodes: int, kv_heads: int, group: int, splits: int) -> int:
-    """The queries in one tile. Small tiles finish sooner, as long as there are SMs for them all."""
-    total, room = nodes * group, 2 * NUM_SMS // (batch * kv_heads * splits)
-    return round_up(pl.cdiv(total, max(room, pl.cdiv(total, MAX_QUERY_TILE))), ROWS)
+    """Choose the number of queries in a tile. Small tiles are faster while there are idle SMs."""
+    total, tiles = nodes * group, 2 * NUM_SMS // (batch * kv_heads * splits)
+    return round_up(pl.cdiv(total, max(tiles, pl.cdiv(total, MAX_QUERY_TILE))), ROWS)
 
 
 def _partial_types(
     batch: int, nodes: int, kv_heads: int, group: int, head: int, splits: int
 ) -> list[Partial]:
-    """The shapes of the partial results: those of the far keys, and those of the near keys."""
+    """Return the shapes and dtypes of the far keys' partial results, and of the near keys'."""
     queries = round_up(nodes * group, _query_tile(batch, nodes, kv_heads, group, splits))
-    return [
-        Partial(
-            jax.ShapeDtypeStruct((*x, head), jnp.bfloat16), jax.ShapeDtypeStruct(x, jnp.float32)
-        )
-        for x in (
-            (splits, kv_heads, batch, queries),
-            (kv_heads, batch * nodes, round_up(group, ROWS)),
-        )
-    ]
+
+    def partial_type(*shape: int) -> Partial:
+        results = jax.ShapeDtypeStruct((*shape, head), jnp.bfloat16)
+        return Partial(results, jax.ShapeDtypeStruct(shape, jnp.float32))
+
+    far = partial_type(splits, kv_heads, batch, queries)
+    near = partial_type(kv_heads, batch * nodes, round_up(group, ROWS))
+    return [far, near]
 
 
 def attention_scratch(
@@ -232,6 +256,7 @@ def attention_scratch(
 
 
 def _far_tables(queries: Array, splits: int, sequences: Array, first: Array, last: Array) -> Far:
+    """Build the `Far` tables from the nodes' `first` and `last` positions, `[batch, nodes]`."""
     kv_heads, _, group, _ = queries.shape
     count = _query_tile(len(first), first.shape[1], kv_heads, group, splits)
 
@@ -248,7 +273,7 @@ def _attend(
     launch: Launcher, queries: Array, cache: Array, layer: Array, far: Far, near: Near | None,
     nodes: int, scale: float,
 ) -> list[Partial]:  # fmt: skip
-    """The far keys' partial results, and then the near keys' if there are any."""
+    """Launch the kernel. Return the far keys' partial results, then the near keys' if any."""
     kv_heads, _, group, head = queries.shape
     batch, tiles, _, count = far.limits.shape
     splits = 1 if near is None else _count_splits(cache.shape[4])
@@ -256,9 +281,8 @@ def _attend(
     far_tasks = schedule.workers * tiles
     if queries.shape[1] < (rows := padded_query_rows(batch * nodes, group)):
         queries = pad_axis(queries, 1, rows)
-    partials = _partial_types(batch, nodes, kv_heads, group, head, splits)[
-        : 1 if near is None else 2
-    ]
+    far_type, near_type = _partial_types(batch, nodes, kv_heads, group, head, splits)
+    partials = [far_type] if near is None else [far_type, near_type]
 
     def body(
         q_ref: Any, cache_ref: Any, layer_ref: Any, far: Far, near: Near | None, out: Any,
@@ -297,7 +321,10 @@ def _attend(
 def prompt_attention(
     launch: Launcher, queries: Array, cache: Array, layer: Array, view: PromptView, *, scale: float
 ) -> Array:
-    """See `pallas_kernels.attention.reference.prompt_attention`. All keys are far, in one split."""
+    """See `pallas_kernels.attention.reference.prompt_attention`.
+
+    All the keys are in the KV cache, so they are read as far keys, in a single split.
+    """
     check_attention(cache)
     (kv_heads, _, group, _), rows = queries.shape, view.last.size
     far = _far_tables(queries, 1, view.sequence[None], view.first[None], view.last[None])
@@ -315,9 +342,8 @@ def tree_attention(
     batch, nodes, depth = view.path.shape
     check_attention(cache, depth)
     start = jnp.maximum(view.last // MAX_PATH - 1, 0) * MAX_PATH
-    far = _far_tables(
-        queries, _count_splits(cache.shape[4]), jnp.arange(batch), view.first, start - 1
-    )
+    splits = _count_splits(cache.shape[4])
+    far = _far_tables(queries, splits, jnp.arange(batch), view.first, start - 1)
     spans = [start, view.first - start, view.last - start, view.committed[:, None] - start]
     near = Near(jnp.stack(spans, axis=-1).reshape(-1, 4), view.path.reshape(-1, depth), new_kv)
     far_part, near_part = _attend(launch, queries, cache, layer, far, near, nodes, scale)

@@ -1,4 +1,4 @@
-"""The last step of split attention on Hopper: weigh each split's result by its softmax mass."""
+"""The last step of split-KV attention on Hopper: merge the splits by their log-sum-exps."""
 
 import functools
 from typing import Any, NamedTuple
@@ -13,17 +13,21 @@ from pallas_kernels.mosaic import Launcher, load, row_layout, store
 
 
 class Partial(NamedTuple):
-    """Attention over some of the keys. A result without mass may hold anything."""
+    """Attention over one split of the keys: each query's result and its log-sum-exp.
+
+    If a query attends to no key of the split, its result may hold anything, NaN included.
+    """
 
     results: Any  # [..., queries, head]
     lse: Any  # [..., queries], in base 2
 
 
 def merge_splits(launch: Launcher, far: Partial, near: Partial, group: int, rows: int) -> Array:
-    """Merge in the order of the splits, one thread block for each head of each row.
+    """Merge the partial results in a fixed order, with one thread block for each head of each row.
 
-    `far` leads with `[splits, kv_heads, batch]`, and `near` with `[kv_heads, live rows]`. The other
-    rows come out as zeros.
+    The leading axes of `far` are `[splits, kv_heads, batch]`, and those of `near` are
+    `[kv_heads, batch * nodes]`. The result has `rows` rows, of which those past `batch * nodes` are
+    zero.
     """
     splits, kv_heads, batch, _, head = far.results.shape
     live_rows, layout, dtype = near.results.shape[1], row_layout(head), far.results.dtype
@@ -36,18 +40,18 @@ def merge_splits(launch: Launcher, far: Partial, near: Partial, group: int, rows
         @pl.when(row < live_rows)
         def _() -> None:
             query = (kv_head, lax.div(row, nodes), lax.rem(row, nodes) * group + member)
-            places: list[tuple[Partial, Any]] = [(far, (split, *query)) for split in range(splits)]
-            places.append((near, (kv_head, row, member)))
-            masses = [partial.lse[at] for partial, at in places]
-            results = [load(partial.results.at[at], layout) for partial, at in places]
-            peak = functools.reduce(jnp.maximum, masses)
-            weights = [jnp.exp2(mass - peak) for mass in masses]
+            sources: list[tuple[Partial, Any]] = [(far, (split, *query)) for split in range(splits)]
+            sources.append((near, (kv_head, row, member)))
+            lses = [partial.lse[at] for partial, at in sources]
+            results = [load(partial.results.at[at], layout) for partial, at in sources]
+            max_lse = functools.reduce(jnp.maximum, lses)
+            weights = [jnp.exp2(lse - max_lse) for lse in lses]
             terms = [
                 weight * jnp.where(weight == 0, 0, result.astype(jnp.float32))
                 for weight, result in zip(weights, results, strict=True)
             ]
-            total, mass = (functools.reduce(jnp.add, x) for x in (terms, weights))
-            store(out, (total / mass).astype(dtype))
+            total, total_weight = (functools.reduce(jnp.add, x) for x in (terms, weights))
+            store(out, (total / total_weight).astype(dtype))
 
         @pl.when(row >= live_rows)
         def _() -> None:

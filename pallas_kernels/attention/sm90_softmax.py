@@ -1,7 +1,8 @@
 """An online softmax over blocks of keys, for one thread block on Hopper.
 
-The keys are wgmma's 64-row operand and the queries its narrow one, so every value here is
-transposed, and the work shrinks with the number of queries. A query's bits do not depend on it.
+The keys are wgmma's 64-row operand and the queries are its narrow one. So scores and outputs are
+held transposed, with a column for each query, and fewer queries take less work. A query's bits do
+not depend on the number of queries.
 """
 
 import dataclasses
@@ -18,12 +19,18 @@ from pallas_kernels.mosaic import broadcast, load, store
 from pallas_kernels.sm90.layouts import ROWS, SLAB, TILE, WGMMA, store_transposed
 
 BY_QUERY = WGMMA.reduce(0)
+"""The register layout of a vector with one element for each query."""
 
 
 class Sums(NamedTuple):
-    peak: Array  # [queries]: finite even before any key, so that a masked one weighs zero
-    mass: Array  # [keys, queries]: a sum over the keys crosses warps, so it waits for the end
-    out: tuple[Array, ...]  # [64 elements of the head, queries] each
+    """The running state of the online softmax, held in registers."""
+
+    peak: Array
+    """The running maximum, `[queries]`. It starts finite, so a masked key gets a weight of zero."""
+    mass: Array
+    """The denominator, `[keys, queries]`. Summing over keys crosses warps, so `finish` does it."""
+    out: tuple[Array, ...]
+    """The unnormalised output, as a `[64, queries]` array for each 64 elements of the head."""
 
 
 def _for_each_key(x: Array) -> Array:
@@ -35,15 +42,17 @@ def _for_each_query(value: float, count: int) -> Array:
 
 
 def slab_rows(slab: Array) -> Any:
+    """Return the slice of a KV block for one slab, which is eight consecutive slots."""
     return pl.ds(pl.multiple_of(slab * ROWS, ROWS), ROWS)
 
 
 def slab_slots(slab: Array, head: int) -> Array:
+    """Return, for each element of a slab, the index of its slot in the KV block."""
     return slab * ROWS + plgpu.broadcasted_iota(jnp.int32, (ROWS, head), 0, layout=SLAB)
 
 
 def clear_dead(values: Any, live: Array) -> None:
-    """Zero a block's values from slot `live` on. A zero weight would not cancel a NaN there."""
+    """Zero a KV block's values from slot `live` on. A zero weight would not cancel a NaN there."""
 
     @pl.loop(lax.div(live, ROWS), KEY_BLOCK // ROWS)
     def _(slab: Array) -> None:
@@ -54,7 +63,11 @@ def clear_dead(values: Any, live: Array) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Softmax:
-    """Two buffers in shared memory: `[queries, head]` and `[queries, keys]`."""
+    """The online softmax for one tile of queries: call `begin`, `fold` for each block, `finish`.
+
+    `queries` is a `[queries, head]` buffer in shared memory. `weights` is a `[queries, keys]`
+    buffer there, through which a block's softmax weights reach the second matmul.
+    """
 
     queries: Any
     weights: Any
@@ -65,6 +78,7 @@ class Softmax:
         return math.log2(math.e) * self.scale
 
     def take_queries(self, source: Any, row: Array) -> None:
+        """Copy the tile of queries that starts at `row` of `source` into shared memory."""
         self.queries[...] = load(source.at[pl.ds(row, self.queries.shape[0])], SLAB)
         plgpu.commit_smem()
 
@@ -74,7 +88,11 @@ class Softmax:
         return Sums(_for_each_query(MASKED_SCORE, count), zeros, (zeros,) * (head // TILE))
 
     def fold(self, sums: Sums, pair: Any, first: Array, last: Array) -> Sums:
-        """Add a block of keys, of which a query sees the slots `first` to `last`: its own, or shared."""
+        """Add one KV block to the running sums. `pair` holds its keys stacked on its values.
+
+        A query attends to the block's slots `first` to `last`, both included. Each limit is a
+        scalar for all the queries, or a vector with an element for each.
+        """
         shape = sums.mass.shape
         accumulator = plgpu.ACC(shape, jnp.float32)
 
@@ -82,7 +100,7 @@ class Softmax:
             plgpu.wgmma(total, pair.at[0], self.queries.transpose((1, 0)))
             return total[...]
 
-        def mix(*totals: Any) -> list[Array]:
+        def weigh_values(*totals: Any) -> list[Array]:
             for chunk, total in enumerate(totals):
                 values = pair.at[1, :, pl.ds(chunk * TILE, TILE)]
                 plgpu.wgmma(total, values.transpose((1, 0)), self.weights.transpose((1, 0)))
@@ -90,25 +108,25 @@ class Softmax:
 
         slot = plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=WGMMA)
         first, last = (_for_each_key(x) if x.ndim else x for x in (first, last))
-        seen = (slot >= first) & (slot <= last)
-        scores = jnp.where(seen, pl.run_scoped(score, accumulator), -jnp.inf)
-        peak = jnp.maximum(sums.peak, scores.max(axis=0))
-        weights = jnp.exp2((scores - _for_each_key(peak)) * self._log2_scale)
-        decay = _for_each_key(jnp.exp2((sums.peak - peak) * self._log2_scale))
+        mask = (slot >= first) & (slot <= last)
+        scores = jnp.where(mask, pl.run_scoped(score, accumulator), -jnp.inf)
+        new_max = jnp.maximum(sums.peak, scores.max(axis=0))
+        weights = jnp.exp2((scores - _for_each_key(new_max)) * self._log2_scale)
+        rescale = _for_each_key(jnp.exp2((sums.peak - new_max) * self._log2_scale))
         store_transposed(self.weights, weights)
         plgpu.commit_smem()
-        mixed = pl.run_scoped(mix, *[accumulator] * len(sums.out))
-        out = tuple(old * decay + new for old, new in zip(sums.out, mixed, strict=True))
-        return Sums(peak, sums.mass * decay + weights, out)
+        weighted = pl.run_scoped(weigh_values, *[accumulator] * len(sums.out))
+        out = tuple(old * rescale + new for old, new in zip(sums.out, weighted, strict=True))
+        return Sums(new_max, sums.mass * rescale + weights, out)
 
     def finish(self, sums: Sums, results: Any, lse: Any) -> None:
-        """Store each query's result, and the base-2 logarithm of its mass."""
-        mass = jnp.maximum(sums.mass.sum(axis=0), 1)  # at least 1 already, unless it saw no key
-        share = _for_each_key(1 / mass)
+        """Store each query's normalised result, and its log-sum-exp in base 2."""
+        mass = jnp.maximum(sums.mass.sum(axis=0), 1)  # below 1 only if every key was masked
+        normaliser = _for_each_key(1 / mass)
         for chunk, out in enumerate(sums.out):
-            store_transposed(results.at[:, pl.ds(chunk * TILE, TILE)], out * share)
+            store_transposed(results.at[:, pl.ds(chunk * TILE, TILE)], out * normaliser)
         store(lse, sums.peak * self._log2_scale + jnp.log2(mass))
 
     def skip(self, lse: Any) -> None:
-        """Give every query no mass. The results are then never read as numbers."""
+        """Mark a split as empty, so that the merge ignores its unwritten results."""
         store(lse, _for_each_query(MASKED_SCORE, lse.shape[0]))

@@ -1,7 +1,8 @@
-"""The gated delta rule, in XLA: one step routine for decoding, and a chunked form for prompts.
+"""The reference for the gated delta rule: single steps for decoding, and chunks for prefill.
 
-A value head's state is `[key, value]`. A step decays it, moves the value stored under the row's key
-towards the row's value, and reads it with the row's query.
+Each value head has a `[key, value]` matrix as its recurrent state. A token's step decays the state,
+moves the value stored under the token's key towards the token's value by the fraction `beta`, and
+then reads the state with the token's query.
 """
 
 from typing import NamedTuple
@@ -15,15 +16,19 @@ from pallas_kernels.batch_invariant import narrow_exp, no_fma, ordered_sum, pad_
 
 CHUNK = 64
 WIDTH = 128
-"""Of a head's keys and values, where the kernels run."""
+"""The only width of a head's keys and values that the Hopper kernels support."""
 COLUMNS = 32
-"""The value columns of a head that one thread block of the kernels takes."""
+"""The number of a head's value columns that one thread block of the Hopper kernels handles."""
 
 States = Float[Array, "*lanes heads key value"]
 
 
 class DeltaSteps(NamedTuple):
-    """What rows do to the state, in float32. Value head `h` reads key head `h // group`."""
+    """Each token's inputs to the recurrence, in float32.
+
+    Verify sets these aside as its records, and commit replays the accepted ones. Value head `h`
+    reads key head `h // (heads // key_heads)`.
+    """
 
     keys: Float[Array, "*rows key_heads key"]
     values: Float[Array, "*rows heads value"]
@@ -32,7 +37,7 @@ class DeltaSteps(NamedTuple):
 
 
 def where_live(live: Array, x: Array) -> Array:
-    """Zeros wherever `live`, which has the leading axes of `x`, is false."""
+    """Zero `x` wherever `live` is false. `live` has the leading axes of `x`."""
     return jnp.where(live.reshape(live.shape + (1,) * (x.ndim - live.ndim)), x, 0)
 
 
@@ -46,7 +51,11 @@ def _read(state: States, keys: Array) -> Float[Array, "*lanes heads value"]:
 
 
 def _advance(state: States, step: DeltaSteps) -> States:
-    """The one step of plain decoding, verify and commit. Every rounding in it is pinned."""
+    """Apply one token's step to the state.
+
+    Plain decoding, verify and commit all use this function. Its roundings and the order of its sums
+    are fixed, so the three get the same bits.
+    """
     state = no_fma(state * narrow_exp(step.log_decay)[..., None, None])
     change = (step.values - _read(state, step.keys)) * step.beta[..., None]
     keys = _for_value_heads(step.keys, state.shape[-3])
@@ -54,19 +63,17 @@ def _advance(state: States, step: DeltaSteps) -> States:
 
 
 def _replay(state: States, records: DeltaSteps, path: Array, first: Array, end: Array) -> States:
-    """Take each sequence through the records at `path[first:end]`. Arrays lead with the batch."""
+    """Apply the records at `path[first:end]` to each sequence's state. The batch axis is first."""
     sequences = jnp.arange(len(path))
 
-    def one(index: Array, state: States) -> States:
+    def apply_record(index: Array, state: States) -> States:
         step = jax.tree.map(lambda x: x[sequences, path[:, index]], records)
         live = ((index >= first) & (index < end)).reshape(-1, *[1] * (state.ndim - 1))
         return jnp.where(live, _advance(state, step), state)
 
-    return (
-        one(jnp.int32(0), state)
-        if path.shape[1] == 1
-        else lax.fori_loop(first.min(), end.max(), one, state)
-    )
+    if path.shape[1] == 1:
+        return apply_record(jnp.int32(0), state)
+    return lax.fori_loop(first.min(), end.max(), apply_record, state)
 
 
 def verify_tree(
@@ -78,10 +85,11 @@ def verify_tree(
     path: Int[Array, "batch nodes path"],
     depth: Int[Array, "batch nodes"],
 ) -> Float[Array, "batch nodes heads value"]:
-    """Each node's output after the records on its path. The committed state is only read.
+    """Compute each node's output by applying the records on its path to the committed state.
 
-    A node that follows its parent takes one step. Any other starts again from the committed state, so
-    no state is kept for a node. A sequence of length 0 starts from zeros.
+    The committed state is only read, and no state is stored for a node. A node that comes directly
+    after its parent takes one step from the parent's state. Any other node replays its whole path.
+    A sequence of length 0 starts from zeros.
     """
     state = where_live(lengths > 0, states[:, layer])
 
@@ -89,9 +97,8 @@ def verify_tree(
         carry: tuple[States, Array], node: tuple[Array, ...]
     ) -> tuple[tuple[States, Array], Array]:
         (latest, record), (query, path, depth) = carry, node
-        parent, own = jnp.take_along_axis(
-            path, jnp.stack([jnp.maximum(depth - 1, 0), depth], 1), 1
-        ).T
+        last_two = jnp.stack([jnp.maximum(depth - 1, 0), depth], 1)
+        parent, own = jnp.take_along_axis(path, last_two, 1).T
         follows = (depth > 0) & (parent == record)
         start = jnp.where(follows[:, None, None, None], latest, state)
         latest = _replay(start, records, path, depth * follows, depth + 1)
@@ -120,24 +127,23 @@ def _dot(spec: str, a: Array, b: Array) -> Array:
 
 
 def _one_chunk(state: States, chunk: tuple[Array, DeltaSteps]) -> tuple[States, Array]:
-    """The chunk's steps at once, through one triangular solve (Yang et al., 2024)."""
+    """Apply all of a chunk's steps at once, through one triangular solve (Yang et al., 2024)."""
     queries, (keys, values, log_decay, beta) = chunk
     queries, keys = (_for_value_heads(x, len(state)) for x in (queries, keys))
-    earlier = jnp.tril(jnp.ones((len(keys), len(keys)), jnp.float32))
-    total, beta = _dot("ij,jh->hi", earlier, log_decay), beta.T[..., None]
+    causal = jnp.tril(jnp.ones((len(keys), len(keys)), jnp.float32))
+    total, beta = _dot("ij,jh->hi", causal, log_decay), beta.T[..., None]
     # Masked before the exponential, which would overflow above the diagonal.
-    decay = jnp.exp(jnp.where(earlier[None] > 0, total[:, :, None] - total[:, None], -jnp.inf))
-    survival = jnp.exp(total)[..., None]
-    missing = values.swapaxes(0, 1) - no_fma(survival * _dot("ihk,hkv->hiv", keys, state))
+    decay = jnp.exp(jnp.where(causal[None] > 0, total[:, :, None] - total[:, None], -jnp.inf))
+    state_decay = jnp.exp(total)[..., None]
+    errors = values.swapaxes(0, 1) - no_fma(state_decay * _dot("ihk,hkv->hiv", keys, state))
     overlap = beta * decay * _dot("ihk,jhk->hij", keys, keys)
     changes = jax.scipy.linalg.solve_triangular(
-        overlap, beta * missing, lower=True, unit_diagonal=True
+        overlap, beta * errors, lower=True, unit_diagonal=True
     )
-    out = no_fma(survival * _dot("ihk,hkv->hiv", queries, state))
+    out = no_fma(state_decay * _dot("ihk,hkv->hiv", queries, state))
     out += _dot("hij,hjv->hiv", decay * _dot("ihk,jhk->hij", queries, keys), changes)
-    state = no_fma(survival[:, -1:] * state) + _dot(
-        "jhk,hjv->hkv", keys, decay[:, -1, :, None] * changes
-    )
+    decayed = no_fma(state_decay[:, -1:] * state)
+    state = decayed + _dot("jhk,hjv->hkv", keys, decay[:, -1, :, None] * changes)
     return state, out.swapaxes(0, 1)
 
 
@@ -146,9 +152,10 @@ def run_prompt(
     queries: Float[Array, "rows key_heads key"],
     steps: DeltaSteps,
 ) -> tuple[States, Float[Array, "rows heads value"]]:
-    """The state after consecutive rows, and their outputs. It sums in another order than the steps do.
+    """Run the recurrence over consecutive prompt tokens. Return the final state and their outputs.
 
-    A row with no decay and no strength is padding, and leaves the state as it is.
+    This chunked form sums in a different order than single steps do, so its bits differ from
+    theirs. A row whose `log_decay` and `beta` are zero is padding, and leaves the state unchanged.
     """
     chunks = jax.tree.map(
         lambda x: pad_axis(x, 0, CHUNK).reshape(-1, CHUNK, *x.shape[1:]), (queries, steps)

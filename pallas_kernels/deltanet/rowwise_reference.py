@@ -1,4 +1,9 @@
-"""What a Gated DeltaNet layer does to each row before and after its recurrence: the XLA twins."""
+"""The references for a Gated DeltaNet layer's per-token work before and after its recurrence.
+
+Before the recurrence come a short causal convolution, the L2 norm of the queries and keys, and the
+decay and `beta`. After it comes a gated RMSNorm. A *tap* here is one position of the convolution's
+filter.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,6 +26,7 @@ from pallas_kernels.matmul.reference import matmul, swiglu
 from pallas_kernels.quantised import Matrix
 
 UNIT_EPS = 1e-6
+"""The epsilon of the L2 norm that scales queries and keys to unit length."""
 
 
 class ConvWeights(NamedTuple):
@@ -28,13 +34,13 @@ class ConvWeights(NamedTuple):
 
     filter: Float[Array, "channels taps"]
     rates: Matrix
-    """From the layer's input to each head's rate of decay, and then to each head's strength."""
+    """The projection from the layer's input to each head's decay rate, then each head's `beta`."""
     decay: Float[Array, "2 heads"]
-    """The logarithm of each rate's scale, and its bias."""
+    """The checkpoint's `A_log` and `dt_bias`: the log of each decay rate's scale, and its bias."""
 
 
 def _normed(x: Array, squares: int = 1, eps: float = UNIT_EPS) -> Array:
-    """Scaled so that the last axis's squares add up to `squares`, in a fixed order on any device."""
+    """Scale the last axis so that its squares add up to `squares`, summing in a fixed order."""
     return x * lax.rsqrt(no_fma(ordered_sum(no_fma(x * x)) / squares) + eps)[..., None]
 
 
@@ -45,7 +51,11 @@ def make_steps(
     key_heads: int,
     key: int,
 ) -> tuple[Float[Array, "*rows key_heads key"], DeltaSteps]:
-    """The rows' queries and steps. `history` is each tap's input, with the row's own last."""
+    """Compute each token's queries and its `DeltaSteps`.
+
+    `history` holds the convolution's input at each tap, oldest first and the token's own last.
+    `rates` is the layer's input projected by `conv.rates`.
+    """
     rows, heads = rates.shape[:-1], conv.decay.shape[1]
 
     def broadcast(vector: Array) -> Array:
@@ -58,7 +68,7 @@ def make_steps(
     (rate, beta), (log_scale, bias) = jnp.split(rates, 2, -1), map(broadcast, conv.decay)
     log_decay = -narrow_exp(log_scale) * jax.nn.softplus(rate + bias)
     step = DeltaSteps(keys, values.reshape(*rows, heads, -1), log_decay, jax.nn.sigmoid(beta))
-    # Verify then meets the very numbers that commit reads from the records.
+    # The barrier makes verify use exactly the numbers that commit later reads from the records.
     return lax.optimization_barrier((queries * key**-0.5, step))
 
 
@@ -75,11 +85,16 @@ def tree_steps(
 ) -> tuple[
     Float[Array, "batch nodes channels"], Float[Array, "batch nodes key_heads key"], DeltaSteps
 ]:
-    """Each node's own input to the convolution, its queries and its step.
+    """Return each tree node's own input to the convolution, its queries and its `DeltaSteps`.
 
-    Node `n` of sequence `b` is row `b * nodes + n` of `x`. A tap's input is the first columns of row
-    `place` of `partials`, rounded like `x`. A negative place counts from the end of the sequence's window,
-    and one before its start gives zeros.
+    Node `n` of sequence `b` is row `b * nodes + n` of `x`. `windows` holds the convolution's inputs
+    for each sequence's last committed tokens. `places` says where each tap of a node finds its
+    input:
+
+    - A place of 0 or more is a row of `partials`, the input projection's split-K partial sums. The
+      input is that row's first `channels` columns, rounded to the dtype of `x`.
+    - A negative place counts from the end of the sequence's window. One before the window's start
+      gives zeros.
     """
     (batch, nodes, _), (earlier, channels) = places.shape, windows.shape[2:]
     current = round_to(sum_partials(partials)[:, :channels], x.dtype)[jnp.maximum(places, 0)]
@@ -98,9 +113,11 @@ def gated_norm(
     eps: float,
     for_fp4: bool = False,
 ) -> Float[Array, "rows heads_by_value"]:
-    """Each head's RMS norm, gated by the last columns of `partials`. The rows past `read`'s are padding.
+    """Apply RMSNorm to each head of the recurrence's output `read`, and multiply by a SiLU gate.
 
-    `for_fp4` says that an NVFP4 product reads the result. It changes only a kernel's speed.
+    The gate is the last columns of `partials`, the input projection's split-K partial sums. The
+    result has as many rows as `partials`, and those past the end of `read` are padding. `for_fp4`
+    is a hint that an NVFP4 matmul reads the result. It changes only a kernel's speed.
     """
     del for_fp4
     rows, heads, value = read.shape

@@ -1,4 +1,7 @@
-"""A Gated DeltaNet layer's work on single rows, for Hopper. One block takes one head of one row."""
+"""The Hopper kernels for a Gated DeltaNet layer's per-token work around its recurrence.
+
+One thread block handles one head of one token.
+"""
 
 import functools
 from typing import Any
@@ -23,6 +26,7 @@ def _columns(head: Array) -> Any:
 
 
 def _wide(ref: Any) -> Array:
+    """Load a vector, widened to float32."""
     return load(ref, row_layout(ref.shape[0])).astype(jnp.float32)
 
 
@@ -33,7 +37,8 @@ def tree_steps(
 ) -> tuple[Array, Array, DeltaSteps]:  # fmt: skip
     """See `pallas_kernels.deltanet.rowwise_reference.tree_steps`.
 
-    Each head's two rates have a block of their own here, which is sooner done than another launch.
+    Each head has an extra thread block that projects its decay rate and its `beta`, which is faster
+    than launching a matmul for them.
     """
     (batch, nodes, taps), (earlier, channels) = places.shape, windows.shape[2:]
     heads = conv.decay.shape[1]
@@ -67,10 +72,8 @@ def tree_steps(
 
             @pl.when(task < 2 * key_heads)
             def _() -> None:
-                unit, index = (
-                    convolved * lax.rsqrt(jnp.sum(convolved * convolved) + UNIT_EPS),
-                    task - key_heads,
-                )
+                unit = convolved * lax.rsqrt(jnp.sum(convolved * convolved) + UNIT_EPS)
+                index = task - key_heads
                 pl.when(index < 0)(lambda: store(queries_ref.at[*here, task], unit * key**-0.5))
                 pl.when(index >= 0)(lambda: store(out.keys.at[*here, index], unit))
 
@@ -112,7 +115,10 @@ def gated_norm(
     eps: float,
     for_fp4: bool = False,
 ) -> Array:
-    """See `pallas_kernels.deltanet.rowwise_reference.gated_norm`. Padding rows take the last row's `read`."""
+    """See `pallas_kernels.deltanet.rowwise_reference.gated_norm`.
+
+    Padding rows are computed from the last row of `read`, whereas the reference zeroes them.
+    """
     (live_rows, heads, value), rows = read.shape, partials.shape[1]
     assert value == WIDTH
     assert partials.shape[2] % WIDTH == 0

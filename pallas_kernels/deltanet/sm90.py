@@ -1,7 +1,8 @@
-"""The gated delta rule for Hopper. A thread block keeps 32 of a head's value columns in registers.
+"""The gated delta rule for Hopper.
 
-The columns of a state never meet, and a warp holds all the keys of its own, so a step needs no barrier.
-Verify and commit both take their steps through `_Block.replay`.
+A thread block keeps 32 value columns of one head's state in registers. The columns are independent
+of one another, and each lies within one warp, so a step needs no barrier between warps. Verify and
+commit both step through `_Block.replay`, so they get the same bits.
 """
 
 import functools
@@ -23,7 +24,7 @@ _BY_KEY, _BY_VALUE = _STATE.reduce(1), _STATE.reduce(0)
 
 
 class _Block:
-    """Where a thread block's part of the state lies."""
+    """One thread block's slice of the recurrent state, and the records that update it."""
 
     def __init__(self, records: DeltaSteps) -> None:
         self.records = records
@@ -35,19 +36,20 @@ class _Block:
         return states_ref.at[self.sequence, layer, self.head, :, self.columns]
 
     def committed(self, states_ref: Any, layer: Array, lengths_ref: Any) -> Array:
+        """Load the slice's committed state, or zeros for an empty sequence."""
         state = load(self.state(states_ref, layer), _STATE)
         return jnp.where(lengths_ref[self.sequence] > 0, state, 0)
 
     def replay(self, state: Array, path_ref: Any, first: Any, end: Array, *layer: Array) -> Array:
+        """Apply the records at `path_ref[first:end]`. Pass `layer` if they have a layer axis."""
         records = self.records
 
         def step(index: Array, state: Array) -> Array:
             row = (self.sequence, path_ref[index], *layer)
-            keys = broadcast(
-                load(records.keys.at[*row, self.key_head], _BY_KEY), state.shape, 0, _STATE
-            )
+            key = load(records.keys.at[*row, self.key_head], _BY_KEY)
+            keys = broadcast(key, state.shape, 0, _STATE)
             values = load(records.values.at[*row, self.head, self.columns], _BY_VALUE)
-            # The barrier leaves the last sum one product to fuse with, so that both kernels round alike.
+            # The barrier leaves the last add only one possible FMA, so both kernels round alike.
             state = lax.optimization_barrier(state * jnp.exp(records.log_decay[*row, self.head]))
             change = (values - jnp.sum(state * keys, axis=0)) * records.beta[*row, self.head]
             return state + keys * broadcast(change, state.shape, 1, _STATE)

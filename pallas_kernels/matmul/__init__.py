@@ -1,1 +1,1 @@
-"""Products of activations with a weight, which may be quantised."""
+"""Matmuls of activations with a weight, which may be quantised."""

@@ -1,4 +1,4 @@
-"""Products of a few activation rows with a weight stored `[out, in]`: the XLA twins."""
+"""The reference matmuls of a few activation rows with a weight that is stored `[out, in]`."""
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,13 @@ from pallas_kernels.quantised import Matrix, dequantised_product
 
 
 def _product(x: Array, weight: Array) -> Array:
+    """Compute `x @ weight.T` in float32.
+
+    On a CPU, an operand with a single row is padded. XLA would otherwise use a matrix-vector
+    routine, which sums in a different order and is ten times slower in bfloat16.
+    """
     rows, n = x.shape[0], weight.shape[0]
     if jax.default_backend() == "cpu":
-        # With one row on either side XLA takes a matrix-vector routine, which sums in another
-        # order and is ten times slower in bfloat16.
         x = pad_axis(x, 0, 2) if rows == 1 else x
         weight = pad_axis(weight, 0, 8) if n == 1 else weight
     precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
@@ -26,10 +29,10 @@ def _product(x: Array, weight: Array) -> Array:
 def matmul(
     x: Float[Array, "rows k"], weight: Matrix, *, split_k: bool = True, skip: int = 0
 ) -> Float[Array, "k_splits rows n"]:
-    """`x @ weight.T` in float32, as partial sums that the consumer adds in order.
+    """Compute `x @ weight.T` in float32, as split-K partial sums that the consumer adds in order.
 
-    A kernel may cut `k` into several parts unless `split_k` is false. This twin returns one. The first
-    `skip` outputs are left out, and a kernel need not read their weights.
+    A kernel may split `k` unless `split_k` is false. This reference always returns a single partial
+    sum. The first `skip` output columns are left out, and a kernel need not read their weights.
     """
     del split_k
     return dequantised_product(_product, x, weight)[None, :, skip:]
@@ -40,5 +43,5 @@ def swiglu(gate: Array, up: Array | float) -> Array:
 
 
 def gated_matmul(x: Float[Array, "rows k"], gate: Matrix, up: Matrix) -> Float[Array, "rows n"]:
-    """`silu(x @ gate.T) * (x @ up.T)`, computed in float32 and rounded once to `x.dtype`."""
+    """Compute `silu(x @ gate.T) * (x @ up.T)` in float32, and round it once to `x.dtype`."""
     return round_to(swiglu(matmul(x, gate)[0], matmul(x, up)[0]), x.dtype)

@@ -1,8 +1,8 @@
-"""The weight-streaming matmul for Hopper.
+"""The split-K matmul for Hopper, which streams the weight through shared memory.
 
 The weight is wgmma's 64-row operand and the activations are its narrow one, so a few rows cost no
-more than one. Each output sums over `k` from first to last within a part, and the parts follow from
-the weight's shape alone: a row's bits do not depend on the row count.
+more than one. A *panel* is 64 rows of the weight. The matmul is batch invariant: within a split
+each output sums over `k` from first to last, and the splits follow from the weight's shape alone.
 """
 
 import functools
@@ -27,56 +27,62 @@ from pallas_kernels.sm90.layouts import NUM_SMS, ROWS, SWIZZLED, TILE, store_tra
 
 MAX_ROW_TILE = 128
 MAX_BLOCKS = 400
-"""Parts are added until the grid has about three blocks for each multiprocessor."""
+"""Split-K grows the grid to at most this many thread blocks, about three for each SM."""
 SHARED_BYTES = 216 * 1024
-"""What the blocks on one multiprocessor may use for their pipelines."""
+"""The shared memory that the thread blocks on one SM may use for their pipelines."""
 MAX_K_SPLITS = 4
 
 
 def count_k_splits(n: int, k: int) -> int:
-    """Into how many parts `k` is cut, for a weight whose sides are multiples of 64."""
+    """Choose the number of splits of `k`. Both sides of the weight are multiples of 64."""
     fits = (p for p in range(MAX_K_SPLITS, 1, -1) if n // TILE * p <= MAX_BLOCKS)
     return next((p for p in fits if k % (p * 64) == 0 and k // p >= 256), 1)
 
 
 class Tiles(NamedTuple):
-    """How one launch is cut up. None of these changes the order of a sum."""
+    """The tile sizes and the pipeline depth of one launch. None changes the order of a sum."""
 
     rows: int
     k: int
     stages: int
-    panels: int  # 64-row panels of each weight that one block multiplies
+    panels: int  # how many panels of each weight one thread block multiplies
 
 
 def choose_tiles(rows: int, n: int, k: int, weights: int, k_splits: int) -> Tiles:
-    """Long steps, as far as every block of the grid can still start at once."""
-    # A small weight would leave multiprocessors idle, so they share out the rows.
+    """Choose tiles with the longest steps along `k` that let all thread blocks run at once.
+
+    `k` is the length of one split, and `weights` is 2 for a gated matmul and otherwise 1.
+    """
+    # A small weight would leave SMs idle, so the activation rows are divided among them.
     row_tiles = max(pl.cdiv(rows, MAX_ROW_TILE), NUM_SMS // (k_splits * n // TILE))
     row_tile = round_up(pl.cdiv(rows, row_tiles), ROWS)
-    # Tiles that divide the rows spare a padded copy.
-    whole = range(row_tile, min(2 * row_tile, MAX_ROW_TILE) + 1, ROWS)
-    row_tile = next((tile for tile in whole if round_up(rows, ROWS) % tile == 0), row_tile)
+    # A tile size that divides the row count avoids a padded copy of the activations.
+    sizes = range(row_tile, min(2 * row_tile, MAX_ROW_TILE) + 1, ROWS)
+    row_tile = next((tile for tile in sizes if round_up(rows, ROWS) % tile == 0), row_tile)
     blocks = k_splits * n // TILE * pl.cdiv(rows, row_tile)
     paired = row_tile > 64 and blocks > NUM_SMS and weights == 1 and n % (2 * TILE) == 0
     panels = 2 if paired else 1
-    neighbours = min(pl.cdiv(blocks // panels, NUM_SMS), 3)
+    blocks_per_sm = min(pl.cdiv(blocks // panels, NUM_SMS), 3)
     column_bytes = 2 * (weights * panels * TILE + row_tile)
-    longest = SHARED_BYTES // neighbours // (3 * column_bytes)
-    # A small weight waits on latency and not on bandwidth, so it asks for all that fits.
-    lengths, room = (
-        ((256, 192, 128), SHARED_BYTES) if neighbours == 1 else ((128,), SHARED_BYTES // 3)
-    )
+    longest = SHARED_BYTES // blocks_per_sm // (3 * column_bytes)
+    # A small weight is bound by latency, not bandwidth, so it prefetches all that fits.
+    lengths = (256, 192, 128) if blocks_per_sm == 1 else (128,)
+    smem_bytes = SHARED_BYTES if blocks_per_sm == 1 else SHARED_BYTES // 3
     k_tile = next((x for x in lengths if k % x == 0 and x <= longest), 64)
-    stages = max(3, room // (k_tile * column_bytes))
+    stages = max(3, smem_bytes // (k_tile * column_bytes))
     return Tiles(row_tile, k_tile, min(stages, k // k_tile), panels)
 
 
-def _stream(
+def _plain_matmul(
     launch: Launcher, x: Array, weights: Sequence[Array], split_k: bool, skip: int = 0
 ) -> Array:
+    """Multiply `x` by one unquantised weight, or by a gate and an up weight with SwiGLU fused in.
+
+    The result is `[k_splits, rows, n]`. Padding a weight would copy it in every call, so where it
+    can, the last panel overlaps the one before it instead.
+    """
     rows, n = x.shape[0], weights[0].shape[0] - skip
     gated = len(weights) == 2
-    # Padding would copy the weight in every step, so the last panel overlaps its neighbour if it can.
     overlap = -n % TILE if n > TILE and n % ROWS == 0 else 0
     weights = [pad_axis(pad_axis(weight, 0, 1 if overlap else TILE), 1, 64) for weight in weights]
     full_n, full_k = round_up(n, TILE), weights[0].shape[1]
@@ -117,9 +123,8 @@ def _stream(
 
             return [total[...] for total in sums]
 
-        results = pl.run_scoped(
-            accumulate, *[plgpu.ACC((TILE, tiles.rows), jnp.float32)] * operands
-        )
+        accumulators = [plgpu.ACC((TILE, tiles.rows), jnp.float32)] * operands
+        results = pl.run_scoped(accumulate, *accumulators)
         if gated:
             results = [swiglu(*results)]
         for start, result in zip(starts, results, strict=True):
@@ -147,16 +152,20 @@ def _segments(weight: Matrix) -> tuple[Quantised | Array, ...]:
     return weight.segments if isinstance(weight, QuantisedMatrix) else (weight,)
 
 
-def _side_by_side(
+def _segments_matmul(
     launch: Launcher, x: Array, segments: Sequence[Quantised | Array], split_k: bool
 ) -> Array:
-    """Neighbouring runs of one form share a launch. Several forms are not split, so that they join."""
-    forms = [list(own) for _, own in itertools.groupby(segments, type)]
+    """Multiply `x` by each segment of a weight, and concatenate the outputs.
+
+    Adjacent quantised segments of one format share a launch. If the formats differ, split-K is off,
+    because outputs can only be concatenated if they have the same number of splits.
+    """
+    groups = [list(group) for _, group in itertools.groupby(segments, type)]
     outputs = [
-        quantised_matmul(launch, x, own, split_k and len(forms) == 1)  # type: ignore[arg-type]
-        if isinstance(own[0], Quantised)
-        else jnp.concatenate([_stream(launch, x, [segment], False) for segment in own], axis=2)  # type: ignore[list-item]
-        for own in forms
+        quantised_matmul(launch, x, group, split_k and len(groups) == 1)  # type: ignore[arg-type]
+        if isinstance(group[0], Quantised)
+        else jnp.concatenate([_plain_matmul(launch, x, [plain], False) for plain in group], axis=2)  # type: ignore[list-item]
+        for group in groups
     ]
     return jnp.concatenate(outputs, axis=2)
 
@@ -167,38 +176,43 @@ def matmul(
 ) -> Array:
     """See `pallas_kernels.matmul.reference.matmul`."""
     if isinstance(weight, QuantisedMatrix):
-        return _side_by_side(launch, x, weight.segments, split_k)[..., skip:]
+        return _segments_matmul(launch, x, weight.segments, split_k)[..., skip:]
     unread = skip - skip % TILE
-    return _stream(launch, x, [weight], split_k, unread)[..., skip - unread :]
+    return _plain_matmul(launch, x, [weight], split_k, unread)[..., skip - unread :]
 
 
-def _swiglu_for_fp4(launch: Launcher, both: Array, dtype: Any) -> Array:
-    """From the parts of the gate's product, with the other's beside them."""
-    out = fp4_order.Output(both.shape[1], both.shape[2] // 2, dtype, for_fp4=True)
+def _swiglu_for_fp4(launch: Launcher, gate_up: Array, dtype: Any) -> Array:
+    """Apply SwiGLU, and write the result in the column order that an NVFP4 matmul needs.
+
+    `gate_up` holds the split-K partial sums of the gate projection, with the up projection's
+    columns after them.
+    """
+    out = fp4_order.Output(gate_up.shape[1], gate_up.shape[2] // 2, dtype, for_fp4=True)
     size, pieces = fp4_order.PIECE, out.width // fp4_order.PIECE
     count = math.gcd(pieces, 4)
 
-    def body(both_ref: Any, out_ref: Any) -> None:
+    def body(gate_up_ref: Any, out_ref: Any) -> None:
         row, first = lax.axis_index("row"), lax.axis_index("columns") * count
 
         def read(piece: Array) -> Array:
-            return load_sum(both_ref.at[:, row, pl.ds(piece * size, size)], row_layout(size))
+            return load_sum(gate_up_ref.at[:, row, pl.ds(piece * size, size)], row_layout(size))
 
         results = [swiglu(read(first + i), read(pieces + first + i)) for i in range(count)]
         for index, result in enumerate(results):
             out.store(out_ref, row, first + index, result)
 
     grid, names = (pieces // count, out.rows), ("columns", "row")
-    return out.result(launch(body, "swiglu", out_type=out.type, grid=grid, grid_names=names)(both))
+    kernel = launch(body, "swiglu", out_type=out.type, grid=grid, grid_names=names)
+    return out.result(kernel(gate_up))
 
 
 @functools.partial(jax.jit, static_argnames="launch")
 def gated_matmul(launch: Launcher, x: Array, gate: Matrix, up: Matrix) -> Array:
     """See `pallas_kernels.matmul.reference.gated_matmul`."""
     if isinstance(gate, QuantisedMatrix) or isinstance(up, QuantisedMatrix):
-        both = _side_by_side(launch, x, _segments(gate) + _segments(up), split_k=True)
+        gate_up = _segments_matmul(launch, x, _segments(gate) + _segments(up), split_k=True)
         # If the gate is NVFP4, then as a rule so is the down projection.
         if is_fp4(gate) and gate.shape[0] % fp4_order.RUN == 0:
-            return _swiglu_for_fp4(launch, both, x.dtype)
-        return round_to(swiglu(*jnp.split(sum_partials(both), 2, axis=1)), x.dtype)
-    return _stream(launch, x, [gate, up], split_k=False)[0]
+            return _swiglu_for_fp4(launch, gate_up, x.dtype)
+        return round_to(swiglu(*jnp.split(sum_partials(gate_up), 2, axis=1)), x.dtype)
+    return _plain_matmul(launch, x, [gate, up], split_k=False)[0]

@@ -1,7 +1,7 @@
-"""The matmul for quantised weights on Hopper, which unpacks them in registers.
+"""The Hopper matmul for quantised weights, which dequantises them in registers.
 
-As in `matmul_gpu`, the weight is wgmma's wide operand and its shape alone decides the order of a sum.
-It is read as the checkpoint stores it.
+As in `pallas_kernels.matmul.sm90`, the weight is wgmma's 64-row operand, and its shape alone
+decides the order of a sum. The kernel reads the weight in the checkpoint's own layout.
 """
 
 import itertools
@@ -23,7 +23,7 @@ from pallas_kernels.sm90.fp4_order import as_unpacked
 from pallas_kernels.sm90.layouts import NUM_SMS, ROWS, SWIZZLED, TILE, WGMMA, store_transposed
 
 CODE_BYTES = 128
-"""What a step reads of each of the weight's rows."""
+"""The number of bytes that one pipeline step reads from each row of the weight."""
 STAGES = 2
 MAX_ROW_TILE = 64
 MAX_K_SPLITS = 4
@@ -32,13 +32,19 @@ _SWIZZLED_BYTES = (plgpu.TilingTransform((8, CODE_BYTES)), plgpu.SwizzleTransfor
 
 
 def count_k_splits(panels: int, steps: int) -> int:
-    """Unpacking is hidden only by other blocks' work, so each multiprocessor gets four to nine."""
+    """Choose the number of splits of `k`, aiming at four to nine thread blocks on each SM.
+
+    It takes that many, because only other blocks' work hides the time that one spends dequantising.
+    """
     fits = (p for p in range(MAX_K_SPLITS, 1, -1) if panels * (p - 1) <= 4.5 * NUM_SMS)
     return next((p for p in fits if steps % p == 0 and steps // p >= 2), 1)
 
 
 def _wgmma(launch: Launcher, total: Any, wide: Array, narrow: Any) -> None:
-    """With the wide operand in registers, which the interpreter can only read from memory."""
+    """Run wgmma with its wide operand in registers.
+
+    The interpreter can only read that operand from memory, so there it goes through shared memory.
+    """
     if launch.interpret is None:
         return plgpu.wgmma(total, wide, narrow)
 
@@ -50,7 +56,10 @@ def _wgmma(launch: Launcher, total: Any, wide: Array, narrow: Any) -> None:
 
 
 def _scale(launch: Launcher, x: Array, factor: Array) -> Array:
-    """`x * factor` for a bfloat16 `x` that may be subnormal, which XLA on a CPU would take for zero."""
+    """Compute `x * factor` for a bfloat16 `x` that may be subnormal.
+
+    XLA on a CPU flushes subnormals to zero, so in the interpreter they are rebuilt from their bits.
+    """
     if launch.interpret is None:
         return x * factor
     bits = lax.bitcast_convert_type(x, jnp.int16)
@@ -59,10 +68,12 @@ def _scale(launch: Launcher, x: Array, factor: Array) -> Array:
 
 
 def _unpack_fp4(launch: Launcher, codes_ref: Any, scales_ref: Any) -> Array:
-    """`code * scale / 256`, which bfloat16 holds exactly, with its columns `as_unpacked`.
+    """Dequantise a tile to `code * scale / 256`, with its columns in the order of `as_unpacked`.
 
-    A thread takes whole groups, so that it converts a scale once for 16 weights. A code's bits, moved to
-    a bfloat16's sign and to the end of its exponent, read as `code / 2**126`. One product moves both.
+    bfloat16 holds these values exactly. A thread takes whole groups, so that it converts a scale
+    once for 16 weights. A code's sign bit moves to a bfloat16's sign, and its other three bits to
+    the low end of the exponent and the top of the mantissa. The bfloat16 then reads as
+    `code / 2**126`. One integer multiplication performs both shifts.
     """
     codes, scales = (load(ref, by_quarters(ref.shape[1])) for ref in (codes_ref, scales_ref))
     codes, scales = to_words(launch, codes), to_words(launch, scales.astype(jnp.float32) * 2.0**118)
@@ -78,7 +89,7 @@ def _unpack_fp4(launch: Launcher, codes_ref: Any, scales_ref: Any) -> Array:
 
 
 def _padded(segment: Quantised, columns: int) -> Quantised:
-    """With whole panels and steps, and in shapes that a kernel can read."""
+    """Pad a segment to whole panels and pipeline steps, in shapes that the kernel can read."""
     codes = pad_axis(pad_axis(segment.codes, 0, TILE), 1, CODE_BYTES)
     if isinstance(segment, Fp4):
         scales = pad_axis(pad_axis(segment.scales, 0, TILE), 1, columns // FP4_GROUP)
@@ -91,12 +102,12 @@ def _padded(segment: Quantised, columns: int) -> Quantised:
 def quantised_matmul(
     launch: Launcher, x: Array, segments: Sequence[Quantised], split_k: bool
 ) -> Array:
-    """`x` times matrices of one form, side by side. See `pallas_kernels.matmul.reference.matmul`."""
-    rows, sizes, four_bits = (
-        len(x),
-        [len(segment.codes) for segment in segments],
-        isinstance(segments[0], Fp4),
-    )
+    """Multiply `x` by quantised segments of one format in one launch, concatenating the outputs.
+
+    The result is as for `pallas_kernels.matmul.reference.matmul`.
+    """
+    rows, sizes = len(x), [len(segment.codes) for segment in segments]
+    four_bits = isinstance(segments[0], Fp4)
     columns = 2 * CODE_BYTES if four_bits else CODE_BYTES
     segments = [_padded(segment, columns) for segment in segments]
     starts = list(itertools.accumulate((len(segment.codes) for segment in segments), initial=0))
@@ -113,7 +124,7 @@ def quantised_matmul(
         x_rows = pl.ds(lax.axis_index("rows") * row_tile, row_tile)
 
         def in_own_segment(function: Callable[[Any, Array], Any]) -> Any:
-            """`function(run, row)`, for the run that holds this block's panel and its row there."""
+            """Call `function(segment, row)` with this block's segment and its first row there."""
             branches = [
                 lambda segment=segment, start=start: function(
                     segment, pl.multiple_of(top - start, TILE)
@@ -172,6 +183,7 @@ def quantised_matmul(
             result *= broadcast(scales, result.shape, 0, WGMMA)
         store_transposed(out_ref.at[split, x_rows, pl.ds(top, TILE)], result)
 
+    code_dtype = segments[0].codes.dtype
     out = launch(
         body,
         "packed_matmul",
@@ -179,9 +191,7 @@ def quantised_matmul(
         grid=(k_splits, starts[-1] // TILE, len(x) // row_tile),
         grid_names=("split", "n", "rows"),
         scratch_types=[
-            plgpu.SMEM(
-                (stages, TILE, CODE_BYTES), segments[0].codes.dtype, transforms=_SWIZZLED_BYTES
-            ),
+            plgpu.SMEM((stages, TILE, CODE_BYTES), code_dtype, transforms=_SWIZZLED_BYTES),
             plgpu.SMEM((stages, TILE, groups), jnp.float8_e4m3fn),
             plgpu.SMEM((stages, row_tile, columns), x.dtype, transforms=SWIZZLED),
             plgpu.Barrier(num_arrivals=2 + four_bits, num_barriers=stages),
@@ -189,7 +199,6 @@ def quantised_matmul(
     )(x, tuple(segments))
     if starts[-1] == sum(sizes):
         return out[:, :rows]
-    pieces = [
-        out[:, :rows, start : start + size] for start, size in zip(starts, sizes, strict=False)
-    ]
+    spans = zip(starts, sizes, strict=False)
+    pieces = [out[:, :rows, start : start + size] for start, size in spans]
     return jnp.concatenate(pieces, axis=2)

@@ -1,4 +1,4 @@
-"""The residual add and the RMS norm that follows it: the XLA twin."""
+"""The reference for the fused residual add and RMSNorm."""
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,10 @@ from pallas_kernels.batch_invariant import ordered_sum, round_to, sum_partials
 
 
 def norm_scale(weight: Array, zero_centred: bool) -> Array:
-    """A centred weight lacks 1. It is added in float32, since bfloat16 would lose most of a small weight."""
+    """Return the scale that an RMSNorm applies. Zero-centred RMSNorm stores `scale - 1`.
+
+    The 1 is added in float32, since bfloat16 would lose most of a small weight.
+    """
     return weight.astype(jnp.float32) + 1 if zero_centred else weight
 
 
@@ -30,13 +33,13 @@ def add_norm(
     zero_centred: bool = False,
     for_fp4: bool = False,
 ) -> tuple[Float[Array, "rows hidden"], Float[Array, "rows hidden"]]:
-    """Add `partials` to the float32 residual. Returns it, and its norm in the weight's dtype.
+    """Add a matmul's split-K partial sums to the float32 residual stream, and apply RMSNorm.
 
-    `for_fp4` says that only NVFP4 products read the norm. It changes only a kernel's speed.
+    Returns the new residual, and its normalised form in the weight's dtype. `for_fp4` is a hint
+    that only NVFP4 matmuls read the normalised form. It changes only a kernel's speed.
     """
     del for_fp4
     if partials is not None:
         residual = residual + sum_partials(partials)
-    return residual, round_to(
-        rms_norm(residual, norm_scale(weight, zero_centred), eps), weight.dtype
-    )
+    normed = rms_norm(residual, norm_scale(weight, zero_centred), eps)
+    return residual, round_to(normed, weight.dtype)

@@ -1,4 +1,7 @@
-"""The residual add and RMS norm for Hopper. A block sums a whole row, whatever the row count."""
+"""The fused residual add and RMSNorm for Hopper.
+
+A thread block always sums a whole row, whatever the row count, so the kernel is batch invariant.
+"""
 
 import functools
 import math
@@ -17,7 +20,10 @@ from pallas_kernels.sm90.fp4_order import PIECE
 
 
 def _count_writers(rows: int, width: int) -> int:
-    """The blocks that write one row. Each reads all of it, which pays only while rows are few."""
+    """Choose how many thread blocks share the writing of one row.
+
+    Each of them reads the whole row, so using several pays only while there are few rows.
+    """
     most = 4 if rows <= 16 else 2 if rows <= 32 else 1
     return 1 if width % PIECE else math.gcd(width // PIECE, most)
 
@@ -32,7 +38,7 @@ def add_norm(
     zero_centred: bool = False,
     for_fp4: bool = False,
 ) -> tuple[Array, Array]:
-    """See `pallas_kernels.norm.reference.add_norm`. The width is a multiple of 64."""
+    """See `pallas_kernels.norm.reference.add_norm`. The hidden size must be a multiple of 64."""
     rows, width = residual.shape
     assert partials is None or partials.shape[1:] == residual.shape
     out, writers = fp4_order.Output(rows, width, weight.dtype, for_fp4), _count_writers(rows, width)
@@ -44,20 +50,20 @@ def add_norm(
         row, writer = lax.axis_index("row"), lax.axis_index("writer")
         indices = [writer * count + i for i in range(count)]
         columns = [pl.ds(pl.multiple_of(index * size, size), size) for index in indices]
-        weights = [load(weight_ref.at[own], layout) for own in columns]
+        weights = [load(weight_ref.at[span], layout) for span in columns]
         x = load(residual_ref.at[row], whole)
         if partials is not None:
             x += load_sum(partials_ref.at[:, row], whole)
         pieces = [x]
         if size < width:
             staged[...] = x
-            pieces = [load(staged.at[own], layout) for own in columns]
+            pieces = [load(staged.at[span], layout) for span in columns]
         squares = jnp.sum(x * x)
-        for own, piece in zip(columns, pieces, strict=True):
-            store(sum_ref.at[row, own], piece)
+        for span, piece in zip(columns, pieces, strict=True):
+            store(sum_ref.at[row, span], piece)
         factor = lax.rsqrt(squares / width + eps)
-        for index, piece, own_weight in zip(indices, pieces, weights, strict=True):
-            scale = norm_scale(own_weight.astype(jnp.float32), zero_centred)
+        for index, piece, piece_weight in zip(indices, pieces, weights, strict=True):
+            scale = norm_scale(piece_weight.astype(jnp.float32), zero_centred)
             out.store(out_ref, row, index, piece * factor * scale)
 
     total, written = launch(

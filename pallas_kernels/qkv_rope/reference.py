@@ -1,4 +1,4 @@
-"""From a fused query, key and value projection to attention's inputs: the XLA twin."""
+"""The reference for the bias, QK norm and RoPE that follow a fused QKV projection."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from pallas_kernels.norm.reference import rms_norm
 
 
 class Rotation(NamedTuple):
-    """RoPE's factors for each row. Element `j` of a head turns with element `j + half`."""
+    """RoPE's cosines and sines for each row. Element `j` of a head rotates with `j + half`."""
 
     cos: Float[Array, "rows half"]
     sin: Float[Array, "rows half"]
@@ -29,12 +29,14 @@ def qkv_rope(
     dtype: DTypeLike,
     pass_through_dims: int = 0,
 ) -> tuple[Float[Array, "kv_heads query_rows group head"], Float[Array, "2 kv_heads rows head"]]:
-    """Add the bias, norm each query and key head, and apply RoPE.
+    """Sum a QKV projection's split-K partial sums, add the bias, and apply QK norm and RoPE.
 
-    `width` holds any query heads, then the key heads, then the value heads; `norms` holds the
-    query's scale and the key's. Returns the queries, grouped by the key head they read, and the
-    keys stacked on the values. A kernel may append unused query rows. RoPE leaves a head's last
+    The `width` axis holds the query heads, if any, then the key heads, then the value heads.
+    `norms` holds the RMSNorm weights of the queries and of the keys. RoPE leaves a head's last
     `pass_through_dims` elements alone.
+
+    Returns the queries, grouped by the KV head that they read, and the keys stacked on the values.
+    A kernel may append unused query rows.
     """
     x = sum_partials(partials)
     if bias is not None:

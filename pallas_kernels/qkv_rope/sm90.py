@@ -1,4 +1,4 @@
-"""Bias, head norms and RoPE for Hopper. One block takes eight rows of one head."""
+"""The bias, QK norm and RoPE for Hopper. One thread block handles eight rows of one head."""
 
 import functools
 import math
@@ -33,14 +33,15 @@ def qkv_rope(
 ) -> tuple[Array, Array]:
     """See `pallas_kernels.qkv_rope.reference.qkv_rope`.
 
-    The queries get spare rows, never written, so that attention can read a whole tile from any row.
+    The queries get padding rows, which are never written, so that attention can read a whole tile
+    from any row.
     """
     live_rows, half = rotation.cos.shape
     partials = pad_axis(partials, 1, ROWS)
     rotation = Rotation(*(pad_axis(factor, 0, ROWS) for factor in rotation))
     count, rows, width = partials.shape
     head = 2 * half + pass_through_dims
-    # A head's pieces, each as its start and width: the two halves that turn, and any rest.
+    # The start and width of a head's pieces: the two halves that RoPE rotates, and any rest.
     pieces = [(0, half), (half, half), (2 * half, pass_through_dims)][: 2 + bool(pass_through_dims)]
     query_heads = width // head - 2 * kv_heads
     group = query_heads // kv_heads
@@ -50,34 +51,32 @@ def qkv_rope(
         index = lax.axis_index("head")
         tile = pl.ds(lax.axis_index("rows") * ROWS, ROWS)
 
-        def in_each_row(ref: Any) -> Array:
+        def load_broadcast(ref: Any) -> Array:
             vector = load(ref, BY_ROW.reduce(0)).astype(jnp.float32)
             return broadcast(vector, (ROWS, len(vector)), 1, BY_ROW)
 
         def read(start: int, size: int) -> Array:
             columns = pl.ds(pl.multiple_of(index * head + start, math.gcd(half, head)), size)
-            terms = [
-                load(partials_ref.at[partial, tile, columns], BY_ROW) for partial in range(count)
-            ]
+            terms = [load(partials_ref.at[split, tile, columns], BY_ROW) for split in range(count)]
             x = functools.reduce(jnp.add, terms)
-            return x if bias is None else x + in_each_row(bias_ref.at[columns])
+            return x if bias is None else x + load_broadcast(bias_ref.at[columns])
 
-        given = [read(*piece) for piece in pieces]
+        projected = [read(*piece) for piece in pieces]
         cos, sin = (load(ref.at[tile], BY_ROW) for ref in rotation_refs)
 
         def normed(which: int) -> list[Array]:
-            a, b, *rest = given
+            a, b, *rest = projected
             squares = sum((jnp.sum(x * x, axis=1) for x in rest), jnp.sum(a * a + b * b, axis=1))
             scale = lax.rsqrt(squares / head + eps)
             return [
                 x
                 * broadcast(scale, x.shape, 0, BY_ROW)
-                * in_each_row(norms_ref.at[which, start : start + size])
-                for x, (start, size) in zip(given, pieces, strict=True)
+                * load_broadcast(norms_ref.at[which, start : start + size])
+                for x, (start, size) in zip(projected, pieces, strict=True)
             ]
 
         def rotate(which: int) -> list[Array]:
-            a, b, *rest = given if norms is None else normed(which)
+            a, b, *rest = projected if norms is None else normed(which)
             return [a * cos - b * sin, b * cos + a * sin, *rest]
 
         def write(ref: Any, values: list[Array]) -> None:
@@ -96,16 +95,15 @@ def qkv_rope(
 
         @pl.when(index >= query_heads + kv_heads)
         def _() -> None:
-            write(new_kv_ref.at[1, index - query_heads - kv_heads, tile], given)
+            write(new_kv_ref.at[1, index - query_heads - kv_heads, tile], projected)
 
     stored_group = max(group, 1)  # a kernel cannot have an empty output
+    query_shape = (kv_heads, padded_query_rows(rows, stored_group), stored_group, head)
     queries, new_kv = launch(
         body,
         "qkv_rope",
         out_type=(
-            jax.ShapeDtypeStruct(
-                (kv_heads, padded_query_rows(rows, stored_group), stored_group, head), dtype
-            ),
+            jax.ShapeDtypeStruct(query_shape, dtype),
             jax.ShapeDtypeStruct((2, kv_heads, rows, head), dtype),
         ),
         grid=(width // head, rows // ROWS),

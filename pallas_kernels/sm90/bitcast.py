@@ -1,6 +1,7 @@
-"""Registers as 32-bit words, so that one integer instruction works on two 16-bit values.
+"""Bit casts to and from 32-bit words, so that one integer instruction handles two 16-bit values.
 
-Pallas has no bitcast between widths. These two only rename registers, and cost no instruction.
+Pallas has no bit cast between widths. `to_words` and `to_pairs` only reinterpret registers, and
+cost no instruction.
 """
 
 from typing import Any
@@ -17,16 +18,16 @@ from pallas_kernels.mosaic import Launcher
 from pallas_kernels.sm90.layouts import TILE, WGMMA
 
 QUARTERS = 4
-"""The threads that share a row of wgmma's wide operand. Each has a part of two rows."""
+"""The number of threads that share a row of wgmma's 64-row operand. Each holds part of two rows."""
 
 _LONGEST_LOAD = 16
 
 
 def by_quarters(columns: int) -> Any:
-    """Registers for `[64, columns]` values, with a quarter of a row side by side in each thread."""
-    own = columns // QUARTERS
-    loads = ((_LONGEST_LOAD,),) if own > _LONGEST_LOAD else ()
-    tiles = ((TILE, columns), (16, columns), (8, columns), (own,), *loads)
+    """Return a `[64, columns]` register layout in which threads hold contiguous quarter rows."""
+    per_thread = columns // QUARTERS
+    loads = ((_LONGEST_LOAD,),) if per_thread > _LONGEST_LOAD else ()
+    tiles = ((TILE, columns), (16, columns), (8, columns), (per_thread,), *loads)
     row = -3 - len(loads)
     return plgpu.Layout.TILED(
         plgpu.Tiling(tiles), warp_dims=(row - 4,), lane_dims=(row, row + 1), vector_dim=-1
@@ -37,18 +38,21 @@ _WORDS = by_quarters(QUARTERS)
 
 
 def to_words(launch: Launcher, x: Array) -> Array:
-    """`x`, held `by_quarters`, as uint32. Column `4i + q` is word `i` of the row's quarter `q`."""
+    """Reinterpret `x`, which has the layout `by_quarters`, as uint32 words.
+
+    Column `4i + q` of the result is word `i` of the row's quarter `q`.
+    """
     shape = (TILE, x.shape[1] * x.dtype.itemsize // 4)
     if launch.interpret is not None:
-        partials = x.reshape(TILE, QUARTERS, -1, 4 // x.dtype.itemsize)
-        words = lax.bitcast_convert_type(partials, jnp.uint32).reshape(TILE, QUARTERS, -1)
+        grouped = x.reshape(TILE, QUARTERS, -1, 4 // x.dtype.itemsize)
+        words = lax.bitcast_convert_type(grouped, jnp.uint32).reshape(TILE, QUARTERS, -1)
         return words.swapaxes(1, 2).reshape(shape)
 
     @plgpu.inline_mgpu(
         arg_types=(by_quarters(x.shape[1]),),
         return_type=plgpu.ShapeDtypeStruct(shape, jnp.uint32, _WORDS),
     )
-    def rename(_: Any, x: Any) -> Any:
+    def reinterpret(_: Any, x: Any) -> Any:
         count = mgpu.utils.bitwidth(x.registers.flat[0].type) // 32
         whole = ir.VectorType.get((count,), ir.IntegerType.get_signless(32))
         words = [
@@ -60,11 +64,11 @@ def to_words(launch: Launcher, x: Array) -> Array:
         registers = np.array(words, object).reshape(2, -1).T.reshape(layout.registers_shape(shape))
         return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=False)
 
-    return rename(x)
+    return reinterpret(x)
 
 
 def to_pairs(launch: Launcher, words: Array) -> Array:
-    """Each word as two bfloat16 columns, the low half first, in the registers that wgmma reads."""
+    """Reinterpret each word as two bfloat16 columns, low half first, in wgmma's register layout."""
     shape = (TILE, 2 * words.shape[1])
     if launch.interpret is not None:
         return lax.bitcast_convert_type(words, jnp.bfloat16).reshape(shape)
@@ -72,10 +76,10 @@ def to_pairs(launch: Launcher, words: Array) -> Array:
     @plgpu.inline_mgpu(
         arg_types=(_WORDS,), return_type=plgpu.ShapeDtypeStruct(shape, jnp.bfloat16, WGMMA)
     )
-    def rename(_: Any, words: Any) -> Any:
+    def reinterpret(_: Any, words: Any) -> Any:
         pair, layout = ir.VectorType.get((2,), ir.BF16Type.get()), WGMMA.to_mgpu()
         pairs = [vector.bitcast(pair, word) for word in words.registers.flat]
         registers = np.array(pairs, object).reshape(layout.registers_shape(shape))
         return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
 
-    return rename(words)
+    return reinterpret(words)

@@ -1,6 +1,7 @@
-"""The order of columns in which the NVFP4 kernel unpacks its weights, and so needs its activations.
+"""The column order in which the NVFP4 matmul dequantises its weights.
 
-A run of 256 columns has four quarters of eight words, and a word has two halves of four codes.
+The matmul needs its activations in the same order. Columns are permuted within each run of 256. As
+stored, a run has four quarters of eight 32-bit words, and a word has two halves of four codes.
 """
 
 from typing import Any, NamedTuple
@@ -14,10 +15,10 @@ from pallas_kernels.mosaic import store
 
 RUN = 256
 PIECE = RUN // 2
-"""One column for each thread. Mosaic cannot scatter more in one store."""
+"""The columns in one store: one for each thread, since Mosaic cannot scatter more at once."""
 _STORED = (4, 8, 2, 4)  # quarter, word, half, code
 _UNPACKED = (3, 1, 0, 2)  # code, word, quarter, half
-_BACK = tuple(np.argsort(_UNPACKED).tolist())
+_INVERSE = tuple(np.argsort(_UNPACKED).tolist())
 
 
 def _within_runs(x: Array, order: tuple[int, ...]) -> Array:
@@ -25,14 +26,16 @@ def _within_runs(x: Array, order: tuple[int, ...]) -> Array:
 
 
 def as_unpacked(x: Array) -> Array:
+    """Permute the columns of the activations `x` into the NVFP4 matmul's order."""
     return _within_runs(x.reshape(len(x), -1, *_STORED), _UNPACKED)
 
 
 class Output(NamedTuple):
-    """A kernel's `[rows, width]` result.
+    """A kernel's `[rows, width]` output, which can be written directly in the NVFP4 matmul's order.
 
-    With `for_fp4`, the kernel writes it as unpacked, and `result` asks XLA for the way back. XLA cancels
-    that against the product's `as_unpacked`, which saves a launch.
+    With `for_fp4`, and a width that is a multiple of `RUN`, the kernel writes permuted columns, and
+    `result` restores their order with an XLA transpose. XLA cancels that transpose against the
+    matmul's `as_unpacked`, which saves a kernel launch.
     """
 
     rows: int
@@ -51,13 +54,14 @@ class Output(NamedTuple):
         return jax.ShapeDtypeStruct((self.rows, *shape), self.dtype)
 
     def store(self, ref: Any, row: Array, index: Array, piece: Array) -> None:
-        """Write one of a row's equal pieces. If it is `reordered`, they have `PIECE` columns."""
+        """Write one of a row's equal pieces. If `reordered`, each must have `PIECE` columns."""
         if self.reordered:
             run, quarters = lax.div(index, 2), pl.ds(lax.rem(index, 2) * 2, 2)
-            window = ref.at[row, run, :, :, quarters].transpose(_BACK)
+            window = ref.at[row, run, :, :, quarters].transpose(_INVERSE)
         else:
             window = ref.at[row, pl.ds(pl.multiple_of(index * len(piece), len(piece)), len(piece))]
         store(window, piece.astype(self.dtype).reshape(window.shape))
 
     def result(self, written: Array) -> Array:
-        return _within_runs(written, _BACK) if self.reordered else written
+        """Return the array that the kernel wrote as `[rows, width]`, in the usual column order."""
+        return _within_runs(written, _INVERSE) if self.reordered else written

@@ -1,4 +1,8 @@
-"""Hopper's tile sizes, and the register and shared-memory layouts that wgmma needs."""
+"""Hopper's tile sizes, and the register and shared-memory layouts that wgmma needs.
+
+wgmma is Hopper's tensor-core matmul instruction. Its left, or wide, operand has 64 rows. Its right,
+or narrow, operand may have as few as 8 columns, so the kernels put the tokens on that side.
+"""
 
 from typing import Any
 
@@ -10,17 +14,20 @@ from pallas_kernels.batch_invariant import round_up
 from pallas_kernels.mosaic import store
 
 TILE = 64
-"""The rows of wgmma's left operand."""
+"""The number of rows in wgmma's wide operand."""
 
 
 WGMMA = plgpu.Layout.WGMMA
 
 ROWS = 8
-"""wgmma's narrow side, and so the multiple to which activation rows are padded."""
+"""The smallest size of wgmma's narrow operand. Activation rows are padded to a multiple of it."""
 
 
 NUM_SMS = 132
-"""Of an H100 or H200. It guides the size of a grid, and never the order of a sum across devices."""
+"""The number of SMs in an H100 or H200, which guides the size of a grid.
+
+It is a constant, and is not read from the device, so the order of a sum is the same on every GPU.
+"""
 
 
 SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
@@ -30,24 +37,24 @@ SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
 BY_ROW = plgpu.Layout.TILED(
     plgpu.Tiling(((ROWS, 32), (2, 32), (2,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1
 )
-"""Registers for `[8k, 32n]` values with a row in half a warp, so its sums need no barrier."""
+"""A register layout for `[8k, 32n]` values. Half a warp holds a row, so sums need no barrier."""
 
 
 SLAB = plgpu.Layout.TILED(
     plgpu.Tiling(((ROWS, 64), (2, 64), (4,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1
 )
-"""The same for `[8k, 64n]` 16-bit values, which then meet no bank conflict in swizzled memory."""
+"""Like `BY_ROW`, for `[8k, 64n]` 16-bit values. It avoids bank conflicts in swizzled memory."""
 
 
 def store_transposed(ref: Any, value: Array) -> None:
-    """Store a product of wgmma, `[64, n]`, as `[n, 64]` in the dtype of `ref`."""
+    """Store a `[64, n]` result of wgmma as `[n, 64]`, in the dtype of `ref`."""
     value = plgpu.layout_cast(value.astype(ref.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
     store(ref.transpose((1, 0)), value)
 
 
 def padded_query_rows(rows: int, group: int) -> int:
-    """The length of the query buffer for `rows` tokens, with `group` query heads for each KV head.
+    """Return the length of the query buffer for `rows` tokens and `group` query heads per KV head.
 
-    Attention reads a whole tile of queries from any row, so a tile's worth of spare rows follows.
+    Attention reads a whole tile of queries from any row, so a tile's worth of padding follows.
     """
     return round_up(rows, ROWS) + pl.cdiv(TILE, group)

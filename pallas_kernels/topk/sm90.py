@@ -1,4 +1,8 @@
-"""The likeliest columns for Hopper: the best of each run of a row, and then the best of those."""
+"""The top-k log-probabilities for Hopper, in two kernels.
+
+The first finds the top-k and the log-sum-exp of each *run*, a chunk of up to 4,096 columns of a
+row. The second merges the runs.
+"""
 
 import functools
 from collections.abc import Callable
@@ -16,26 +20,26 @@ from pallas_kernels.mosaic import Launcher, load, row_layout
 from pallas_kernels.topk import reference
 
 MAX_K = 32
-"""They are found one after another. For more, XLA's sort is the better way."""
+"""The largest `k` for the kernels, which find one value at a time. Above it, XLA's sort is used."""
 
 
-def _places(width: int) -> Array:
+def _iota(width: int) -> Array:
     return plgpu.broadcasted_iota(jnp.int32, (width,), 0, layout=row_layout(width))
 
 
-def _leading(ref: Any, count: int) -> Array:
-    """A row of which only the first `count` entries were written."""
+def _load_prefix(ref: Any, count: int) -> Array:
+    """Load a row of which only the first `count` entries were written. The rest read as -inf."""
     (width,) = ref.shape
-    return jnp.where(_places(width) < count, load(ref, row_layout(width)), -jnp.inf)
+    return jnp.where(_iota(width) < count, load(ref, row_layout(width)), -jnp.inf)
 
 
-def _log_mass(x: Array) -> Array:
+def _logsumexp(x: Array) -> Array:
     peak = jnp.maximum(x.max(), MASKED_SCORE)
     return peak + jnp.log(jnp.exp(x - peak).sum())
 
 
 def _take_topk(x: Array, columns: Array, k: int, last: int, keep: Callable[..., None]) -> None:
-    """Call `keep(rank, value, column)` for the `k` highest values. Of equals, the first column wins."""
+    """Call `keep(rank, value, column)` for each top-k value. In a tie, the lowest column wins."""
 
     def take(rank: Array, x: Array) -> Array:
         value = x.max()
@@ -61,17 +65,17 @@ def topk_logprobs(
     runs = pl.cdiv(width, run)
 
     def within_run(
-        logits_ref: Any, shared_ref: Any, values_ref: Any, columns_ref: Any, masses_ref: Any
+        logits_ref: Any, shared_ref: Any, values_ref: Any, columns_ref: Any, lse_ref: Any
     ) -> None:
         row, index = lax.axis_index("row"), lax.axis_index("run")
         start = pl.multiple_of(jnp.minimum(index * run, width - run), 128)  # the last two overlap
-        columns = start + _places(run)
+        columns = start + _iota(run)
         x = load(logits_ref.at[row, pl.ds(start, run)], row_layout(run))
         if shared is not None:
             group = lax.div(row, rows // len(shared))
             x += load(shared_ref.at[group, pl.ds(start, run)], row_layout(run))
         x = jnp.where(columns >= index * run, x, -jnp.inf)
-        masses_ref[row, index] = _log_mass(x)
+        lse_ref[row, index] = _logsumexp(x)
 
         def keep(rank: Array, value: Array, column: Array) -> None:
             values_ref[row, index * k + rank] = value
@@ -80,15 +84,15 @@ def topk_logprobs(
         _take_topk(x, columns, k, last, keep)
 
     def across_runs(
-        values_ref: Any, columns_ref: Any, masses_ref: Any, out_ref: Any, chosen_ref: Any
+        values_ref: Any, columns_ref: Any, lse_ref: Any, out_ref: Any, chosen_ref: Any
     ) -> None:
         row = lax.axis_index("row")
-        values = _leading(values_ref.at[row], runs * k)
+        values = _load_prefix(values_ref.at[row], runs * k)
         columns = load(columns_ref.at[row], row_layout(len(values)))
-        log_mass = _log_mass(_leading(masses_ref.at[row], runs))
+        lse = _logsumexp(_load_prefix(lse_ref.at[row], runs))
 
         def keep(rank: Array, value: Array, column: Array) -> None:
-            out_ref[row, rank] = value - log_mass
+            out_ref[row, rank] = value - lse
             chosen_ref[row, rank] = column
 
         _take_topk(values, columns, k, last, keep)
