@@ -1,4 +1,4 @@
-"""Speculative against plain decoding, timed on the user's own device."""
+"""`jaxspec bench`: speculative decoding timed against plain decoding on the user's own device."""
 
 import dataclasses
 import functools
@@ -20,7 +20,10 @@ from jaxspec.runtime.backends import pallas_obstacle
 
 @functools.cache
 def copy_bandwidth() -> float:
-    """Bytes read and written each second by a copy far larger than the caches."""
+    """Measure the device's memory bandwidth, in bytes read plus bytes written per second.
+
+    The measurement repeatedly updates an array that is far larger than the hardware's caches.
+    """
     size, passes = (2**26, 8) if devices.on_cpu() else (2**28, 100)
     copy = jax.jit(lambda x: lax.fori_loop(0, passes, lambda _, x: x + 1, x), donate_argnums=0)
     x, seconds = jnp.arange(size, dtype=jnp.int32).block_until_ready(), []
@@ -32,20 +35,26 @@ def copy_bandwidth() -> float:
 
 
 def round_bytes(plan: Plan, context: float) -> float:
-    """The least that a round reads at a mean context length: weights, and the live caches."""
+    """A lower bound on the memory traffic of one round, at a mean context of `context` tokens.
+
+    The bound counts the weights, the filled part of the KV caches, and one read and one write of
+    each recurrent state.
+    """
     weights = plan.target.pass_bytes
     if plan.draft is not None:
         weights += plan.draft.round_bytes + plan.depth * plan.draft.level_bytes
-    caches = [
-        b for name, b in plan.buffers.items() if name.endswith(".kv") and "capacity" in b.formula
-    ]
-    # A recurrent state is read once and written once.
-    weights += 2 * sum(b.bytes for name, b in plan.buffers.items() if name.endswith(".recurrent"))
+    buffers = plan.buffers.items()
+    caches = [b for name, b in buffers if name.endswith(".kv") and "capacity" in b.formula]
+    weights += 2 * sum(b.bytes for name, b in buffers if name.endswith(".recurrent"))
     return weights + sum(cache.bytes for cache in caches) * context / plan.size("capacity")
 
 
 def measure(request: Request, plan: Plan, repeats: int = 3) -> dict[str, Any]:
-    """A plan's `Timing`, with the time that the memory bandwidth would allow for a round."""
+    """Time a plan, and return the fields of its `Timing` with the memory-bandwidth limit.
+
+    `limit_ms` is the time that a round would take at full memory bandwidth, and `share_of_limit` is
+    the fraction of that bandwidth that the plan reaches.
+    """
     timing = time_plan(request, plan, repeats)
     context = statistics.mean(map(len, request.prompts)) + (request.max_new_tokens or 0) / 2
     limit_ms = 1e3 * round_bytes(plan, context) / copy_bandwidth()
@@ -56,8 +65,9 @@ def measure(request: Request, plan: Plan, repeats: int = 3) -> dict[str, Any]:
 def bench(request: Request, tree: Tree | None = None, repeats: int = 3) -> dict[str, Any]:
     """Time the prompts as one batch, with and without the draft. The result is ready for JSON.
 
-    Plain decoding is timed on each backend that runs here, and the faster one counts. Stop tokens are
-    off, so that both ways decode the same number of tokens.
+    Plain decoding is timed on each backend that the device supports, and the faster is the
+    baseline. Stop tokens are ignored, so that all runs decode the same number of tokens. Below the
+    result's `break_even_accepted_length`, speculation is slower than plain decoding.
     """
     whole_number("repeats", repeats, 1)
     request, batch = request.replace(stop_ids=()), len(request.prompts)
@@ -78,6 +88,5 @@ def bench(request: Request, tree: Tree | None = None, repeats: int = 3) -> dict[
         "tree": drafted and dataclasses.asdict(plan.tree),
         "speculative": drafted,
         "speedup": drafted and drafted["tokens_per_second"] / plain["tokens_per_second"],
-        # Below this accepted length, speculation is slower than plain decoding.
         "break_even_accepted_length": drafted and drafted["round_ms"] / plain["round_ms"],
     }

@@ -1,4 +1,4 @@
-"""Whether a draft and a batch leave the output's bits alone on the user's own device."""
+"""`jaxspec check`: a test that speculation and batching leave the output bit-identical."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -18,24 +18,32 @@ from jaxspec.runtime import xla_options
 
 @dataclasses.dataclass(frozen=True)
 class Mismatch:
-    """Where a prompt's speculative output first leaves the plain one. Positions count new tokens."""
+    """Where a prompt's speculative output first differs from its plain output.
+
+    Positions count from the first new token.
+    """
 
     prompt: int
     position: int
-    """The first whose token or log-probability differs."""
+    """The first position whose token or log-probability differs."""
     token_position: int | None
-    """The first whose token differs, if any does."""
+    """The first position whose token differs, or None if only log-probabilities do."""
     top_two_gap: float
-    """Between the best two raw logits at `token_position`, or else `position`, in a fresh pass."""
+    """The gap between the top two raw logits at `token_position`, or else at `position`.
+
+    The logits come from a separate prefill of the plain output up to that position.
+    """
 
 
 @dataclasses.dataclass(frozen=True)
 class Check:
+    """The result of `check`."""
+
     backend: str
     tree: Tree
     prompts: int
     tokens: int
-    """How many were compared."""
+    """The number of tokens that were compared."""
     accepted_length: float
     mismatches: list[Mismatch]
     errors: list[int]
@@ -47,7 +55,7 @@ class Check:
 
 
 def next_logits(plan: Plan, target: Target, ids: list[int]) -> np.ndarray:
-    """The target's logits after `ids`, under a plain plan for one sequence."""
+    """The target's next-token logits after `ids`. `plan` must have no draft and a batch of 1."""
     logits, _, _ = xla_options.jit(run_prompts)(plan, target, None, *pack(plan, [ids]))
     return np.asarray(logits[0])
 
@@ -60,6 +68,7 @@ def _first_difference(a: Sequence[object], b: Sequence[object]) -> int | None:
 def _compare(
     plan: Plan, target: Target, index: int, ids: list[int], plain: Completion, other: Completion
 ) -> Mismatch | None:
+    """Find where two completions of the prompt `ids` first differ, if they do."""
     pairs = [list(zip(c.tokens, c.logprobs, strict=True)) for c in (plain, other)]
     position = _first_difference(*pairs)
     if position is None:
@@ -71,7 +80,11 @@ def _compare(
 
 
 def check(request: Request, tree: Tree | None = None, batch: int = 4) -> Check:
-    """Decode each prompt plainly and alone, then with the draft in batches, and compare the bits."""
+    """Compare speculative decoding with plain decoding, bit for bit.
+
+    Each prompt is decoded alone with no draft, and then with the draft in batches of `batch`. Both
+    the tokens and their log-probabilities must be equal.
+    """
     if request.sampling is not None and request.sampling.rule == "rejection":
         raise PlanError("The rejection rule does not keep the tokens. Check with rule='shared'.")
     whole_number("max_new_tokens", request.max_new_tokens, 1)

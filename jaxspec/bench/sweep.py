@@ -1,4 +1,4 @@
-"""`sweep`: a timing of every tree at every batch size, as flat records."""
+"""`sweep`, which times every tree at every batch size."""
 
 import functools
 import statistics
@@ -18,7 +18,7 @@ from jaxspec.text.prompts import Prompt
 from pallas_kernels import Kernels
 
 
-def _listed(name: str, values: Any) -> list[Any]:
+def _nonempty_list(name: str, values: Any) -> list[Any]:
     if not isinstance(values, Iterable) or not (values := list(values)):
         raise PlanError(f"{name}={values!r:.80} is not usable. Pass a list that is not empty.")
     return values
@@ -38,10 +38,12 @@ def sweep(
     backend: str | Kernels = "auto",
     progress: bool = True,
 ) -> list[dict[str, Any]]:
-    """Time every tree at every batch size against plain decoding. The other arguments are `tune`'s.
+    """Time each of `trees` at each batch size in `batches`, against plain decoding.
 
-    Every plan is checked before the first runs. Returns a flat record for each, for a data frame or
-    for `jaxspec.plots`.
+    The other arguments are those of `tune`. Every plan is checked before any is timed.
+
+    Returns:
+        One flat dict for each batch size and tree, ready for a data frame or for `jaxspec.plots`.
 
     Example:
         >>> pandas.DataFrame(sweep(target, draft, prompts, [Tree(depth) for depth in (1, 3, 7)]))
@@ -50,10 +52,8 @@ def sweep(
     if draft is None:
         raise PlanError("draft=None has no tree to try. Pass one from load_draft.")
     request = Request(target, draft, ids, max_new_tokens, sampling, backend, seed=None)
-    trees, sizes = (
-        _listed("trees", trees),
-        _listed("batches", [None] if batches is None else batches),
-    )
+    trees = _nonempty_list("trees", trees)
+    sizes = _nonempty_list("batches", [None] if batches is None else batches)
     plans = [timed_plan(request, batch, tree) for batch in sizes for tree in trees]
     undrafted = request.replace(draft=None)
     plain_timing = functools.cache(lambda batch: time_plan(undrafted, timed_plan(undrafted, batch)))
@@ -68,10 +68,9 @@ def sweep(
                 "draft": draft.spec.name,
                 **{name: getattr(plan, name) for name in ("depth", "topk", "nodes", "batch")},
                 "context": round(statistics.fmean(map(len, ids))),
-                **{
-                    name: getattr(timing, name)
-                    for name in ("accepted_length", "round_ms", "acceptance")
-                },
+                "accepted_length": timing.accepted_length,
+                "round_ms": timing.round_ms,
+                "acceptance": timing.acceptance,
                 "plain_ms": plain.round_ms,
                 "tokens_per_second": plan.batch * timing.speed,
                 "speedup": speedup,

@@ -1,4 +1,4 @@
-"""The one timing harness, which `jaxspec bench`, `sweep`, `tune` and the benchmark scripts all use."""
+"""The timing harness that `jaxspec bench`, `sweep`, `tune` and the benchmark scripts share."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,26 +21,32 @@ class Timing(NamedTuple):
     accepted_length: float
     round_ms: float
     acceptance: tuple[float, ...] = ()
-    """The share of rounds in which the draft's token at depth 1, 2, ... was accepted."""
+    """The fraction of rounds in which the draft's token at depth 1, 2, ... was accepted."""
     first_token_ms: float = 0.0
     compile_seconds: float = 0.0
     tokens_per_second: float = 0.0
-    """Over the whole batch, after the first token. Sequences that end early leave their slots idle."""
+    """The whole batch's throughput after the first token.
+
+    A sequence that ends early leaves its slot idle, which lowers this figure.
+    """
 
     @property
     def speed(self) -> float:
-        """The tokens a second of each sequence, while the batch is full."""
+        """The tokens per second of one sequence, while the batch is full."""
         return 1e3 * self.accepted_length / self.round_ms
 
 
 def mean_accepted_length(completions: Sequence[Completion]) -> float:
-    """Tokens for each round, over all the completions' rounds."""
+    """The mean number of tokens per round, over the rounds of all the completions."""
     rounds = sum(c.num_rounds for c in completions)
     return sum(c.accepted_length * c.num_rounds for c in completions) / rounds if rounds else 1.0
 
 
 def timed_plan(request: Request, batch: int | None, tree: Tree | None = None) -> Plan:
-    """Check every setting. With no `batch`, each data-parallel replica decodes one sequence."""
+    """Check the request's settings, and make the plan to time.
+
+    With `batch=None`, each data-parallel replica decodes one sequence.
+    """
     whole_number("max_new_tokens", request.max_new_tokens, 2)
     batch = axis_size(request.target.spec.mesh, DATA) if batch is None else batch
     plan = request.plan(whole_number("batch", batch, 1, MAX_BATCH), tree)
@@ -49,7 +55,7 @@ def timed_plan(request: Request, batch: int | None, tree: Tree | None = None) ->
 
 
 def _decode_batch(request: Request, plan: Plan, first: int) -> list[Completion]:
-    """One full batch, from prompt `first` on. The prompts repeat to fill it."""
+    """Decode one full batch, from prompt `first` on. The prompts repeat to fill it."""
     indices = range(first, first + plan.batch)
     prompts = [request.prompts[index % len(request.prompts)] for index in indices]
     seed = indices if request.seed is None else request.seed
@@ -71,7 +77,7 @@ def time_plan(request: Request, plan: Plan, repeats: int = 1) -> Timing:
     completions = [c for batch in runs[0] for c in batch][: len(request.prompts)]
     if any(c.finish_reason == "error" for c in completions):
         raise PlanError("The logits turned non-finite, so nothing can be timed. Check the weights.")
-    if not (own_rounds := sum(c.num_rounds for c in completions)):
+    if not (total_rounds := sum(c.num_rounds for c in completions)):
         raise PlanError("Every prompt ended with its first token. Pass some with longer answers.")
     totals = [np.sum([batch[0].timings for batch in run], axis=0) for run in runs]
     _, prefill, seconds = np.median(totals, axis=0).tolist()
@@ -79,7 +85,7 @@ def time_plan(request: Request, plan: Plan, repeats: int = 1) -> Timing:
     return Timing(
         accepted_length=mean_accepted_length(completions),
         round_ms=1e3 * seconds / sum(max(c.num_rounds for c in batch) for batch in runs[0]),
-        acceptance=tuple((np.sum([c.accepted_at for c in completions], 0) / own_rounds).tolist()),
+        acceptance=tuple((np.sum([c.accepted_at for c in completions], 0) / total_rounds).tolist()),
         first_token_ms=1e3 * prefill / len(starts),
         compile_seconds=compile_seconds,
         tokens_per_second=sum(len(c.tokens) - 1 for c in completions) / seconds,

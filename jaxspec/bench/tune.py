@@ -1,4 +1,4 @@
-"""`tune`: the tree that decodes fastest on the user's own device."""
+"""`tune`, which searches for the tree that decodes fastest on the user's own device."""
 
 import sys
 import warnings
@@ -15,7 +15,7 @@ from jaxspec.text.prompts import Prompt
 from pallas_kernels import Kernels
 
 WORTHWHILE = 1.01
-"""A smaller gain is noise, and is not followed."""
+"""The speed-up that a tree needs for the search to move to it. A smaller gain is noise."""
 
 
 def tune(
@@ -32,27 +32,27 @@ def tune(
     backend: str | Kernels = "auto",
     progress: bool = True,
 ) -> Tree | None:
-    """Find the fastest tree by decoding the prompts with one after another.
+    """Find the fastest tree by timing candidates on the prompts.
 
-    The search starts from the device's default, and changes the depth, the nodes or `topk` for as long
-    as that helps. Each trial compiles a program.
+    The search starts from the device's default tree, and changes `depth`, `nodes` or `topk` for as
+    long as that helps. Each trial compiles a program.
 
     Args:
-        target: From `load_target`.
-        draft: From `load_draft` or `train_draft`.
-        prompts: A few that resemble your work, since acceptance depends on the text.
-        batch: The sequences that you will decode at once. Left out, one, or one for each
-            place on a mesh's `"data"` axis.
+        target: A model from `load_target`.
+        draft: A draft from `load_draft` or `train_draft`.
+        prompts: A few prompts that resemble your workload, since acceptance depends on the text.
+        batch: The number of sequences that you will decode at once. The default is one for each
+            data-parallel replica, so 1 without a mesh.
         sampling: As for `generate`.
-        max_new_tokens: Each prompt's budget in a trial.
-        trials: The most trees to try.
+        max_new_tokens: The maximum number of new tokens for each prompt in a trial.
+        trials: The maximum number of trees to try.
         chat_template: As for `generate`.
         template_variables: As for `generate`.
         backend: As for `make_plan`.
-        progress: Whether standard error lists each trial's figures.
+        progress: Whether to print each trial's figures on standard error.
 
     Returns:
-        The fastest tree; or None, with a warning, if plain decoding is faster.
+        The fastest tree. If plain decoding is faster still, `tune` warns and returns None.
 
     Example:
         >>> tree = tune(target, draft, prompts)
@@ -67,7 +67,7 @@ def tune(
     def allowed(tree: Tree) -> bool:
         try:
             return timed_plan(request, batch, tree).tree == tree
-        except PlanError:  # beyond the draft's limits, the rule's or the memory
+        except PlanError:  # the draft, the acceptance rule or the memory rules this tree out
             return False
 
     def speed(tree: Tree | None) -> float:
@@ -95,13 +95,17 @@ def tune(
 
 
 def _trees(shapes: list[tuple[int, int, int]]) -> Iterator[Tree]:
+    """Yield a `Tree` for each `(depth, topk, nodes)` that is within bounds."""
     for depth, topk, nodes in shapes:
         if min(depth, nodes) >= 1 and max(topk, nodes) <= MAX_NODES:
             yield Tree(depth, topk, depth + 1 if topk == 1 else nodes)
 
 
 def _moves(tree: Tree) -> dict[str, list[tuple[int, int, int]]]:
-    """The ways to change a tree. Of each way's shapes, the first that is allowed is tried."""
+    """The moves that the search can make from `tree`, by name.
+
+    Each move lists candidates as `(depth, topk, nodes)`, and the first that is allowed is tried.
+    """
     depth, topk, nodes = tree.depth or 0, tree.topk, tree.nodes or 0
     stride = max(1, depth // 4)
     moves = {
@@ -110,9 +114,8 @@ def _moves(tree: Tree) -> dict[str, list[tuple[int, int, int]]]:
     }
     if topk == 1:
         more = 2 ** (depth + 1).bit_length()
-        return moves | {
-            "more nodes": [(depth, k, min(more, 1 + depth * k)) for k in (DEFAULT_TOPK, 2)]
-        }
+        branched = [(depth, k, min(more, 1 + depth * k)) for k in (DEFAULT_TOPK, 2)]
+        return moves | {"more nodes": branched}
     return moves | {
         "more nodes": [(depth, k, 2 * nodes) for k in (topk, 2 * topk)],
         "fewer nodes": [(min(depth, nodes // 2 - 1), topk, nodes // 2)],
@@ -126,20 +129,21 @@ def _moves(tree: Tree) -> dict[str, list[tuple[int, int, int]]]:
 def climb(
     start: Tree, speed: Callable[[Tree], float], allowed: Callable[[Tree], bool], trials: int
 ) -> tuple[Tree, float]:
-    """The fastest of the trees tried, and its speed.
+    """Hill-climb from `start` over at most `trials` trees, and return the fastest with its speed.
 
-    It moves on to the first neighbour that gains. A way that failed goes to the back of the queue.
+    The search moves to the first neighbour that is faster by the factor `WORTHWHILE`. A move that
+    fails goes to the back of the queue.
     """
     speeds, here, failed_at = {start: speed(start)}, start, dict[str, int]()
     while len(speeds) < trials:
-        moves = sorted(_moves(here).items(), key=lambda move: failed_at.get(move[0], 0))
-        neighbours = ((way, next(filter(allowed, _trees(shapes)), here)) for way, shapes in moves)
-        if not (untried := [(way, tree) for way, tree in neighbours if tree not in speeds]):
+        moves = sorted(_moves(here).items(), key=lambda item: failed_at.get(item[0], 0))
+        neighbours = ((move, next(filter(allowed, _trees(shapes)), here)) for move, shapes in moves)
+        if not (untried := [(move, tree) for move, tree in neighbours if tree not in speeds]):
             break
-        way, tree = untried[0]
+        move, tree = untried[0]
         speeds[tree] = speed(tree)
         if speeds[tree] > WORTHWHILE * speeds[here]:
             here = tree
         else:
-            failed_at[way] = len(speeds)
+            failed_at[move] = len(speeds)
     return max(speeds.items(), key=lambda item: item[1])

@@ -16,14 +16,18 @@ CACHE_BYTES = 2 * 10**9
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0, 1 if a check or a completion failed, or 2 for bad input."""
+    """Run the command, and return its exit status.
+
+    The status is 0 for success, 1 if a check or a completion failed, and 2 for bad input or too
+    little device memory. As in a shell, an interrupt gives 130 and a closed pipe 141.
+    """
     arguments = parser().parse_args(argv)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a narrow locale must not lose the model's text
+    if isinstance(sys.stdout, io.TextIOWrapper):  # escape text that the locale cannot encode
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _say("warning", message)
-            _keep_compiled_programs()
+            warnings.showwarning = lambda message, *_, **__: _log("warning", message)
+            _enable_compilation_cache()
             report = arguments.command(arguments)
         if arguments.json or report.text is not None:
             print(json.dumps(report.data) if arguments.json else report.text, flush=True)
@@ -31,20 +35,20 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (ValueError, OSError) as error:
-        _say("error", error)
+        _log("error", error)
         return 2
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        _say("error", "The device ran out of memory. Free it, or lower the batch or the context.")
+        _log("error", "The device ran out of memory. Free it, or lower the batch or the context.")
         return 2
     except KeyboardInterrupt:
         return 130
     return int(report.failed)
 
 
-def _keep_compiled_programs() -> None:
-    """Turn JAX's persistent cache on, unless the user has placed it or turned it off."""
+def _enable_compilation_cache() -> None:
+    """Turn on JAX's persistent compilation cache, unless the user set its folder or disabled it."""
     settings = jax.config.values
     if settings["jax_compilation_cache_dir"] is None and settings["jax_enable_compilation_cache"]:
         home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
@@ -53,5 +57,5 @@ def _keep_compiled_programs() -> None:
             jax.config.update("jax_compilation_cache_max_size", CACHE_BYTES)
 
 
-def _say(kind: str, message: object) -> None:
+def _log(kind: str, message: object) -> None:
     print(f"jaxspec: {kind}: {message}", file=sys.stderr)

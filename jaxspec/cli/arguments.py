@@ -1,4 +1,4 @@
-"""The command's arguments."""
+"""The command's argument parser and its `--help` texts."""
 
 import argparse
 import dataclasses
@@ -10,13 +10,14 @@ from jaxspec.runtime.backends import BACKENDS
 from jaxspec.training.recipe import Recipe
 
 _FILTERS = (
-    ("top-k", int, "keep this many of the likeliest tokens (a tree's width is --topk)"),
-    ("top-p", float, "keep the likeliest tokens that hold this share of the probability"),
-    ("min-p", float, "keep the tokens at least this many times as likely as the likeliest"),
+    ("top-k", int, "sample from the k most probable tokens (a tree's width is --topk)"),
+    ("top-p", float, "sample from the most probable tokens whose probabilities sum to this"),
+    ("min-p", float, "drop tokens whose probability is below this fraction of the top token's"),
 )
 
 
 def _add_models(command: argparse.ArgumentParser, draft: str | None, choices: str) -> None:
+    """Add the flags that select the models. `draft` is the default of `--draft`."""
     add = command.add_argument_group("models").add_argument
     add("--target", default=bundled.TARGET, help="a hub id or folder (default: %(default)s)")
     usual = "bundled for the default target, and ngram for any other"
@@ -26,55 +27,55 @@ def _add_models(command: argparse.ArgumentParser, draft: str | None, choices: st
 
 
 def _add_tree(command: argparse.ArgumentParser) -> None:
-    note = "With none of these, a tree is chosen that suits the device."
+    note = "Without any of these flags, jaxspec chooses a tree that suits the device."
     add = command.add_argument_group("tree", note).add_argument
-    add("--depth", type=int, help="the most draft tokens that a round can accept")
-    add("--topk", type=int, help="the most children of a node; 1 is a chain")
-    add("--nodes", type=int, help="the rows that a round verifies, the anchor included")
+    add("--depth", type=int, help="maximum draft tokens that a round can accept")
+    add("--topk", type=int, help="maximum children per node; 1 gives a chain")
+    add("--nodes", type=int, help="tokens verified per round, including the tree's root")
 
 
-def _add_run(command: argparse.ArgumentParser, max_new_tokens: int) -> Callable[..., object]:
-    """Add the flags of a command that decodes. Returns its `add_argument`, for the rest."""
+def _add_decoding(command: argparse.ArgumentParser, max_new_tokens: int) -> Callable[..., object]:
+    """Add the flags that all decoding commands share, and return `command.add_argument`."""
     add = command.add_argument
-    add("prompt", nargs="*", help="sent as a user turn, where the model has a chat template")
+    add("prompt", nargs="*", help="a prompt, sent as a user turn if there is a chat template")
     add("--prompts", metavar="FILE", action="append", default=[], help=".txt, .json or .jsonl")
-    add("--no-chat-template", action="store_true", help="continue the text as it stands")
+    add("--no-chat-template", action="store_true", help="use the prompts as raw text")
     add("--max-new-tokens", type=int, default=max_new_tokens, help="default: %(default)s")
-    add("--confidence-threshold", type=float, help="cut a DSpark's chains below this")
-    add("--random-weights", action="store_true", help="make the weights from the configs alone")
-    note = "Decoding is greedy unless a temperature above 0, or a filter without one, is given."
+    add("--confidence-threshold", type=float, help="cut DSpark's chain below this confidence")
+    add("--random-weights", action="store_true", help="use random weights; load only the configs")
+    note = "Decoding is greedy by default. With a filter or --rule, the default temperature is 1."
     add = command.add_argument_group("sampling", note).add_argument
     for name, kind, meaning in (
         ("temperature", float, "0 is greedy"),
         *_FILTERS,
-        ("repetition-penalty", float, "scale the logits of tokens in the prompt or the output"),
-        ("presence-penalty", float, "subtract this for a token that is in the output"),
-        ("frequency-penalty", float, "subtract this for each time that it is"),
-        ("min-new-tokens", int, "do not stop among this many tokens"),
+        ("repetition-penalty", float, "penalise tokens in the prompt or the output by this factor"),
+        ("presence-penalty", float, "subtract this from the logit of each token in the output"),
+        ("frequency-penalty", float, "subtract this from a logit each time its token is output"),
+        ("min-new-tokens", int, "generate at least this many tokens before stopping"),
     ):
         add(f"--{name}", type=kind, help=meaning)
-    add("--rule", choices=("shared", "rejection"), help="how drafts are accepted (default: shared)")
+    add("--rule", choices=("shared", "rejection"), help="the acceptance rule (default: shared)")
     add("--seed", type=int, default=0, help="default: %(default)s")
     return command.add_argument
 
 
 def _add_training(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("folder", help="for the draft and its training state; the same command resumes a run")
+    add("folder", help="where the draft and checkpoints go; repeat the command to resume")
     add("--prompts", metavar="FILE", action="append", help="default: the target invents them")
-    add("--no-chat-template", action="store_true", help="continue the text as it stands")
+    add("--no-chat-template", action="store_true", help="use the prompts as raw text")
     add("--template-variables", metavar="JSON", help="such as '{\"enable_thinking\": false}'")
-    add("--minutes", type=float, help="the time for the whole run (default: 10, without --steps)")
-    add("--steps", type=int, help="the optimiser's steps (default: up to ten epochs)")
-    add("--conversations", type=int, help="how many the target writes to train on")
+    add("--minutes", type=float, help="time budget for the run (default: 10, without --steps)")
+    add("--steps", type=int, help="optimiser steps (default: up to ten epochs)")
+    add("--conversations", type=int, help="conversations to generate for training")
     add("--seed", type=int, default=0, help="default: %(default)s")
     add("--overwrite", action="store_true", help="discard an earlier run in the folder")
-    add("--save-seconds", type=float, default=120, help="between checkpoints (default: 120)")
-    add = command.add_argument_group("the answers").add_argument
+    add("--save-seconds", type=float, default=120, help="checkpoint interval (default: 120)")
+    add = command.add_argument_group("sampling for data generation").add_argument
     add("--temperature", type=float, default=0.7, help="default: %(default)s")
     for name, kind, meaning in _FILTERS:
         add(f"--{name}", type=kind, help=meaning)
-    note = "A shape that is left out is the published one for the kind of draft."
+    note = "The architecture defaults to the published one for the kind of draft."
     add = command.add_argument_group("recipe", note).add_argument
     for field in dataclasses.fields(Recipe):
         default = "" if field.default is None else f" (default: {field.default})"
@@ -88,10 +89,9 @@ def _add_training(command: argparse.ArgumentParser) -> None:
 
 
 def parser() -> argparse.ArgumentParser:
-    root = argparse.ArgumentParser(
-        prog="jaxspec",
-        description="Speculative decoding with exactly the output of plain decoding.",
-    )
+    """Build the parser. A subcommand takes its name and help text from its function."""
+    description = "Speculative decoding with exactly the output of plain decoding."
+    root = argparse.ArgumentParser(prog="jaxspec", description=description)
     subcommands = root.add_subparsers(required=True, metavar="COMMAND")
 
     def command(run: Callable[..., commands.Report]) -> argparse.ArgumentParser:
@@ -105,22 +105,22 @@ def parser() -> argparse.ArgumentParser:
             _add_tree(sub)
         return sub
 
-    add = _add_run(command(commands.generate), 256)
+    add = _add_decoding(command(commands.generate), 256)
     add("--stop", metavar="TEXT", action="append", default=[], help="end the output at this text")
-    add("--batch", type=int, default=32, help="the most prompts that run at once (default: 32)")
+    add("--batch", type=int, default=32, help="maximum prompts decoded at once (default: 32)")
     add("--trace", action="store_true", help="with --json, list every round")
-    add("--ignore-stop", action="store_true", help="go on past stop tokens")
+    add("--ignore-stop", action="store_true", help="keep decoding past stop tokens")
 
     add = command(commands.plan).add_argument
     add("--batch", type=int, default=1, help="default: %(default)s")
     add("--max-context", type=int, help="default: 2048, or the models' limit if that is lower")
-    add("--memory-gb", type=float, help="refuse a plan that needs more than this")
+    add("--memory-gb", type=float, help="refuse a plan that needs more memory than this")
 
-    add = _add_run(command(commands.check), 128)
-    add("--batch", type=int, default=4, help="the batch size of the drafted runs (default: 4)")
-    add("--ignore-stop", action="store_true", help="go on past stop tokens")
+    add = _add_decoding(command(commands.check), 128)
+    add("--batch", type=int, default=4, help="batch size of the speculative run (default: 4)")
+    add("--ignore-stop", action="store_true", help="keep decoding past stop tokens")
 
-    add = _add_run(command(commands.bench), 128)
+    add = _add_decoding(command(commands.bench), 128)
     add("--batch", type=int, help="default: the number of prompts, or 1")
     add("--context", type=int, help="use random prompts of this many tokens")
     add("--repeats", type=int, default=3, help="timed runs (default: %(default)s)")

@@ -1,4 +1,7 @@
-"""What each subcommand does, and how its result reads."""
+"""The subcommands. Each calls the library and formats the result as a `Report`.
+
+A subcommand's docstring is its `--help` text.
+"""
 
 import dataclasses
 import itertools
@@ -35,9 +38,11 @@ _SAMPLE_PROMPTS = (
 
 
 class Report(NamedTuple):
+    """A subcommand's result: `data` for `--json`, and `text` otherwise."""
+
     data: Any
     text: str | None
-    """None if the command has printed it."""
+    """None if the subcommand has already streamed its output."""
     failed: bool = False
 
 
@@ -48,11 +53,12 @@ def _tree(args: Namespace) -> jaxspec.Tree | None:
 
 
 def _sampling(args: Namespace) -> jaxspec.Sampling | None:
+    """Build a `Sampling` from the flags that were given, or return None if there are none."""
     names = [field.name for field in dataclasses.fields(jaxspec.Sampling)]
     given = {name: x for name, x in vars(args).items() if name in names and x is not None}
     if not given:
         return None
-    # Penalties and a minimum length make sense for greedy decoding. A filter or a rule does not.
+    # A filter or a rule implies sampling. Penalties and a minimum length also suit greedy decoding.
     given.setdefault("temperature", float(bool(given.keys() & {"top_k", "top_p", "min_p", "rule"})))
     return jaxspec.Sampling(**given)
 
@@ -79,9 +85,9 @@ def _given_prompts(args: Namespace) -> list[Prompt | LabelledPrompt]:
 
 
 def _prepare(args: Namespace, prompts: list[Prompt | LabelledPrompt]) -> Request:
-    """Load the models and encode the prompts. Without any prompts, a few samples stand in."""
+    """Load the models and tokenise the prompts. With no prompts, use a few built-in ones."""
     tree, sampling = _tree(args), _sampling(args)
-    # Refuse a bad tree from the configs, before the weights are downloaded.
+    # Plan from the configs alone first, to refuse a bad tree before the weights are downloaded.
     smallest: dict[str, Any] = {"batch": 1, "max_context": 1, "memory_limit": math.inf}
     jaxspec.make_plan(*_load(args, "abstract"), tree, backend=args.backend, **smallest)
     target, draft = _load(args, "random" if args.random_weights else "checkpoint")
@@ -89,13 +95,12 @@ def _prepare(args: Namespace, prompts: list[Prompt | LabelledPrompt]) -> Request
         prompts = [*(_SAMPLE_PROMPTS if target.tokenizer else _random_prompts(target, 4, 16))]
     ids = encode_prompts(target, prompts, not args.no_chat_template)
     stop_ids = () if getattr(args, "ignore_stop", False) else None
-    return Request(
-        target, draft, ids, args.max_new_tokens, sampling, args.backend, args.seed, stop_ids
-    )
+    options = {"backend": args.backend, "seed": args.seed, "stop_ids": stop_ids}
+    return Request(target, draft, ids, args.max_new_tokens, sampling, **options)
 
 
 def generate(args: Namespace) -> Report:
-    """Continue one or more prompts."""
+    """Generate a completion for each prompt."""
     if not (prompts := _given_prompts(args)):
         raise ValueError('No prompt was given. Pass one, as in: jaxspec generate "Hello"')
     request = _prepare(args, prompts).replace(stop_strings=args.stop)
@@ -111,7 +116,7 @@ def generate(args: Namespace) -> Report:
 
 
 def plan(args: Namespace) -> Report:
-    """Show every buffer's shape and bytes, from the configs alone."""
+    """Show the shape and size of every buffer, without loading any weights."""
     target, draft = _load(args, "abstract")
     default = min(2048, context_limit(target, draft)[0])
     context = default if args.max_context is None else args.max_context
@@ -132,14 +137,14 @@ def plan(args: Namespace) -> Report:
 
 
 def check(args: Namespace) -> Report:
-    """Test that speculative decoding gives the bits of plain decoding on this machine."""
+    """Check that speculative decoding is bit-identical to plain decoding on this machine."""
     if args.draft == "none":
         raise ValueError("check compares a draft with plain decoding. Pass one as --draft.")
     result = checking.check(_prepare(args, _given_prompts(args)), _tree(args), args.batch)
     lines = [
         f"{'Identical' if result.passed else 'NOT identical'}: {result.tokens:,} tokens and "
         f"log-probabilities of {result.prompts} prompts, on the {result.backend} backend.",
-        f"Accepted length {result.accepted_length:.2f} with {result.tree}{_label(args)}.",
+        f"Accepted length {result.accepted_length:.2f} with {result.tree}{_caveat(args)}.",
     ]
     for m in result.mismatches:
         tokens = "are equal" if m.token_position is None else f"differ from {m.token_position}"
@@ -148,18 +153,15 @@ def check(args: Namespace) -> Report:
             f"{tokens}. The top two logits there are {m.top_two_gap:.3g} apart."
         )
     lines += [f"Prompt {index}: the logits turned non-finite." for index in result.errors]
-    data = dataclasses.asdict(result) | {
-        "passed": result.passed,
-        "random_weights": args.random_weights,
-    }
-    return Report(data, "\n".join(lines), not result.passed)
+    extra = {"passed": result.passed, "random_weights": args.random_weights}
+    return Report(dataclasses.asdict(result) | extra, "\n".join(lines), not result.passed)
 
 
-def _label(args: Namespace) -> str:
+def _caveat(args: Namespace) -> str:
     return ", on random weights" if args.random_weights else ""
 
 
-_MEASURES = (
+_BENCH_ROWS = (
     ("backend", "backend", ""),
     ("compile time, s", "compile_seconds", ".1f"),
     ("time to first token, ms", "first_token_ms", ".1f"),
@@ -168,6 +170,7 @@ _MEASURES = (
     ("accepted length", "accepted_length", ".2f"),
     ("share of the memory limit", "share_of_limit", ".0%"),
 )
+"""The rows of the table that `bench` prints: a label, the result's key and a format spec."""
 
 
 def bench(args: Namespace) -> Report:
@@ -188,11 +191,11 @@ def bench(args: Namespace) -> Report:
     result = benchmark.bench(request, _tree(args), args.repeats)
     runs = {name: result[name] for name in ("plain", "speculative") if result[name]}
     rows = [
-        (label, *(format(r[key], form) for r in runs.values())) for label, key, form in _MEASURES
+        (label, *(format(r[key], form) for r in runs.values())) for label, key, form in _BENCH_ROWS
     ]
     lines = [
         f"{result['device']}, copying {format_bytes(result['copy_bytes_per_second'])}/s; "
-        f"batch {batch}, {result['prompt_tokens']:.0f} + {args.max_new_tokens} tokens{_label(args)}",
+        f"batch {batch}, {result['prompt_tokens']:.0f} + {args.max_new_tokens} tokens{_caveat(args)}",
         format_table([("", *runs), *rows], "<" + ">" * len(runs)),
     ]
     if (speedup := result["speedup"]) is not None:
@@ -210,15 +213,14 @@ def _template_variables(text: str | None) -> dict[str, Any]:
     except json.JSONDecodeError:
         variables = None
     if not isinstance(variables, dict):
-        raise ValueError(f"--template-variables {text} is no JSON object. Pass one, in quotes.")
+        raise ValueError(f"--template-variables {text} is not a JSON object. Pass one, quoted.")
     return variables
 
 
 def train(args: Namespace) -> Report:
-    """Train a draft on text that the target writes."""
-    recipe = jaxspec.Recipe(
-        **{f.name: vars(args)[f.name] for f in dataclasses.fields(jaxspec.Recipe)}
-    )
+    """Train a draft on text that the target generates."""
+    fields = dataclasses.fields(jaxspec.Recipe)
+    recipe = jaxspec.Recipe(**{field.name: vars(args)[field.name] for field in fields})
     names = ("minutes", "steps", "conversations", "seed", "overwrite", "save_seconds", "backend")
     options: dict[str, Any] = {name: vars(args)[name] for name in names} | {
         "prompts": args.prompts and [p for path in args.prompts for p in read_prompts(path)],

@@ -1,1 +1,1 @@
-"""Training a draft on text that its target writes."""
+"""Training a draft on text that its target generates."""

@@ -1,4 +1,4 @@
-"""The draft that training starts from: its config in a published format, and its first weights."""
+"""The draft that training starts from: its config in a published format, and initial weights."""
 
 import dataclasses
 import math
@@ -28,6 +28,11 @@ Trainable = BlockDraft | Eagle3Draft
 
 
 def _default_taps(kind: str, layers: int) -> list[int]:
+    """Choose which hidden states a new draft reads from a target of `layers` layers.
+
+    EAGLE-3 reads an early, a middle and a late one, and a block draft up to five, spread evenly.
+    With fewer than six layers, either reads the last three.
+    """
     if layers < 6:
         return list(range(layers + 1))[-3:]
     if kind == "eagle3":
@@ -36,7 +41,7 @@ def _default_taps(kind: str, layers: int) -> list[int]:
 
 
 def complete_recipe(recipe: Recipe, kind: str, target: Transformer) -> Recipe:
-    """The recipe with every shape that this kind has."""
+    """Fill in the architecture defaults for this kind of draft, and refuse fields that it lacks."""
     spec = target.spec
     defaults: dict[str, Any] = {
         "intermediate_size": target.stack.spec.widest_attention.mlp.width,
@@ -44,9 +49,7 @@ def complete_recipe(recipe: Recipe, kind: str, target: Transformer) -> Recipe:
         "taps": _default_taps(kind, spec.layers),
     }
     if kind == "eagle3":
-        recipe.refuse(
-            ("layers", "block_size", "markov_rank"), "EAGLE-3 is one layer, with no block"
-        )
+        recipe.refuse(("layers", "block_size", "markov_rank"), "EAGLE-3 has one layer and no block")
     else:
         defaults |= {"layers": min(5, spec.layers), "block_size": 7 if kind == "dspark" else 16}
     if kind == "dspark":
@@ -63,19 +66,20 @@ def complete_recipe(recipe: Recipe, kind: str, target: Transformer) -> Recipe:
 
 
 def _layer_config(kind: str, recipe: Recipe, target: Transformer) -> dict[str, Any]:
-    like, layers = target.stack.spec.widest_attention, recipe.layers or 1
-    theta = like.attention.rope.theta
+    """The Hugging Face config of the draft's layers, with the target's attention sizes."""
+    target_layer, layers = target.stack.spec.widest_attention, recipe.layers or 1
+    theta = target_layer.attention.rope.theta
     return {
         "model_type": "llama" if kind == "eagle3" else "qwen3",
         "hidden_size": target.spec.hidden_size,
         "intermediate_size": recipe.intermediate_size,
         "num_hidden_layers": layers,
-        "num_attention_heads": like.attention.heads,
-        "num_key_value_heads": like.attention.kv_heads,
-        "head_dim": like.attention.head_dim,
+        "num_attention_heads": target_layer.attention.heads,
+        "num_key_value_heads": target_layer.attention.kv_heads,
+        "head_dim": target_layer.attention.head_dim,
         "hidden_act": "silu",
         "attention_bias": False,
-        "rms_norm_eps": like.input_norm.eps,
+        "rms_norm_eps": target_layer.input_norm.eps,
         "rope_theta": theta,
         "rope_parameters": {"rope_type": "default", "rope_theta": theta},
         "max_position_embeddings": target.spec.max_context,
@@ -86,12 +90,17 @@ def _layer_config(kind: str, recipe: Recipe, target: Transformer) -> dict[str, A
 
 
 def _config(kind: str, recipe: Recipe, target: Transformer) -> dict[str, Any]:
-    """SpecForge's or z-lab's format where the head is borrowed, and else that of speculators."""
+    """Build the `config.json` of a new draft.
+
+    A block draft with the full vocabulary shares the target's LM head, and takes SpecForge's format
+    (DSpark) or z-lab's (DFlash). EAGLE-3, and any draft with a reduced vocabulary, takes the format
+    of the speculators library.
+    """
     assert recipe.taps is not None
     layers, taps = _layer_config(kind, recipe, target), list(recipe.taps)
     name = {"dspark": "DSpark", "dflash": "DFlash", "eagle3": "Eagle3"}[kind]
     common = {"architectures": [f"{name}DraftModel"], "dtype": target.spec.dtype}
-    block: dict[str, Any] = {"mask_token_id": target.spec.vocab_size - 1}  # as a rule, unused
+    block: dict[str, Any] = {"mask_token_id": target.spec.vocab_size - 1}  # rarely a real token
     if kind == "dspark":
         block |= {
             "markov_rank": recipe.markov_rank,
@@ -106,10 +115,10 @@ def _config(kind: str, recipe: Recipe, target: Transformer) -> dict[str, Any]:
         sizes = {"block_size": recipe.block_size, "num_target_layers": target.spec.layers}
         return common | layers | sizes | {"dflash_config": block}
     if recipe.block_size is None:
-        own = {"eagle_aux_hidden_state_layer_ids": taps, "norm_before_residual": True}
+        specific = {"eagle_aux_hidden_state_layer_ids": taps, "norm_before_residual": True}
         depth = recipe.unroll
     else:
-        own = block | {
+        specific = block | {
             "aux_hidden_state_layer_ids": taps,
             "block_size": recipe.block_size,
             "sample_from_anchor": kind == "dspark",
@@ -124,7 +133,7 @@ def _config(kind: str, recipe: Recipe, target: Transformer) -> dict[str, Any]:
     }
     return {
         **common,
-        **own,
+        **specific,
         "speculators_model_type": kind,
         "speculators_config": speculators,
         "draft_vocab_size": recipe.vocab_size,
@@ -133,7 +142,11 @@ def _config(kind: str, recipe: Recipe, target: Transformer) -> dict[str, Any]:
 
 
 class _InitialWeights(AbstractWeights):
-    """Drawn on the host, so that a seed gives the same draft on every device."""
+    """The initial weights of a new draft, whose vocabulary is the target's tokens `ids`.
+
+    Norm weights are one, biases are zero, and a reduced LM head copies the target's rows. The rest
+    is Gaussian noise, drawn on the host so that a seed gives the same draft on every device.
+    """
 
     def __init__(self, target: Transformer, ids: np.ndarray, seed: int) -> None:
         super().__init__(target.spec.dtype)
@@ -155,9 +168,10 @@ class _InitialWeights(AbstractWeights):
 def init_draft(
     kind: str, recipe: Recipe, target: Transformer, counts: np.ndarray | None, seed: int = 0
 ) -> Trainable:
-    """A new draft for a completed recipe. Without `counts`, its shapes alone.
+    """Create a new draft from a recipe that `complete_recipe` has filled in.
 
-    `counts` says how often each token occurs in the answers.
+    `counts` says how often each token occurs in the answers, and selects a reduced vocabulary. With
+    `counts=None` the draft is abstract: it has shapes, but no weights.
     """
     weights = AbstractWeights(target.spec.dtype)
     if counts is not None:
@@ -167,12 +181,14 @@ def init_draft(
     form = detect_format(config)
     assert form is not None
     make = draft_maker(config, form, target)
-    # A shape that the mesh does not divide is refused now, and not once it is trained.
+    # Build it abstractly on the mesh too, to refuse sizes that cannot be sharded before training.
     make(AbstractWeights(target.spec.dtype, mesh=target.spec.mesh))
     return make(weights)
 
 
 class _CopiedWeights(AbstractWeights):
+    """A weight source that serves a loaded draft's tensors, gathered on the host."""
+
     def __init__(self, draft: Trainable) -> None:
         super().__init__(draft.fc.dtype.name)
         self._tensors = {name: to_host(x) for name, x in named_tensors(draft)}
@@ -192,7 +208,7 @@ class _CopiedWeights(AbstractWeights):
 
 
 def unsharded(draft: Any, target: Transformer) -> Trainable:
-    """A loaded draft in one piece, since each device of a mesh trains a whole copy."""
+    """Return a loaded draft with its weights unsharded, since each device trains a full replica."""
     if target.spec.mesh is None:
         return draft
     return type(draft)(draft.config, _CopiedWeights(draft), target)

@@ -1,7 +1,7 @@
-"""The programs that train one draft: the target's pass, the update, and the held-out measure.
+"""The compiled training programs: the target's forward pass, the update and the evaluation.
 
-On a mesh the target's pass is divided as in decoding. Then every device takes some of the conversations
-through its own copy of the draft, and the gradients are added up.
+On a mesh, the target's pass is sharded as in decoding. The draft is purely data-parallel: each
+device runs some of the conversations through its own replica, and the gradients are all-reduced.
 """
 
 import functools
@@ -44,25 +44,29 @@ from pallas_kernels import Kernels
 from pallas_kernels.mixed_precision import mixed_precision
 
 Objective = BlockLoss | Eagle3Loss
-"""A draft's training pass. It holds no weights, and each kind has the same four members.
+"""A draft's training pass and loss. An objective holds no weights, and has these members:
 
-`rows` counts the rows of logits that one conversation needs. `draw` picks each conversation's positions
-for a step, weighted so that the losses of microbatches add up. `losses` gives the `"loss"` to minimise,
-and its terms. `guesses` gives the greedy chain from each position, for the held-out accepted length.
+- `rows` is the number of rows of logits that one conversation needs.
+- `draw` picks the positions to train on in one step. Their weights are normalised over the whole
+  batch, so that the losses of microbatches add up.
+- `losses` returns the `"loss"` to minimise, and its terms.
+- `guesses` returns the greedy chain from each position, for the held-out accepted length.
 """
 
 FROZEN = ("embed_tokens.weight", "lm_head.weight")
-_EVERY = PartitionSpec((DATA, MODEL))
+_ALL_DEVICES = PartitionSpec((DATA, MODEL))
+"""Shards the batch axis over both axes of the mesh."""
 
 
 def initial_state(optimiser: str, draft: Trainable) -> TrainState:
+    """Make float32 master copies of the trainable weights, and a new optimiser state."""
     tensors = {name: x for name, x in named_tensors(draft) if name not in FROZEN}
-    weights = {name: jnp.array(x, jnp.float32) for name, x in tensors.items()}  # copies, to donate
+    weights = {name: jnp.array(x, jnp.float32) for name, x in tensors.items()}  # copied, to donate
     return TrainState(weights, make_optimiser(optimiser).init(weights))
 
 
 def with_weights(draft: Trainable, weights: Arrays) -> Trainable:
-    """The draft as it would be exported."""
+    """Return the draft with these master weights cast to its dtype, as it would be exported."""
     return with_tensors(draft, {name: x.astype(draft.fc.dtype) for name, x in weights.items()})
 
 
@@ -78,18 +82,27 @@ def _microbatches(size: int, arrays: Any) -> Any:
 
 
 def _map_microbatches(size: int, function: Callable[[Any], Any], arrays: Any) -> Any:
+    """Apply `function` to microbatches of `size` in turn, and concatenate the results."""
     results = lax.map(function, _microbatches(size, arrays))
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), results)
 
 
 def _data_parallel(target: Target, function: Callable[..., Any], outputs: PartitionSpec) -> Any:
-    """`function(whole, conversations)`. Of the target, `whole` gathers only what the draft borrows."""
+    """Wrap `function(replicated, conversations)` to shard the conversations over all devices.
+
+    `replicated` may include the target. Only those of its weights that the draft uses are
+    all-gathered.
+    """
     mesh = target.spec.mesh
-    return function if mesh is None else shard_map_on(mesh, function, (REPLICATED, _EVERY), outputs)
+    inputs = (REPLICATED, _ALL_DEVICES)
+    return function if mesh is None else shard_map_on(mesh, function, inputs, outputs)
 
 
 def count_rounds(texts: Texts, guesses: np.ndarray) -> tuple[int, int]:
-    """The tokens after the first of these greedy answers, and the rounds that a chain would take."""
+    """Replay speculative decoding of greedy answers, given the draft's chain from each position.
+
+    Returns the number of tokens after each answer's first, and the rounds needed to decode them.
+    """
     tokens = rounds = 0
     for text, answer, chains in zip(*texts, guesses, strict=True):
         anchor, *later = np.flatnonzero(answer)
@@ -102,7 +115,7 @@ def count_rounds(texts: Texts, guesses: np.ndarray) -> tuple[int, int]:
 
 
 def conversations_each(target: Target, recipe: Recipe) -> int:
-    """How many of a batch each device learns from."""
+    """The number of conversations in a batch that each device trains on."""
     count = 1 if target.spec.mesh is None else target.spec.mesh.size
     if recipe.batch % count:
         raise PlanError(
@@ -113,16 +126,22 @@ def conversations_each(target: Target, recipe: Recipe) -> int:
 
 
 def _microbatch_size(target: Target, draft: Trainable, recipe: Recipe, rows: int) -> int:
-    """The conversations that run at once, which bounds the logits and the attention scores."""
+    """Choose how many conversations run at once, to bound the logits and the attention scores.
+
+    The result divides each device's part of the batch.
+    """
     heads = sum(layer.attention.heads for layer in draft.config.stack.layers)
     widest = max(target.spec.vocab_size, heads * recipe.length)
     most = (2**26 if devices.on_cpu() else 2**29) // (max(rows, recipe.length) * widest)
-    own = conversations_each(target, recipe)
-    return max(n for n in range(1, max(most, 1) + 1)[:own] if own % n == 0)
+    per_device = conversations_each(target, recipe)
+    return max(n for n in range(1, max(most, 1) + 1)[:per_device] if per_device % n == 0)
 
 
 def check_memory(target: Target, draft: Trainable, recipe: Recipe) -> None:
-    """Refuse a recipe whose largest arrays cannot fit. One that passes may still not."""
+    """Refuse a recipe whose largest arrays do not fit in device memory.
+
+    The estimate is a lower bound, so a recipe that passes may still run out of memory.
+    """
     rows, limit = objective_for(draft, recipe).rows, devices.memory_bytes()
     width = (len(draft.spec.taps) + 1) * target.spec.hidden_size * draft.fc.dtype.itemsize
     # Each weight has a float32 copy, two moments, a gradient and its sum over the batch.
@@ -143,9 +162,11 @@ def check_memory(target: Target, draft: Trainable, recipe: Recipe) -> None:
 
 
 class Learner:
-    """The programs. Each takes `recipe.batch` conversations, a few at a time.
+    """The compiled programs that train one draft.
 
-    They compile in the background, from a draft whose weights may be abstract.
+    Each program takes `recipe.batch` conversations, and runs them in microbatches. The constructor
+    starts compiling them in the background. It needs only the draft's shapes, so `draft` may be
+    abstract.
     """
 
     def __init__(self, target: Target, draft: Trainable, recipe: Recipe) -> None:
@@ -163,19 +184,18 @@ class Learner:
         texts = Texts(*(np.zeros((recipe.batch, recipe.length), t) for t in (np.int32, bool)))
         self._read = program(self._run_target, [texts], BATCH_SHARDED)
         state = jax.eval_shape(functools.partial(initial_state, recipe.optimiser), draft)
-        batch, numbers = self._read.outputs, (np.uint32(0), np.int32(0), np.float32(0))
-        self._update = program(self._step, [draft, state, batch, numbers], REPLICATED, 1)
+        batch, scalars = self._read.outputs, (np.uint32(0), np.int32(0), np.float32(0))
+        self._update = program(self._step, [draft, state, batch, scalars], REPLICATED, 1)
         self._guess = program(self._guesses, [draft, state.weights, batch], REPLICATED)
 
     def _run_target(self, target: Target, texts: Texts) -> Batch:
         kernels, mesh = mixed_precision(target.spec.dtype), target.spec.mesh
 
         def read(kernels: Kernels, target: Target, tokens: Any) -> Activations:
-            return _map_microbatches(
-                self._size,
-                lambda microbatch: with_local_shards(target).read(kernels, microbatch, self._taps),
-                tokens,
-            )
+            def read_microbatch(microbatch: Array) -> Activations:
+                return with_local_shards(target).read(kernels, microbatch, self._taps)
+
+            return _map_microbatches(self._size, read_microbatch, tokens)
 
         run = functools.partial(read, kernels if mesh is None else tensor_parallel(kernels))
         if mesh is not None:
@@ -184,13 +204,14 @@ class Learner:
         return Batch(jnp.asarray(texts.tokens), jnp.asarray(texts.answer), *out)
 
     def _step(
-        self, target: Target, draft: Trainable, state: TrainState, batch: Batch, numbers: Any
+        self, target: Target, draft: Trainable, state: TrainState, batch: Batch, scalars: Any
     ) -> tuple[TrainState, Arrays]:
-        (seed, step, rate), objective = numbers, self._objective
+        """Accumulate the gradient over microbatches and devices, and apply one update."""
+        (seed, step, rate), objective = scalars, self._objective
         key = jax.random.fold_in(jax.random.key(seed, impl="threefry2x32"), step)
 
-        def differentiate(whole: tuple[Target, Trainable, Arrays], conversations: Any) -> Any:
-            target, draft, weights = whole
+        def differentiate(replicated: tuple[Target, Trainable, Arrays], conversations: Any) -> Any:
+            target, draft, weights = replicated
 
             def loss(weights: Arrays, microbatch: Any) -> tuple[Array, Arrays]:
                 terms = objective.losses(with_tensors(draft, weights), target, *microbatch)
@@ -214,28 +235,35 @@ class Learner:
 
     def _guesses(self, target: Target, draft: Trainable, weights: Arrays, batch: Batch) -> Array:
         def guess(models: tuple[Trainable, Target], batch: Batch) -> Array:
-            return _map_microbatches(
-                self._size, functools.partial(self._objective.guesses, *models), batch
-            )
+            guess_microbatch = functools.partial(self._objective.guesses, *models)
+            return _map_microbatches(self._size, guess_microbatch, batch)
 
-        return _data_parallel(target, guess, _EVERY)((with_weights(draft, weights), target), batch)
+        sharded_guess = _data_parallel(target, guess, _ALL_DEVICES)
+        return sharded_guess((with_weights(draft, weights), target), batch)
 
     def to_device(self, arrays: Any) -> Any:
-        """Where the programs want a draft and its training state."""
+        """Put a draft and its training state on the device, or replicate them over the mesh."""
         return jax.device_put(arrays) if self._mesh is None else replicate(self._mesh, arrays)
 
     def read(self, texts: Texts) -> Batch:
+        """Run the target over a batch of conversations, to get its hidden states."""
         return self._read(self._target, texts)
 
     def update(
         self, draft: Trainable, state: TrainState, batch: Batch, seed: int, step: int, rate: float
     ) -> tuple[TrainState, Arrays]:
-        """One step of the optimiser, and the loss before it. `state` is donated."""
-        numbers = np.uint32(seed), np.int32(step), np.float32(rate)
-        return self._update(self._target, draft, state, batch, numbers)
+        """Take one optimiser step. `state` is donated.
+
+        Returns the new state, and the loss terms and the gradient norm from before the step.
+        """
+        scalars = np.uint32(seed), np.int32(step), np.float32(rate)
+        return self._update(self._target, draft, state, batch, scalars)
 
     def accepted_length(self, draft: Trainable, weights: Arrays, held_out: Texts) -> float:
-        """What greedy decoding with a full chain would reach, read off the training pass."""
+        """Measure the accepted length of greedy decoding with a full-depth chain.
+
+        The result comes from the training pass over the held-out texts, so nothing is decoded.
+        """
         tokens = rounds = 0
         for start in range(0, len(held_out.tokens), self._batch):
             texts = Texts(*(x[start : start + self._batch] for x in held_out))

@@ -1,4 +1,4 @@
-"""The optimisers, Adam and Muon, and their state as the named arrays of a checkpoint."""
+"""The optimisers, Adam and Muon, and the conversion of their state to and from a checkpoint."""
 
 import functools
 from collections.abc import Mapping
@@ -12,11 +12,16 @@ from jax import Array
 from jaxspec.specs import Arrays
 
 CLIP = 1.0
+"""The global norm to which gradients are clipped."""
 MUON_SIZE = 0.2
-"""The root mean square of a Muon step, over the learning rate. It is about that of Adam's."""
+"""The RMS of a Muon update before the learning rate is applied. It is close to Adam's."""
 MUON_DECAY = 0.1
+"""The weight decay of the matrices that Muon updates."""
 MUON_TABLE_RATE = 4.0
-"""A Markov table's row moves only when its token occurs, and would lag behind Muon's matrices."""
+"""The learning-rate multiplier for DSpark's Markov tables, which stay with Adam in a Muon run.
+
+A table's row is updated only when its token occurs, so it would otherwise lag behind the matrices.
+"""
 _STORED_MOMENTS = {"mu": "mean", "nu": "variance"}
 
 
@@ -33,7 +38,10 @@ def _muon_group(name: str, weight: Array) -> str:
 
 
 def make_optimiser(name: str) -> Any:
-    """An Optax transformation from gradients to steps. The caller applies the learning rate."""
+    """Build the Optax transformation from gradients to updates, without the learning rate.
+
+    With `"muon"`, Muon updates the matrices, and Adam updates the vectors and the Markov tables.
+    """
     import optax
 
     rule = adam = optax.scale_by_adam()
@@ -46,11 +54,8 @@ def make_optimiser(name: str) -> Any:
             ),
             optax.add_decayed_weights(MUON_DECAY),
         )
-        rules = {
-            "matrix": muon,
-            "table": optax.chain(adam, optax.scale(MUON_TABLE_RATE)),
-            "vector": adam,
-        }
+        faster_adam = optax.chain(adam, optax.scale(MUON_TABLE_RATE))
+        rules = {"matrix": muon, "table": faster_adam, "vector": adam}
         rule = optax.multi_transform(
             rules, lambda tree: {n: _muon_group(n, x) for n, x in tree.items()}
         )
@@ -58,13 +63,16 @@ def make_optimiser(name: str) -> Any:
 
 
 def _stored_name(path: Any) -> str | None:
-    """The checkpoint's name for a leaf of the optimiser's state, if that leaf is a moment."""
+    """The checkpoint name of a leaf of the optimiser's state, or None if it is not a moment."""
     moment = _STORED_MOMENTS.get(getattr(path[-2], "name", ""))
     return moment and f"{moment}.{path[-1].key}"
 
 
 def to_checkpoint(state: TrainState) -> dict[str, Any]:
-    """The format holds both moments of every weight. Muon has no variance, and stores zeros."""
+    """Flatten the training state into named arrays.
+
+    The format holds both moments of every weight. Muon has no second moment, so it stores zeros.
+    """
     arrays: dict[str, Any] = {f"weights.{n}": x for n, x in state.weights.items()}
     arrays |= {f"variance.{n}": np.zeros(x.shape, x.dtype) for n, x in state.weights.items()}
     leaves = jax.tree.leaves_with_path(state.optimiser)
@@ -72,6 +80,8 @@ def to_checkpoint(state: TrainState) -> dict[str, Any]:
 
 
 def from_checkpoint(initial: TrainState, arrays: Mapping[str, Any], step: int) -> TrainState:
+    """Rebuild the training state at `step` from `arrays`, with the structure of `initial`."""
+
     def restored(path: Any, x: Any) -> Any:
         is_count = getattr(path[-1], "name", "") == "count"
         return np.int32(step) if is_count else arrays.get(_stored_name(path) or "", x)

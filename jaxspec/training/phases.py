@@ -1,4 +1,4 @@
-"""The two phases of a run: the target writes conversations, and the draft learns from them."""
+"""The two phases of a run: the target generates conversations, then the draft trains on them."""
 
 import contextlib
 import dataclasses
@@ -26,16 +26,22 @@ from jaxspec.training.run_folder import RunFolder
 from jaxspec.training.schedule import Clock, advance, rate_factor
 
 GENERATION_SHARE = 0.35
-"""Of a time budget."""
+"""The fraction of a time budget that data generation gets."""
 CLEAN_END = 0.75
-"""The clock may end a schedule that has come this far. Before that, the run stays unfinished."""
+"""The fraction of the schedule after which running out of time still counts as finishing.
+
+Before that point, the run saves a checkpoint and raises an error, so that it can be resumed.
+"""
 MEASURES, MIN_STEPS_BETWEEN = 20, 20
-"""How often the accepted length is measured."""
+"""How many times a run measures the accepted length, and the fewest steps in between."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """What both phases work with. On several hosts, the folder, the corpus and the clock are the leader's."""
+    """The settings and resources that both phases use.
+
+    On several hosts, `run`, `corpus` and `clock` are proxies for objects in the leader process.
+    """
 
     target: Transformer
     source: GivenPrompts | InventedPrompts
@@ -49,9 +55,11 @@ class Job:
     progress: bool
 
     def note(self, **changes: Any) -> None:
+        """Record these changes and the elapsed time in `training.json`."""
         self.run.note(seconds=self.clock.seconds, **changes)
 
     def out_of_time(self, before: str) -> TrainingError:
+        """Record the elapsed time, and return the error for an exhausted time budget."""
         self.note()
         return TrainingError(
             f"minutes={self.clock.budget / 60:g} ran out before {before}. Repeat the call with more "
@@ -62,19 +70,21 @@ class Job:
 def generate_conversations(
     job: Job, plan: Plan, sampling: Sampling, wanted: float, meanwhile: Callable[[], object]
 ) -> None:
-    """Fill the corpus up to `wanted` conversations, or for a share of the time.
+    """Generate data until the corpus has `wanted` conversations or the phase's time is used up.
 
-    `meanwhile` is called while the writer compiles, to start more work in the background.
+    The phase may exceed its share of the time to produce the held-out conversations and one batch.
+    `meanwhile` is called once while the generation program compiles, so that the caller can start
+    compiling other programs in the background.
     """
     corpus, clock = job.corpus, job.clock
     least = min(wanted, job.source.held_out + job.recipe.batch)
     indices = itertools.takewhile(lambda index: index < wanted, itertools.count(corpus.count))
-    stretches = run_scripts(plan, job.target, sampling, map(job.source.script, indices))
+    polls = run_scripts(plan, job.target, sampling, map(job.source.script, indices))
     started = saved = clock.seconds
-    with progress_bar("Writing ", job.progress) as show, contextlib.closing(stretches):
-        first = next(stretches)
+    with progress_bar("Generating", job.progress) as show, contextlib.closing(polls):
+        first = next(polls)
         meanwhile()
-        for conversations, tokens in itertools.chain([first], stretches):
+        for conversations, tokens in itertools.chain([first], polls):
             corpus.append(conversations)
             done = max(corpus.count / wanted, clock.seconds / (GENERATION_SHARE * clock.budget))
             done = min(done, 1, corpus.count / least)
@@ -83,7 +93,7 @@ def generate_conversations(
             if done >= 1:
                 break
             if clock.left <= 0:
-                raise job.out_of_time(f"the target had written {least} conversations")
+                raise job.out_of_time(f"the target had generated {least} conversations")
             if clock.seconds - saved >= job.save_seconds:
                 job.note()
                 saved = clock.seconds
@@ -92,7 +102,7 @@ def generate_conversations(
 
 
 class _Meter:
-    """The mean of each loss term, and the speed, since the last entry of the history."""
+    """Accumulates the loss terms and the throughput since the last entry of the history."""
 
     def __init__(self) -> None:
         self.steps, self._tokens, self._seconds, self._sums = 0, 0, 0.0, dict[str, float]()
@@ -108,7 +118,11 @@ class _Meter:
 
 
 def learn(job: Job, learner: Learner, draft: Trainable, steps: int) -> Trainable:
-    """Train from the newest checkpoint to the end of the schedule."""
+    """Train from the latest checkpoint, if any, to the end of the schedule, and return the draft.
+
+    The schedule takes `steps` steps, or fewer if the time budget is short. Along the way, the loop
+    measures the accepted length on the held-out conversations and saves checkpoints.
+    """
     recipe, clock, held = job.recipe, job.clock, job.source.held_out
     held_out = read_texts(job.corpus, range(held))
     state, step, done = initial_state(recipe.optimiser, draft), 0, 0.0
@@ -117,10 +131,10 @@ def learn(job: Job, learner: Learner, draft: Trainable, steps: int) -> Trainable
         state = from_checkpoint(state, stored["arrays"], step)
     draft, state = learner.to_device((draft, state))
     history = [entry for entry in job.run.record["history"] if entry["step"] <= step]
-    # The last measure, checkpoint and export must fit into the budget too.
+    # `costs` holds seconds, to reserve time for the final measurement, checkpoint and export.
     meter, costs = _Meter(), {"measure": 0.0, "save": 1.0, "step": 0.0}
 
-    def texts_of(step: int) -> Texts:
+    def texts_for_step(step: int) -> Texts:
         order = shuffled(job.seed, job.corpus.count - held, step * recipe.batch, recipe.batch)
         return read_texts(job.corpus, [held + index for index in order])
 
@@ -130,7 +144,7 @@ def learn(job: Job, learner: Learner, draft: Trainable, steps: int) -> Trainable
         history.append(entry | {"accepted_length": accepted, "seconds": clock.seconds})
         job.note(history=history)
 
-    def clock_time(function: Any, *arguments: Any) -> float:
+    def seconds_taken(function: Any, *arguments: Any) -> float:
         started = clock.seconds
         function(*arguments)
         return clock.seconds - started
@@ -138,7 +152,7 @@ def learn(job: Job, learner: Learner, draft: Trainable, steps: int) -> Trainable
     with progress_bar("Training", job.progress) as show:
         if not history:
             measure()
-        texts, first, saved = texts_of(step), step, clock.seconds
+        texts, first, saved = texts_for_step(step), step, clock.seconds
         batch = learner.read(texts)
         while done < 1:
             started, tokens = clock.seconds, int(texts.answer.sum())
@@ -150,8 +164,8 @@ def learn(job: Job, learner: Learner, draft: Trainable, steps: int) -> Trainable
             rate = recipe.learning_rate * rate_factor((before + done) / 2)
             state, pending = learner.update(draft, state, batch, job.seed, step, rate)
             step += 1
-            if done < 1:  # queued before the wait, so that the device is never idle
-                texts = texts_of(step)
+            if done < 1:  # dispatch the next batch before blocking, so that the device stays busy
+                texts = texts_for_step(step)
                 batch = learner.read(texts)
             terms = {name: float(x) for name, x in jax.device_get(pending).items()}
             if not all(map(math.isfinite, terms.values())):
@@ -161,18 +175,15 @@ def learn(job: Job, learner: Learner, draft: Trainable, steps: int) -> Trainable
                 )
             seconds = clock.seconds - started
             meter.add(terms, tokens, seconds)
-            costs["step"] = seconds if step > first + 1 else 0  # the first may wait to compile
+            costs["step"] = seconds if step > first + 1 else 0  # the first may include compiling
             figures = meter.figures()
             due = meter.steps >= MIN_STEPS_BETWEEN and done >= history[-1]["done"] + 1 / MEASURES
             if due or done == 1:
-                costs["measure"], meter = clock_time(measure), _Meter()
+                costs["measure"], meter = seconds_taken(measure), _Meter()
             if done == 1 or clock.seconds - saved >= job.save_seconds:
-                costs["save"] = clock_time(job.run.save, to_checkpoint(state), step, done)
+                costs["save"] = seconds_taken(job.run.save, to_checkpoint(state), step, done)
                 job.note()
                 saved = clock.seconds
-            show(
-                done,
-                f"loss {figures['loss']:.3f}, {figures['tokens_per_second']:,.0f} tokens/s, "
-                f"accepted length {history[-1]['accepted_length']:.2f}",
-            )
+            status = f"loss {figures['loss']:.3f}, {figures['tokens_per_second']:,.0f} tokens/s"
+            show(done, f"{status}, accepted length {history[-1]['accepted_length']:.2f}")
     return with_weights(draft, state.weights)

@@ -1,4 +1,4 @@
-"""`train_draft`: its arguments, checked before anything is written, and the order of the work."""
+"""`train_draft`, which checks its arguments, generates data, then trains and exports a draft."""
 
 import contextlib
 import dataclasses
@@ -63,38 +63,43 @@ def train_draft(
     backend: str | Kernels = "auto",
     progress: bool = True,
 ) -> Draft:
-    """Train a draft on text that the target writes, and export it to `folder`.
+    """Train a draft on text that the target generates, and export it to `folder`.
 
-    The same call resumes an interrupted run, and loads a finished one.
+    The arguments are checked before anything is written. Repeating the call resumes an interrupted
+    run, or loads a finished one.
 
     Args:
-        target: From `load_target`. It is not changed. On its mesh, training is data-parallel.
+        target: A model from `load_target`, which stays frozen. If it is on a mesh, training is
+            data-parallel over that mesh.
         folder: A new or empty folder, or that of a run with the same settings.
-        draft: `"dspark"`, `"dflash"` or `"eagle3"` to start from scratch, or one from `load_draft` to
-            fine-tune.
-        prompts: A file's path, or a list as for `generate`. Left out, the target invents them.
-        minutes: The time for the whole run, compilation and earlier attempts included. The schedule
-            is fitted to it. Without `steps` either, 10, or what the run had before.
-        steps: The optimiser's steps, if the time allows. Left out, at most ten epochs.
-        conversations: How many to train on, if the time allows. Left out, one for each prompt; else
-            enough for four epochs of `steps`; else what a third of the time gives.
-        recipe: The draft's shape and the optimiser's settings.
-        sampling: The temperature and filters of the answers. Left out, temperature 0.7.
-        seed: For the text, the first weights and the order of training.
+        draft: `"dspark"`, `"dflash"` or `"eagle3"` to train from scratch, or a draft from
+            `load_draft` to fine-tune.
+        prompts: The path of a prompt file, or a list as for `generate`. By default, the target
+            invents its own prompts.
+        minutes: The time budget for the whole run, including compilation and earlier attempts. The
+            learning-rate schedule is fitted to it. If neither this nor `steps` is given, a new run
+            gets 10 minutes and a resumed run keeps its budget.
+        steps: The number of optimiser steps, if the time allows. By default, at most ten epochs.
+        conversations: The number of conversations to train on, if the time allows. The default is
+            one for each prompt. Without prompts, it is enough for `steps` to make four epochs, and
+            without `steps` either, as many as 35% of the time allows.
+        recipe: The draft's architecture and the training hyperparameters.
+        sampling: The temperature and filters for the target's answers. By default, temperature 0.7.
+        seed: The seed for data generation, the initial weights and the order of training.
         chat_template: As for `generate`. Train in the mode that you will serve in.
         template_variables: As for `generate`.
-        overwrite: Whether an earlier run in the folder is discarded. Other files never are.
+        overwrite: Whether to discard an earlier run in the folder. Other files are always kept.
         save_seconds: The time between checkpoints.
-        backend: As for `make_plan`, for the writing.
-        progress: Whether standard error shows the progress.
+        backend: The kernels for data generation, as for `make_plan`.
+        progress: Whether to show progress on standard error.
 
     Returns:
-        The draft, as `load_draft(folder, target)` gives it.
+        The trained draft, as `load_draft(folder, target)` returns it.
 
     Raises:
         PlanError: A setting or a prompt is unusable.
         TrainingError: The loss turned non-finite, or the time ran out.
-        CheckpointError: The folder holds something else.
+        CheckpointError: The folder holds other files, or a run with other settings.
 
     Example:
         >>> draft = train_draft(target, "my-draft", minutes=8)
@@ -110,12 +115,10 @@ def train_draft(
         conversations = whole_number("conversations", conversations, 1)
     save_seconds = save_seconds if save_seconds == 0 else positive("save_seconds", save_seconds)
     progress = progress and is_leader(mesh)
-    recipe, shaped = _checked_recipe(model, draft, Recipe() if recipe is None else recipe)
+    recipe, initial = _checked_recipe(model, draft, Recipe() if recipe is None else recipe)
     sampling = _checked_sampling(target, sampling)
     if not isinstance(template_variables, Mapping | None):
-        raise PlanError(
-            f"template_variables={template_variables!r:.80} is not usable. Pass a dict."
-        )
+        raise PlanError(f"template_variables={template_variables!r:.80} is unusable. Pass a dict.")
     variables = dict(template_variables or {})
     style = Style(recipe.length, float(sampling.temperature), seed, bool(chat_template), variables)
     source = (
@@ -124,9 +127,8 @@ def train_draft(
         else GivenPrompts(target, prompts, style, recipe.held_out)
     )
     asked = conversations or source.natural_count
-    wanted = source.held_out + (
-        asked or (steps and -(-steps * recipe.batch // DEFAULT_EPOCHS)) or math.inf
-    )
+    enough_for_steps = steps and -(-steps * recipe.batch // DEFAULT_EPOCHS)
+    wanted = source.held_out + (asked or enough_for_steps or math.inf)
     plan = plan_slots(target, recipe.length, wanted, backend)
     settings = {
         "target": fingerprint(target),
@@ -156,22 +158,26 @@ def train_draft(
             place = path / STATE / "conversations.bin", recipe.length, target.spec.vocab_size
             corpus = leader_proxy(mesh, Corpus, lambda: Corpus(*place))
             job = Job(model, source, recipe, seed, path, run, corpus, clock, save_seconds, progress)
-            learner = functools.cache(functools.partial(Learner, target, shaped, recipe))
+            learner = functools.cache(functools.partial(Learner, target, initial, recipe))
             if "conversations" not in run.record:
                 generate_conversations(job, plan, sampling, wanted, meanwhile=learner)
-            _finish(job, learner(), draft if isinstance(draft, str) else shaped, steps, asked)
+            start = draft if isinstance(draft, str) else initial
+            _train_and_export(job, learner(), start, steps, asked)
     return load_draft(path, target, progress=False)
 
 
-def _finish(job: Job, learner: Learner, draft: Any, steps: int | None, asked: int | None) -> None:
-    """Train on the finished corpus, and export."""
+def _train_and_export(
+    job: Job, learner: Learner, draft: Any, steps: int | None, asked: int | None
+) -> None:
+    """Train on the finished corpus, export the draft, and mark the run as finished.
+
+    `draft` is a kind to initialise or a draft to fine-tune. `asked` is the number of conversations
+    that the caller asked for, directly or through the prompts.
+    """
     target, corpus, held = job.target, job.corpus, job.source.held_out
-    if corpus.count != (written := job.run.record["conversations"]):
-        raise refusal(
-            job.path,
-            f"wrote {written} conversations, but holds {corpus.count}",
-            "Restore its state folder",
-        )
+    if corpus.count != (generated := job.run.record["conversations"]):
+        problem = f"wrote {generated} conversations, but holds {corpus.count}"
+        raise refusal(job.path, problem, "Restore its state folder")
     if asked and corpus.count - held < asked:
         warnings.warn(
             f"The time allowed {corpus.count - held:,} of the {asked:,} conversations, and the draft "
@@ -195,14 +201,16 @@ def _finish(job: Job, learner: Learner, draft: Any, steps: int | None, asked: in
 def _checked_target(target: Target) -> Transformer:
     check_roles(target, None)
     if not isinstance(target, Transformer) or not isinstance(target.embedding, jax.Array):
-        raise PlanError(
-            "The target has no weights. Pass one from load_target, not an abstract one."
-        )
+        raise PlanError("The target has no weights. Use load_target, without weights='abstract'.")
     return target
 
 
 def _checked_recipe(target: Transformer, draft: Any, recipe: Recipe) -> tuple[Recipe, Trainable]:
-    """The completed recipe, and a draft of the right shapes."""
+    """Check the recipe against the target, the draft and the device's memory.
+
+    Returns the recipe with its defaults filled in, and the initial draft. A new draft is abstract
+    at this point, because its vocabulary depends on the generated data.
+    """
     if not isinstance(recipe, Recipe):
         raise PlanError(f"recipe={recipe!r:.80} is no Recipe. Pass, for example, Recipe(layers=2).")
     if isinstance(draft, str) and draft in KINDS:
@@ -233,6 +241,7 @@ def _checked_recipe(target: Transformer, draft: Any, recipe: Recipe) -> tuple[Re
 
 
 def _checked_sampling(target: Target, sampling: Sampling | None) -> Sampling:
+    """Check the sampling settings for data generation, which has only a temperature and filters."""
     sampling = Sampling(temperature=DEFAULT_TEMPERATURE) if sampling is None else sampling
     plan = make_plan(target, batch=axis_size(target.spec.mesh, DATA), max_context=1)
     make_sampling_inputs(plan, target, sampling)

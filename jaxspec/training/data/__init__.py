@@ -1,1 +1,1 @@
-"""Training data: the prompts, the answers that the target generates, and their file."""
+"""Training data: the prompts, the target's answers to them, and the file that stores both."""

@@ -1,7 +1,7 @@
-"""The conversations on disk. Only a batch of them is ever in memory.
+"""The training conversations on disk. Only a batch of them is in memory at a time.
 
-The file is a run of equal records of little-endian 32-bit integers: where the answer starts, where it
-ends, and the tokens, padded with zeros.
+The file is a sequence of fixed-size records of little-endian 32-bit integers. A record holds the
+answer's start, the answer's end, and the conversation's tokens, padded with zeros.
 """
 
 import math
@@ -16,31 +16,35 @@ from jaxspec.training.data.prompts import Conversation
 
 _DTYPE = np.dtype("<i4")
 _HEADER = 2
-_SCAN = 256
+_SCAN_RECORDS = 256
 
 
 class Texts(NamedTuple):
+    """Conversations on the host: padded tokens and the mask of the answers, `[batch, length]`."""
+
     tokens: np.ndarray
     answer: np.ndarray
 
 
 class Corpus:
+    """An append-only file of `count` conversations, each of at most `length` tokens."""
+
     def __init__(self, path: Path, length: int, vocab_size: int) -> None:
-        """Opens or creates the file, and drops whatever a crash left torn at its end."""
+        """Open or create the file. Records that a crash left incomplete at its end are dropped."""
         self._path, self._length, self._vocab_size = path, length, vocab_size
         self._record_bytes = (_HEADER + length) * _DTYPE.itemsize
         path.parent.mkdir(exist_ok=True)
         path.touch()
         self.count = path.stat().st_size // self._record_bytes
-        whole = 0
+        valid_count = 0
         for records in self._scan(0):
             start, end, tokens = records[:, 0], records[:, 1], records[:, _HEADER:]
-            sound = (start > 0) & (start < end) & (end <= length)
-            sound &= ((tokens >= 0) & (tokens < vocab_size)).all(-1)
-            whole += int(np.cumprod(sound).sum())
-            if not sound.all():
+            valid = (start > 0) & (start < end) & (end <= length)
+            valid &= ((tokens >= 0) & (tokens < vocab_size)).all(-1)
+            valid_count += int(np.cumprod(valid).sum())
+            if not valid.all():
                 break
-        self.count = whole
+        self.count = valid_count
 
     def append(self, conversations: list[Conversation]) -> None:
         records = np.zeros((len(conversations), _HEADER + self._length), _DTYPE)
@@ -65,11 +69,11 @@ class Corpus:
         return np.frombuffer(b"".join(chunks), _DTYPE).reshape(len(chunks), -1)
 
     def _scan(self, first: int) -> Iterator[np.ndarray]:
-        for start in range(first, self.count, _SCAN):
-            yield self.records(range(start, min(start + _SCAN, self.count)))
+        for start in range(first, self.count, _SCAN_RECORDS):
+            yield self.records(range(start, min(start + _SCAN_RECORDS, self.count)))
 
     def answer_counts(self, first: int) -> np.ndarray:
-        """How often each token occurs in the answers from conversation `first` on."""
+        """Count how often each token occurs in the answers, from conversation `first` on."""
         counts = np.zeros(self._vocab_size, np.int64)
         for tokens, answer in map(_texts, self._scan(first)):
             counts += np.bincount(tokens[answer], minlength=self._vocab_size)
@@ -83,14 +87,18 @@ def _texts(records: np.ndarray) -> Texts:
 
 
 def read_texts(corpus: Corpus, indices: Iterable[int]) -> Texts:
-    """These conversations. The corpus may be a `leader_proxy`, which passes only plain arrays."""
+    """Read the conversations at `indices`.
+
+    This is not a method, because `corpus` may be a `leader_proxy`, which cannot return a `Texts`.
+    """
     return _texts(corpus.records(indices))
 
 
 def shuffled(seed: int, count: int, start: int, size: int) -> list[int]:
-    """A stretch of an endless order in which each epoch visits all of `range(count)` once.
+    """Return `size` indices from offset `start` of an endless shuffled order of `range(count)`.
 
-    An epoch steps round the range with a random stride, which needs no table. The conversations are
+    Each epoch visits every index once, with a random offset and a random stride coprime to `count`,
+    so no permutation is stored. Such a weak shuffle is enough, because the conversations are
     already in random order.
     """
     epochs = {}

@@ -1,7 +1,8 @@
-"""The target writes many texts side by side, and a slot takes a new one as soon as it is free.
+"""Data generation: the target decodes many texts with continuous batching.
 
-Prompts go in a token at a time through the same pass as the answers. In a large batch that costs no
-more than a prefill, and no slot waits for another.
+There is no separate prefill. A prompt is fed one token per step, through the same forward pass that
+decodes the other slots. In a large batch that costs no more than a prefill, and no slot waits for
+another.
 """
 
 import functools
@@ -41,12 +42,15 @@ from pallas_kernels import Kernels
 from pallas_kernels.batch_invariant import no_fma, round_up
 
 POLL_INTERVAL = 16
-"""The steps between two visits to the host."""
+"""The number of decoding steps that run on the device before the host refills free slots."""
 CPU_SLOTS, MAX_SLOTS = 32, 1024
 
 
 class Continuation(NamedTuple):
-    """Continue `tokens` until a stop token, the token `until`, or `limit` tokens in all."""
+    """A request to continue `tokens` until a stop token, the token `until`, or `limit` in all.
+
+    `filtered` says whether the run's top-k, top-p and min-p filters apply.
+    """
 
     tokens: np.ndarray
     limit: int
@@ -57,11 +61,19 @@ class Continuation(NamedTuple):
 
 
 Script = Generator[Continuation, np.ndarray, Any]
-"""Makes requests and is sent each whole text. A later request keeps all but the text's last token."""
+"""A coroutine that builds one result, such as a conversation, in one slot.
+
+A script yields a `Continuation` and is sent the whole text, prompt included. The slot keeps its KV
+cache, so a later request must extend that text, and may replace only its last token.
+"""
 
 
 class _Slots(NamedTuple):
-    """One entry for each slot."""
+    """The decoding state. Every field has one entry for each slot.
+
+    `lengths` counts the tokens in the KV cache, and `given` counts the request's own tokens, which
+    are fed in and not sampled. The fields from `limit` on are those of the slot's `Continuation`.
+    """
 
     tokens: Any
     lengths: Any
@@ -76,21 +88,25 @@ class _Slots(NamedTuple):
 
 
 def plan_slots(target: Target, length: int, texts: float, backend: str | Kernels) -> Plan:
-    """As many slots as are useful, with buffers in half the memory that the weights leave."""
-    copies = axis_size(target.spec.mesh, DATA)
-    one = make_plan(target, batch=copies, max_context=length, backend=backend)
-    room = (devices.memory_bytes() - one.weight_bytes) / 2 / one.buffer_bytes
-    room = on_leader(one.mesh, lambda: room)
-    most = CPU_SLOTS if devices.on_cpu() else min(MAX_SLOTS, MAX_BATCH // copies)
-    slots = min(copies * 2 ** math.floor(math.log2(min(max(room, 1), most))), texts)
-    return make_plan(
-        target, batch=round_up(int(slots), copies), max_context=length, backend=backend
-    )
+    """Make the plan for generating `texts` texts, which may be infinite, of up to `length` tokens.
+
+    Each data-parallel replica gets a power of two of slots, whose buffers fit in half the memory
+    that the weights leave free. Fewer are used if there are too few texts to fill them.
+    """
+    replicas = axis_size(target.spec.mesh, DATA)
+    smallest = make_plan(target, batch=replicas, max_context=length, backend=backend)
+    room = (devices.memory_bytes() - smallest.weight_bytes) / 2 / smallest.buffer_bytes
+    room = on_leader(smallest.mesh, lambda: room)
+    most = CPU_SLOTS if devices.on_cpu() else min(MAX_SLOTS, MAX_BATCH // replicas)
+    slots = min(replicas * 2 ** math.floor(math.log2(min(max(room, 1), most))), texts)
+    batch = round_up(int(slots), replicas)
+    return make_plan(target, batch=batch, max_context=length, backend=backend)
 
 
 def _step(
     plan: Plan, target: Target, filters: Sampling | None, cache: Arrays, slots: _Slots
 ) -> tuple[Arrays, _Slots]:
+    """Run one token in every slot. A slot that is still in its prompt discards its sample."""
     here, root = slots.lengths[:, None], jnp.zeros((plan.batch, 1), jnp.int32)
     nodes = Nodes(pick(slots.tokens, here), slots.lengths, root, root[..., None])
     verified, records = target.verify(plan.kernels, cache, nodes)
@@ -117,7 +133,7 @@ def _step(
     )
 
 
-def _stretch(
+def _run_steps(
     plan: Plan, filters: Sampling | None, target: Target, cache: Arrays, slots: _Slots
 ) -> tuple[Arrays, _Slots]:
     plan.check("loop.tokens", slots.tokens)
@@ -125,20 +141,21 @@ def _stretch(
     return lax.fori_loop(0, POLL_INTERVAL, lambda _, carry: step(*carry), (cache, slots))
 
 
-def _start(
+def _compile(
     plan: Plan, filters: Sampling | None, target: Target, slots: _Slots
 ) -> tuple[Program, Arrays]:
-    """The program for a stretch, and an empty cache."""
-    stretch = functools.partial(_stretch, plan.local, filters)
+    """Start compiling `_run_steps`, and return that program with an empty KV cache."""
+    run_steps = functools.partial(_run_steps, plan.local, filters)
     if plan.mesh is None:
         cache = plan.allocate("target")
-        return Program(stretch, target, cache, slots, donate=(0,)), cache
-    own = group_specs(plan, "target")
-    cache = jax.jit(shard_map_on(plan.mesh, lambda: plan.local.allocate("target"), (), own))()
-    carried = own, BATCH_SHARDED
-    stretch = shard_map_on(plan.mesh, stretch, (partition_specs(target), *carried), carried)
-    layout = Layout(plan.mesh, (own, REPLICATED), carried)
-    return Program(stretch, target, cache, slots, donate=(0,), layout=layout), cache
+        return Program(run_steps, target, cache, slots, donate=(0,)), cache
+    cache_specs = group_specs(plan, "target")
+    allocate = shard_map_on(plan.mesh, lambda: plan.local.allocate("target"), (), cache_specs)
+    cache = jax.jit(allocate)()
+    carried = cache_specs, BATCH_SHARDED
+    run_steps = shard_map_on(plan.mesh, run_steps, (partition_specs(target), *carried), carried)
+    layout = Layout(plan.mesh, (cache_specs, REPLICATED), carried)
+    return Program(run_steps, target, cache, slots, donate=(0,), layout=layout), cache
 
 
 def _empty_slots(plan: Plan) -> _Slots:
@@ -149,6 +166,7 @@ def _empty_slots(plan: Plan) -> _Slots:
 
 
 def _assign(plan: Plan, slots: _Slots, slot: int, request: Continuation) -> None:
+    """Start `request` in `slot`, by changing the host's copy of `slots` in place."""
     given = len(request.tokens)
     assert slots.lengths[slot] < given < request.limit <= plan.max_context
     slots.tokens[slot, :given], slots.given[slot], slots.running[slot] = request.tokens, given, True
@@ -159,16 +177,18 @@ def _assign(plan: Plan, slots: _Slots, slot: int, request: Continuation) -> None
 def run_scripts(
     plan: Plan, target: Target, sampling: Sampling, scripts: Iterator[Script]
 ) -> Generator[tuple[list[Any], int], None, None]:
-    """Run the scripts. After each stretch, yields the results next in order, and the tokens written.
+    """Run the scripts to their ends, each in a free slot.
 
-    Where decoding gives equal bits in any batch, a result depends on its script alone.
+    Yields once before the first step, and then after every `POLL_INTERVAL` steps. Each item holds
+    the new results, in the order of the scripts, and the number of tokens generated so far. Where
+    decoding is batch-invariant, a result depends on its script alone.
     """
     filtering = sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0
     filters = with_fixed_dtypes(sampling) if filtering else None
     slots, weights = _empty_slots(plan), jax.tree.leaves(replicate(plan.mesh, target))
-    stretch, cache = _start(plan, filters, target, slots)
-    queue, busy, finished, due = enumerate(scripts), dict[int, tuple[int, Script]](), {}, 0
-    written = 0
+    run_steps, cache = _compile(plan, filters, target, slots)
+    queue, busy, finished, next_index = enumerate(scripts), dict[int, tuple[int, Script]](), {}, 0
+    generated = 0
     while True:
         for slot in np.flatnonzero(~slots.running).tolist():
             if slot in busy:
@@ -185,17 +205,15 @@ def run_scripts(
                 busy[slot] = entry
                 _assign(plan, slots, slot, next(entry[1]))
         results = []
-        while due in finished:
-            results.append(finished.pop(due))
-            due += 1
-        yield results, written
+        while next_index in finished:
+            results.append(finished.pop(next_index))
+            next_index += 1
+        yield results, generated
         if not busy:
             return
-        cache, on_device = stretch(weights, cache, slots)
+        cache, on_device = run_steps(weights, cache, slots)
         known = np.maximum(slots.lengths + 1, slots.given)
         slots = jax.tree.map(np.array, to_host(on_device))
-        written += int(np.maximum(slots.lengths + 1 - known, 0).sum())
+        generated += int(np.maximum(slots.lengths + 1 - known, 0).sum())
         if slots.failed.any():
-            raise TrainingError(
-                "The target's logits turned non-finite as it wrote. Mend its weights."
-            )
+            raise TrainingError("The target's logits turned non-finite. Check its weights.")

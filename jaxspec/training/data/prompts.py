@@ -1,6 +1,7 @@
-"""Where conversations begin: with the user's prompts, or with prompts that the target invents.
+"""The two sources of prompts: the user's own, or prompts that the target invents.
 
-Conversation `i` follows from the seed and `i`. The first few are held out, and answered greedily.
+A source's `script(i)` generates conversation `i`, which is determined by the seed and `i`. The
+first `held_out` conversations are kept out of training, and are answered greedily.
 """
 
 import hashlib
@@ -21,9 +22,10 @@ Prompts = str | os.PathLike[str] | Sequence[Prompt | LabelledPrompt]
 
 QUESTION_TEMPERATURE = 0.9
 MIN_ANSWER = 2
-"""The tokens that an anchor and one label need."""
-_DRAWS = 1000
+"""The shortest answer that can be trained on: an anchor and one label."""
+_MAX_DRAWS = 1000
 _MARK = "jaxspec0content"
+"""A placeholder for a user message, to find where the chat template puts one."""
 
 
 class Conversation(NamedTuple):
@@ -32,7 +34,7 @@ class Conversation(NamedTuple):
 
 
 class Style(NamedTuple):
-    """How every conversation is written."""
+    """The generation settings that all conversations share."""
 
     length: int
     temperature: float
@@ -41,23 +43,28 @@ class Style(NamedTuple):
     template_variables: Mapping[str, Any]
 
     def answer(self, prompt: np.ndarray, index: int, greedy: bool) -> Script:
+        """The script that answers `prompt`, and returns conversation number `index`."""
         seed = int(np.random.SeedSequence([self.seed, index]).generate_state(1)[0])
         text = yield Continuation(prompt, self.length, 0 if greedy else self.temperature, seed)
         return Conversation(text, len(prompt))
 
 
 class GivenPrompts:
-    """The user's prompts, shuffled. Conversations beyond their number answer them again."""
+    """The user's prompts, shuffled. If more conversations are wanted, the prompts repeat.
+
+    A tenth of the distinct prompts is held out, but at least one and at most `held_out`. `identity`
+    is a hash with which a resumed run checks that it has the same prompts. `natural_count` is the
+    number of training conversations that answers each prompt once.
+    """
 
     def __init__(self, target: Target, prompts: Prompts, style: Style, held_out: int) -> None:
         records = (
             read_prompts(prompts) if isinstance(prompts, str | os.PathLike) else labelled(prompts)
         )
         ids = [_encode(target, record, style) for record in records]
-        _check_room([place for place, _ in records], ids, style.length)
-        self.identity: str | None = hashlib.sha256(
-            b"".join(len(x).to_bytes(4) + x.tobytes() for x in ids)
-        ).hexdigest()
+        _check_lengths([place for place, _ in records], ids, style.length)
+        serialised = b"".join(len(x).to_bytes(4) + x.tobytes() for x in ids)
+        self.identity: str | None = hashlib.sha256(serialised).hexdigest()
         ids = [ids[i] for i in np.random.default_rng(style.seed).permutation(len(ids))]
         distinct = list(dict.fromkeys(x.tobytes() for x in ids))
         if len(distinct) < 2:
@@ -72,33 +79,30 @@ class GivenPrompts:
         self.natural_count: int | None = len(self._rest)
 
     def script(self, index: int) -> Script:
-        held = index < self.held_out
-        prompt = (
-            self._held[index] if held else self._rest[(index - self.held_out) % len(self._rest)]
-        )
-        return self._style.answer(prompt, index, greedy=held)
+        if index < self.held_out:
+            return self._style.answer(self._held[index], index, greedy=True)
+        prompt = self._rest[(index - self.held_out) % len(self._rest)]
+        return self._style.answer(prompt, index, greedy=False)
+
+
+def _is_assistant_message(message: object) -> bool:
+    return isinstance(message, Mapping) and message.get("role") == "assistant"
 
 
 def _encode(target: Target, record: LabelledPrompt, style: Style) -> np.ndarray:
-    """A conversation's closing answer is left out, since the target writes its own."""
+    """Tokenise a prompt without its trailing assistant messages, which the target regenerates."""
     place, prompt = record
     if isinstance(prompt, list | tuple):
-        while (
-            prompt[1:]
-            and isinstance(last := prompt[-1], Mapping)
-            and last.get("role") == "assistant"
-        ):
+        while len(prompt) > 1 and _is_assistant_message(prompt[-1]):
             prompt = prompt[:-1]
     options = (style.chat_template, style.template_variables)
     return np.array(encode_prompts(target, [LabelledPrompt(place, prompt)], *options)[0], np.int32)
 
 
-def _check_room(places: list[str], ids: list[np.ndarray], length: int) -> None:
-    long = [
-        (len(x), place)
-        for place, x in zip(places, ids, strict=True)
-        if len(x) + MIN_ANSWER > length
-    ]
+def _check_lengths(places: list[str], ids: list[np.ndarray], length: int) -> None:
+    """Refuse prompts that leave no room for an answer within `length` tokens."""
+    sizes = zip(map(len, ids), places, strict=True)
+    long = [(size, place) for size, place in sizes if size + MIN_ANSWER > length]
     if long:
         size, place = max(long)
         raise PlanError(
@@ -108,15 +112,21 @@ def _check_room(places: list[str], ids: list[np.ndarray], length: int) -> None:
 
 
 class InventedPrompts:
-    """The target continues a user turn from a few words, and then answers it.
+    """Prompts that the target invents, so that training needs no data set.
 
-    Without a chat template, it just continues those words.
+    The target completes a user turn from a seed prompt of a few words, and then answers that turn.
+    Without a chat template, the seed prompt is the whole prompt and the target continues it.
     """
 
     identity: str | None = None
     natural_count: int | None = None
 
     def __init__(self, target: Target, style: Style, held_out: int) -> None:
+        """Split the chat template around a user message, and work out how long that may be.
+
+        `_before` is the template's text before the message, and `_frame` is its length in tokens.
+        `_closing` holds the tokens after the message, and `_question` is the message's token limit.
+        """
         if target.tokenizer is None:
             raise PlanError(
                 "The target has no tokenizer.json, so it cannot invent prompts. Pass prompts, as "
@@ -131,13 +141,13 @@ class InventedPrompts:
             parts = target.tokenizer.render_chat(turn, **style.template_variables).split(_MARK)
             if len(parts) != 2:
                 raise PlanError(
-                    "The chat template does not show a user's words just once, so the target cannot "
-                    "invent prompts. Pass prompts."
+                    "The chat template does not render a user message exactly once, so the target "
+                    "cannot invent prompts. Pass prompts."
                 )
             self._before = parts[0]
             self._closing = target.tokenizer.encode(parts[1], add_special_tokens=False)
         self._frame = len(self._encode(""))
-        # An invented turn may take a third of what the template leaves.
+        # An invented user turn may take a third of the tokens that the template leaves free.
         self._question = (style.length - self._frame - len(self._closing)) // 3
         if self._question < 2:
             least = self._frame + len(self._closing) + 6
@@ -145,7 +155,7 @@ class InventedPrompts:
                 f"length={style.length} leaves no room beside the chat template. Pass a length well "
                 f"above {least}."
             )
-        # Without a template the opening is the whole prompt, so training must avoid the held-out ones.
+        # Without a template a seed prompt is the whole prompt, so training avoids held-out ones.
         held = () if self._chat else range(held_out)
         self._held_seed_prompts = {self._seed_prompt(self._random(index)) for index in held}
 
@@ -153,19 +163,21 @@ class InventedPrompts:
         return self._tokenizer.encode(self._before + seed_prompt, add_special_tokens=not self._chat)
 
     def _seed_prompt(self, random: np.random.Generator) -> tuple[int, ...]:
+        """Draw and tokenise a seed prompt, cut so that the target can add at least one token."""
         return tuple(self._encode(draw_seed_prompt(random))[: self._frame + self._question - 1])
 
     def _random(self, index: int) -> np.random.Generator:
         return np.random.default_rng([self._style.seed, index])
 
     def script(self, index: int) -> Script:
+        """The script that invents the prompt of conversation `index`, and then answers it."""
         random, limit = self._random(index), self._frame + self._question
         avoided = self._held_seed_prompts if index >= self.held_out else set()
-        seed_prompts = (self._seed_prompt(random) for _ in range(_DRAWS))
+        seed_prompts = (self._seed_prompt(random) for _ in range(_MAX_DRAWS))
         if (seed_prompt := next((ids for ids in seed_prompts if ids not in avoided), None)) is None:
             raise PlanError(
-                f"The openings differ too little in length={self._style.length} to hold "
-                f"{self.held_out} out. Pass prompts, a larger length or a smaller held_out."
+                f"Too few distinct seed prompts fit in length={self._style.length} to hold out "
+                f"{self.held_out}. Pass prompts, a larger length or a smaller held_out."
             )
         prompt = np.array(seed_prompt, np.int32)
         if self._chat:

@@ -1,4 +1,7 @@
-"""Seed prompts: the first words of user turns. The target invents the rest, and these vary its tasks."""
+"""Seed prompts: the first words of a user turn, which the target completes.
+
+They steer the target towards varied tasks. The templates are in `seed_prompts.toml`.
+"""
 
 import functools
 import re
@@ -15,6 +18,7 @@ def _tables() -> dict[str, Any]:
 
 
 def draw_seed_prompt(random: np.random.Generator) -> str:
+    """Draw a group by its share, then one of its templates, and fill in the blanks at random."""
     groups, fillers = list(_tables()["groups"].values()), _tables()["fillers"]
 
     def one_of(options: list[str]) -> str:

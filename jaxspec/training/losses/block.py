@@ -1,4 +1,4 @@
-"""Training DFlash and DSpark: many blocks of one conversation in a single pass."""
+"""The loss of DFlash and DSpark, which trains many blocks of a conversation in one pass."""
 
 from typing import NamedTuple
 
@@ -20,49 +20,66 @@ from pallas_kernels.batch_invariant import pad_axis
 from pallas_kernels.quantised import take_rows
 
 DSPARK_TERMS = {"cross_entropy": 0.1, "distance": 0.9, "confidence": 1.0}
+"""The coefficient of each term in the loss."""
 DFLASH_TERMS = {"cross_entropy": 1.0, "confidence": 1.0}
 _DECAY = {8: 4, 10: 5, 16: 7}
-"""The published decay of the proposals' weights, by block size."""
+"""The published decay constant by block size. Proposal `k`, from 0, weighs `exp(-k / decay)`."""
 
 
 class Blocks(NamedTuple):
+    """The blocks of one step: each anchor's position, and each proposal's weight in the loss."""
+
     anchors: Int[Array, "batch blocks"]
     weights: Float[Array, "batch blocks depth"]
 
 
 class BlockLoss:
-    """An `Objective`. Each block sees the context before its anchor and itself, as in decoding."""
+    """The `Objective` of a block draft, which runs `blocks` blocks in each conversation.
+
+    As in decoding, a block attends to the context before its anchor and to itself.
+    """
 
     def __init__(self, kernels: Kernels, draft: BlockDraft, blocks: int) -> None:
         self._kernels, self._blocks, self._depth = kernels, blocks, draft.spec.default_depth
         self._decay = np.interp(draft.config.block_size, list(_DECAY), list(_DECAY.values()))
         self.rows = blocks * self._depth
 
-    def _ahead(self, anchors: Array) -> Int[Array, "batch blocks depth"]:
+    def _previous_positions(self, anchors: Array) -> Int[Array, "batch blocks depth"]:
         """The position of the token before each proposal."""
         return anchors[..., None] + jnp.arange(self._depth)[None, None]
 
     def weigh(self, answer: Array, anchors: Array) -> Blocks:
-        """Later proposals count less, and none counts once the answer has ended."""
-        ahead = self._ahead(anchors)
-        counted = jnp.cumprod(at(answer, ahead) & at(answer, ahead + 1), axis=-1)
+        """Compute the loss weights of the proposals that follow these anchors.
+
+        The weights decay with depth, are zero outside the answer, and sum to 1 over the batch.
+        """
+        previous = self._previous_positions(anchors)
+        counted = jnp.cumprod(at(answer, previous) & at(answer, previous + 1), axis=-1)
         weights = counted * np.exp(-np.arange(self._depth) / self._decay)[None, None]
         return Blocks(anchors, weights / (weights.sum() + 1e-6))
 
     def draw(self, key: Array, answer: Array) -> Blocks:
-        """Anchors without replacement. A short answer is made up with anchors of no weight."""
+        """Sample anchors from each answer without replacement, and compute their weights.
+
+        An answer with too few positions is padded with anchors of zero weight. The anchors are
+        sorted, so that neighbouring blocks read the same memory.
+        """
         usable = answer & jnp.pad(answer[:, 1:], ((0, 0), (0, 1)))
         order = jnp.argsort(jax.random.uniform(key, answer.shape) + 2 * ~usable, axis=-1)
-        return self.weigh(answer, jnp.sort(order[:, : self._blocks]))  # neighbours share reads
+        return self.weigh(answer, jnp.sort(order[:, : self._blocks]))
 
     def _factors(
         self, draft: BlockDraft, target: Target, batch: Batch, anchors: Array
     ) -> tuple[Factors, Float[Array, "batch proposals"] | None]:
-        """What makes each proposal's logits, and its confidence logit, given the true tokens before it."""
+        """Run the draft on the blocks at `anchors`, with teacher forcing.
+
+        Returns the factors of each proposal's logits, and its confidence logit if the draft has a
+        confidence head.
+        """
         kernels, size = self._kernels, draft.config.block_size
         time = jnp.arange(batch.tokens.shape[1])
-        everywhere = jnp.broadcast_to(time, batch.tokens.shape)
-        context = draft.context_kv(kernels, batch.features, everywhere)
+        context_positions = jnp.broadcast_to(time, batch.tokens.shape)
+        context = draft.context_kv(kernels, batch.features, context_positions)
         positions = anchors.reshape(-1, 1) + jnp.arange(size)[None]
         shape = (*anchors.shape, size)
 
@@ -71,12 +88,11 @@ class BlockLoss:
         ) -> Array:
             first, last = (x.reshape(shape) for x in draft.visible(layer, window, positions))
             before = Keys(context[layer], within(first, anchors[..., None] - 1, time))
-            own = within(first, last, positions.reshape(*anchors.shape, 1, size))
-            return masked_attention(
-                queries, scale, before, Keys(unflatten_rows(new_kv, shape), own)
-            )
+            block_mask = within(first, last, positions.reshape(*anchors.shape, 1, size))
+            block = Keys(unflatten_rows(new_kv, shape), block_mask)
+            return masked_attention(queries, scale, before, block)
 
-        truth = at(batch.tokens, self._ahead(anchors)).reshape(-1, self._depth)
+        truth = at(batch.tokens, self._previous_positions(anchors)).reshape(-1, self._depth)
         hidden = draft.run_blocks(kernels, target, truth[:, 0], positions, attend)
         rows = draft.proposing_rows(self._depth, hidden)
         head = draft.vocabulary.head(target)
@@ -87,9 +103,8 @@ class BlockLoss:
             codes = draft.markov.codes_along(kernels, rows, truth)
             table = draft.markov.out[...].astype(rows.dtype)
         flat = (len(anchors), anchors.shape[1] * self._depth)
-        factors = Factors(
-            rows.reshape(*flat, -1), head, codes.reshape(*flat, table.shape[1]), table
-        )
+        rank = table.shape[1]
+        factors = Factors(rows.reshape(*flat, -1), head, codes.reshape(*flat, rank), table)
         if draft.confidence is None:
             return factors, None
         return factors, draft.confidence_logits(rows, truth).reshape(flat)
@@ -103,37 +118,43 @@ class BlockLoss:
     def losses(
         self, draft: BlockDraft, target: Target, batch: Batch, drawn: Blocks
     ) -> dict[str, Array]:
+        """Compute the weighted sum of each loss term, and their combination under `"loss"`.
+
+        The terms are the cross-entropy with the true token, the L1 distance to the target's
+        distribution, and the confidence head's binary cross-entropy. The label of the last is the
+        overlap of the two distributions, which is the probability of acceptance.
+        """
         factors, confidence = self._factors(draft, target, batch, drawn.anchors)
-        ahead, weights = (
-            x.reshape(len(x), -1) for x in (self._ahead(drawn.anchors), drawn.weights)
-        )
-        labels = columns(target, draft.vocabulary, at(batch.tokens, ahead + 1))
-        teacher, outside = None, jnp.zeros(ahead.shape)
+        previous = self._previous_positions(drawn.anchors).reshape(len(drawn.anchors), -1)
+        weights = drawn.weights.reshape(len(drawn.weights), -1)
+        labels = columns(target, draft.vocabulary, at(batch.tokens, previous + 1))
+        teacher, outside = None, jnp.zeros(previous.shape)
         if draft.markov is not None or confidence is not None:
             teacher = jax.nn.softmax(target.logits(self._kernels, batch.hidden))
             if (ids := value(draft.vocabulary.token_map)) is not None:
-                # The draft gives its missing tokens nothing, so their mass adds to the distance.
+                # The target's probability outside the draft's vocabulary adds to the distance.
                 teacher = teacher[..., ids]
-                outside = at(1 - teacher.sum(-1), ahead)
+                outside = at(1 - teacher.sum(-1), previous)
             teacher = teacher.astype(factors.rows.dtype)
-        cross_entropy, distance = divergences(factors, Truth(labels, teacher, ahead))
+        cross_entropy, distance = divergences(factors, Truth(labels, teacher, previous))
         distance += outside
         values = {"cross_entropy": cross_entropy, "distance": distance}
         if confidence is not None:
             overlap = lax.stop_gradient(1 - distance / 2)
             values["confidence"] = jax.nn.softplus(confidence) - overlap * confidence
-        shares = DFLASH_TERMS if draft.markov is None else DSPARK_TERMS
-        terms = {name: (x * weights).sum() for name, x in values.items() if name in shares}
-        return terms | {"loss": jnp.stack([shares[name] * x for name, x in terms.items()]).sum()}
+        coefficients = DFLASH_TERMS if draft.markov is None else DSPARK_TERMS
+        terms = {name: (x * weights).sum() for name, x in values.items() if name in coefficients}
+        loss = jnp.stack([coefficients[name] * x for name, x in terms.items()]).sum()
+        return terms | {"loss": loss}
 
     def guesses(self, draft: BlockDraft, target: Target, batch: Batch) -> Array:
+        """The draft's greedy chain from every position, computed `blocks` anchors at a time."""
         count, time = batch.tokens.shape
 
         def guess(anchors: Array) -> Array:
             anchors = jnp.broadcast_to(anchors, (count, self._blocks))
             return best_tokens(draft.vocabulary, self.logits(draft, target, batch, anchors))
 
-        found = lax.map(
-            guess, pad_axis(jnp.arange(time), 0, self._blocks).reshape(-1, self._blocks)
-        )
-        return found.swapaxes(0, 1).reshape(count, -1, self._depth)[:, :time]
+        anchor_groups = pad_axis(jnp.arange(time), 0, self._blocks).reshape(-1, self._blocks)
+        chains = lax.map(guess, anchor_groups)
+        return chains.swapaxes(0, 1).reshape(count, -1, self._depth)[:, :time]

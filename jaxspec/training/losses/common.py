@@ -1,4 +1,4 @@
-"""What the losses share: a batch of conversations, and lookups into it and into a reduced vocabulary."""
+"""What the losses share: the batch type, and indexing by position or by draft vocabulary."""
 
 from typing import NamedTuple
 
@@ -13,24 +13,24 @@ from jaxspec.protocols import Target
 
 
 class Batch(NamedTuple):
-    """Conversations, padded on the right, and what the target made of them."""
+    """Conversations, padded on the right, with the target's hidden states for them."""
 
     tokens: Int[Array, "batch time"]
     answer: Bool[Array, "batch time"]
-    """The loss mask."""
+    """The loss mask, which is true at the answer's tokens."""
     hidden: Float[Array, "batch time hidden"]
     features: Float[Array, "batch time taps_hidden"]
 
 
 def at(x: Array, positions: Int[Array, "batch ..."]) -> Array:
-    """Each conversation's entries at these positions, and zeros past its padded end."""
+    """Gather each conversation's entries at `positions`. Positions past the end give zeros."""
     time, inside = x.shape[1], positions < x.shape[1]
     found = jax.vmap(lambda row, index: row[index])(x, jnp.minimum(positions, time - 1))
     return jnp.where(inside.reshape(inside.shape + (1,) * (x.ndim - 2)), found, x.dtype.type(0))
 
 
 def columns(target: Target, vocabulary: Vocabulary, tokens: Array) -> Array:
-    """Each token's column in the draft's logits, or -1 where it has none."""
+    """Map token ids to columns of the draft's logits, or to -1 outside the draft's vocabulary."""
     ids = value(vocabulary.token_map)
     if ids is None:
         return tokens
@@ -38,5 +38,6 @@ def columns(target: Target, vocabulary: Vocabulary, tokens: Array) -> Array:
 
 
 def best_tokens(vocabulary: Vocabulary, logits: Array) -> Array:
+    """The argmax of the draft's logits, as token ids of the target's vocabulary."""
     ids = value(vocabulary.token_map)
     return logits.argmax(-1) if ids is None else ids[logits.argmax(-1)]

@@ -1,7 +1,7 @@
-"""A block draft's losses over the vocabulary, whose logits are most of a step's memory traffic.
+"""A block draft's cross-entropy and L1 distance over the vocabulary, with a custom gradient.
 
-The logits are stored once, in the weights' dtype, and the gradient is written out by hand, so that
-no other array of their size is kept.
+The logits account for most of a step's memory traffic. They are stored once, in the weights' dtype,
+and the backward pass is written by hand so that no other array of their size is kept.
 """
 
 from typing import Any, NamedTuple
@@ -16,7 +16,11 @@ from pallas_kernels.mixed_precision import einsum
 
 
 class Factors(NamedTuple):
-    """The logits are `rows @ head.T + codes @ table.T`. The head is frozen."""
+    """The factors of the logits, which are `rows @ head.T + codes @ table.T`.
+
+    `rows` are the draft's hidden states, and `head` is the frozen LM head. `codes` and `table` form
+    the low-rank bias of DSpark's Markov head, and have rank 0 in a draft without one.
+    """
 
     rows: Float[Array, "batch proposals hidden"]
     head: Float[Array, "vocab hidden"]
@@ -33,49 +37,54 @@ class Factors(NamedTuple):
 
 
 class Truth(NamedTuple):
+    """What the draft's logits are compared with: the true tokens and the target's distribution."""
+
     labels: Int[Array, "batch proposals"]
-    """Columns of the logits, or -1 for a token that has none."""
+    """The true token's column in the logits, or -1 if it is outside the draft's vocabulary."""
     teacher: Float[Array, "batch time vocab"] | None
     """The target's probabilities. Without them, the distance is zero."""
     positions: Int[Array, "batch proposals"]
     """Each proposal's row of `teacher`."""
 
 
-def _excess(logits: Array, log_mass: Array, truth: Truth) -> tuple[Array, Array]:
-    """The draft's probabilities, and by how much they exceed the target's."""
-    q = jnp.exp(logits.astype(jnp.float32) - log_mass[..., None])
+def _excess(logits: Array, lse: Array, truth: Truth) -> tuple[Array, Array]:
+    """The draft's probabilities, and those minus the target's. `lse` is the log-sum-exp."""
+    q = jnp.exp(logits.astype(jnp.float32) - lse[..., None])
     if truth.teacher is None:
         return q, jnp.zeros_like(q)
     return q, q - at(truth.teacher, truth.positions).astype(jnp.float32)
 
 
 def _forward(factors: Factors, truth: Truth) -> tuple[tuple[Array, Array], Any]:
+    """Compute both losses, and the residuals that `_backward` needs."""
     logits = factors.logits(factors.rows.dtype)
-    log_mass = jax.nn.logsumexp(logits.astype(jnp.float32), axis=-1)
+    lse = jax.nn.logsumexp(logits.astype(jnp.float32), axis=-1)
     chosen = jnp.take_along_axis(logits, jnp.maximum(truth.labels, 0)[..., None], axis=-1)[..., 0]
-    cross_entropy = jnp.where(truth.labels >= 0, log_mass - chosen.astype(jnp.float32), 0)
-    q, excess = _excess(logits, log_mass, truth)
-    balance = (jnp.sign(excess) * q).sum(-1)
-    return (cross_entropy, jnp.abs(excess).sum(-1)), (factors, truth, logits, log_mass, balance)
+    cross_entropy = jnp.where(truth.labels >= 0, lse - chosen.astype(jnp.float32), 0)
+    q, excess = _excess(logits, lse, truth)
+    mean_sign = (jnp.sign(excess) * q).sum(-1)
+    return (cross_entropy, jnp.abs(excess).sum(-1)), (factors, truth, logits, lse, mean_sign)
 
 
-def _backward(residuals: Any, changes: tuple[Array, Array]) -> tuple[Factors, None]:
+def _backward(residuals: Any, cotangents: tuple[Array, Array]) -> tuple[Factors, None]:
+    """Compute the gradients of the factors. The LM head is frozen, so its gradient is zero."""
     # The barrier makes XLA compute the probabilities again, which is cheaper than storing them.
-    factors, truth, logits, log_mass, balance = lax.optimization_barrier(residuals)
-    by_entropy, by_distance = (changes[0] * (truth.labels >= 0))[..., None], changes[1][..., None]
-    q, excess = _excess(logits, log_mass, truth)
+    factors, truth, logits, lse, mean_sign = lax.optimization_barrier(residuals)
+    d_entropy = (cotangents[0] * (truth.labels >= 0))[..., None]
+    d_distance = cotangents[1][..., None]
+    q, excess = _excess(logits, lse, truth)
     is_label = lax.broadcasted_iota(jnp.int32, q.shape, 2) == truth.labels[..., None]
-    change = by_entropy * (q - is_label) + by_distance * q * (jnp.sign(excess) - balance[..., None])
-    change, dtype = change.astype(logits.dtype), logits.dtype
-    inputs = einsum("bpv,vh->bph", change, factors.joined_weights, dtype)
+    grad = d_entropy * (q - is_label) + d_distance * q * (jnp.sign(excess) - mean_sign[..., None])
+    grad, dtype = grad.astype(logits.dtype), logits.dtype
+    inputs = einsum("bpv,vh->bph", grad, factors.joined_weights, dtype)
     rows, codes = jnp.split(inputs, [factors.rows.shape[-1]], axis=-1)
-    table = einsum("bpv,bpr->vr", change, factors.codes, dtype)
+    table = einsum("bpv,bpr->vr", grad, factors.codes, dtype)
     return Factors(rows, jnp.zeros_like(factors.head), codes, table), None
 
 
 @jax.custom_vjp
 def divergences(factors: Factors, truth: Truth) -> tuple[Array, Array]:
-    """Each proposal's cross-entropy with its label, and its L1 distance to the teacher."""
+    """Each proposal's cross-entropy with its label, and its L1 distance to `truth.teacher`."""
     return _forward(factors, truth)[0]
 
 
