@@ -1,7 +1,8 @@
-"""The module paths of earlier releases, kept working for the programs and the pickles that name them.
+"""Keeps the module paths of earlier releases working, for programs and pickles that use them.
 
-The table holds the modules of the public names, the classes inside pickled results, and whatever a
-release's docs and examples import. Only what docs/api.md lists is public: the rest is merely forwarded.
+The table covers the modules of the public names, the classes inside pickled results, and whatever a
+release's docs and examples import. Only the names in docs/api.md are public, and the rest are
+merely forwarded.
 """
 
 import importlib
@@ -33,7 +34,7 @@ MOVED = {  # released module: (present module, *names)
 
 
 def forward_released_names() -> None:
-    """Put each name into its released module, which is made here if it no longer has a file."""
+    """Make each name importable from its released path, creating the module if it has no file."""
     for old, (new, *names) in MOVED.items():
         source, path = importlib.import_module(f"jaxspec.{new}"), f"jaxspec.{old}"
         module = sys.modules.setdefault(path, module_from_spec(ModuleSpec(path, None)))

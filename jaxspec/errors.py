@@ -9,7 +9,7 @@ class PlanError(ValueError):
 
 
 class TrainingError(PlanError):
-    """A training run cannot finish: its loss or logits turned non-finite, or its time ran out."""
+    """A training run cannot finish: its loss or logits became non-finite, or its time ran out."""
 
 
 class CheckpointError(ValueError):
@@ -21,13 +21,13 @@ def is_integer(value: object) -> bool:
 
 
 def whole_number(name: str, value: object, least: int, most: int | None = None) -> int:
-    """`value` as an `int`, or a `PlanError` that names the argument and its range."""
+    """Return `value` as an `int`, or raise a `PlanError` that names the argument and its range."""
     if isinstance(value, numbers.Integral) and is_integer(value):
         number = int(value)
         if number >= least and (most is None or number <= most):
             return number
-    span = f"of at least {least}" if most is None else f"from {least} to {most:,}"
-    raise PlanError(f"{name}={value!r} is out of bounds. Pass a whole number {span}.")
+    bounds = f"of at least {least}" if most is None else f"from {least} to {most:,}"
+    raise PlanError(f"{name}={value!r} is out of bounds. Pass a whole number {bounds}.")
 
 
 def check_prompt(place: str, ids: list[int], vocab_size: int) -> None:

@@ -1,7 +1,8 @@
-"""Every buffer size, and every refusal of one.
+"""The plan: the shape of every buffer in decoding, and the checks that refuse unsafe settings.
 
-`Plan.sizes` is the only place where a size is derived. The loop and the models read it, their state
-is allocated from it, and their arrays are checked against it while they are traced.
+`Plan.sizes` is the only place where a size is derived. The loop and the models read their sizes
+from it, their state is allocated from it, and their arrays are checked against it while they are
+traced. The checks matter because JAX silently clamps an index that is out of bounds.
 """
 
 import dataclasses
@@ -35,7 +36,7 @@ MAX_CONTEXT = 2**21
 DEFAULT_NODES = 32
 DEFAULT_TOPK = 4
 CPU_DEPTH = 3
-"""Each verified row costs a CPU time, so its default chain is short."""
+"""The depth of the default chain on a CPU. It is short because each verified row costs time."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,10 +44,10 @@ class Tree:
     """The static shape of a round's proposal.
 
     Attributes:
-        depth: The most draft tokens that a round can accept. Left out, the checkpoint's.
-        topk: The most children of one node. 1 is a chain.
-        nodes: The rows that the target verifies, the anchor included. Left out, `depth + 1` for a
-            chain and up to 32 for a tree.
+        depth: The most draft tokens that a round can accept. The default is the draft's own.
+        topk: The most children of one node. With 1, the proposal is a chain.
+        nodes: The number of rows that the target verifies, the anchor included. The default is
+            `depth + 1` for a chain, and up to 32 for a tree.
     """
 
     depth: int | None = None
@@ -55,19 +56,21 @@ class Tree:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "topk", whole_number("topk", self.topk, 1, MAX_NODES))
-        if self.depth is not None:  # the upper limit is the draft's, so `make_plan` names it
+        if self.depth is not None:  # the upper limit depends on the draft, so `Plan` checks it
             object.__setattr__(self, "depth", whole_number("depth", self.depth, 0))
         if self.nodes is not None:
             object.__setattr__(self, "nodes", whole_number("nodes", self.nodes, 1, MAX_NODES))
 
 
 class Size(NamedTuple):
+    """One of the plan's named sizes, with the formula that a printed plan shows for it."""
+
     value: int
     formula: str
 
 
 class Buffer(NamedTuple):
-    """One planned array. The groups `loop`, `sampler`, `target` and `draft` make up the state."""
+    """One planned array: a `BufferSpec` whose axes have been resolved to numbers."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -108,9 +111,10 @@ _SAMPLER = (
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Plan:
-    """The static shapes of one decoding program. Made by `make_plan`; hashable; prints as a table.
+    """The static shapes of one decoding program. `make_plan` creates it.
 
-    However it is made, `dataclasses.replace` included, an unsafe plan raises `PlanError`.
+    A plan is hashable, and prints as a table. The constructor raises `PlanError` for unsafe
+    settings, so `dataclasses.replace` cannot make an unsafe plan either.
     """
 
     target: TargetSpec
@@ -121,12 +125,13 @@ class Plan:
     batch: int
     max_context: int
     chunk: int
+    """The number of tokens in one prefill chunk."""
     trace: bool
     kernels: Kernels
     weight_bytes: int = dataclasses.field(compare=False)
-    """On each device."""
+    """The bytes that the target's and the draft's weights take on each device."""
     is_local: bool = False
-    """Whether this is one device's part of a plan on a mesh, which is what a draft is then shown."""
+    """Whether this is one device's shard of a plan on a mesh. On a mesh, drafts get such a plan."""
 
     def __post_init__(self) -> None:
         shard_size("the batch", whole_number("batch", self.batch, 1, MAX_BATCH), self.mesh, DATA)
@@ -142,7 +147,17 @@ class Plan:
 
     @functools.cached_property
     def sizes(self) -> Mapping[str, Size]:
-        """Each named size, with its derivation."""
+        """Every named size, with its formula. A `BufferSpec` can use these names as axes.
+
+        The less obvious ones are:
+            path: The most tokens that one round can commit.
+            draft_rows: The rows of one forward pass of the draft, for each sequence.
+            frontier: The most nodes that the tree search expands at one level.
+            candidates: The nodes that the search scores, from which it keeps `proposals`.
+            tree_scratch: The rows of records that a stepwise draft holds while its tree grows.
+            headroom: The positions beyond `max_context` that a round may touch.
+            capacity: The length of the token buffer and of a full KV cache.
+        """
         block = self.draft.block_size if self.draft else None
         stepwise = bool(self.draft and self.draft.stepwise)
         path = min(self.depth, self.nodes - 1) + 1
@@ -162,14 +177,13 @@ class Plan:
         # A commit writes a whole path, and the draft may look further ahead than a path is long.
         headroom = max(path, block or self.depth)
         capacity = round_up(self.max_context + headroom, self.chunk)
+        nodes_formula = "verify rows: depth + 1" if self.topk == 1 else "verify rows"
         return {
             "batch": Size(self.batch, "given"),
             "max_context": Size(self.max_context, "given"),
             "depth": Size(self.depth, "given"),
             "topk": Size(self.topk, "given"),
-            "nodes": Size(
-                self.nodes, "verify rows: depth + 1" if self.topk == 1 else "verify rows"
-            ),
+            "nodes": Size(self.nodes, nodes_formula),
             "proposals": Size(self.nodes - 1, "nodes - 1"),
             "path": Size(path, "min(depth, nodes - 1) + 1"),
             "draft_rows": draft_rows,
@@ -186,7 +200,11 @@ class Plan:
 
     @functools.cached_property
     def buffers(self) -> Mapping[str, Buffer]:
-        """Each planned array, as `group.name`."""
+        """Every planned array, keyed by `group.name`.
+
+        The groups `loop`, `sampler`, `target` and `draft` make up the `State`. The other groups are
+        temporaries, which the plan counts towards the memory limit.
+        """
         target, draft = self.target, self.draft
         # Streaming holds two copies of the results, each gathered from the whole mesh.
         result_bytes = sum(self._resolve(spec).bytes for spec in _LOOP)
@@ -211,7 +229,7 @@ class Plan:
         }
 
     def _round_buffers(self) -> tuple[BufferSpec, ...]:
-        """The large temporaries of one round. One that this plan does not use has a vocabulary of 0."""
+        """List the large temporaries of a round. Unused logits get a vocabulary axis of 0."""
         hidden, dtype, draft = self.target.hidden_size, self.target.dtype, self.draft
 
         def logits(name: str, rows: str, used: object = True) -> BufferSpec:
@@ -232,36 +250,34 @@ class Plan:
         )
 
     def _attention_scratch(self, heads: AttentionShape | None, rows: str) -> list[BufferSpec]:
-        """Attention's temporaries on one device, from the formula by which the backend allocates them."""
+        """List attention's temporaries on one device, with the shapes that the backend reports."""
         if heads is None:
             return []
         heads = heads._replace(kv_heads=heads.kv_heads // axis_size(self.target.mesh, MODEL))
         sizes = map(self.size, (rows, "path", "capacity"))
-        arrays = self.kernels.attention_scratch(
-            self.batch // axis_size(self.mesh, DATA), *sizes, *heads
-        )
+        local_batch = self.batch // axis_size(self.mesh, DATA)
+        arrays = self.kernels.attention_scratch(local_batch, *sizes, *heads)
         return [
             BufferSpec(f"attention_{name}", x.shape, x.dtype.name) for name, x in arrays.items()
         ]
 
     def _resolve(self, spec: BufferSpec) -> Buffer:
+        """Turn a spec's named axes into numbers. A local plan gets only its shard of the heads."""
         shape = [self.size(axis) if isinstance(axis, str) else axis for axis in spec.axes]
-        if self.is_local and (heads := spec.head_axis) is not None:
-            shape[heads] = shard_size(
-                f"axis {heads} of {spec.name}", shape[heads], self.target.mesh
-            )
+        if self.is_local and (axis := spec.head_axis) is not None:
+            shape[axis] = shard_size(f"axis {axis} of {spec.name}", shape[axis], self.target.mesh)
         batch_axis = spec.axes.index("batch") if "batch" in spec.axes else None
         dtype, formula = jnp.dtype(spec.dtype).name, " * ".join(map(str, spec.axes))
         return Buffer(tuple(shape), dtype, formula, batch_axis, spec.head_axis)
 
     @property
     def mesh(self) -> Mesh | None:
-        """The devices among which this plan's arrays are divided."""
+        """The mesh that the arrays are sharded over. None for one device or a local plan."""
         return None if self.is_local else self.target.mesh
 
     @functools.cached_property
     def local(self) -> "Plan":
-        """The plan that each device runs: its sequences and its heads. Without a mesh, this one."""
+        """The plan for one device's shard of the batch and heads, or `self` without a mesh."""
         if self.mesh is None:
             return self
         batch, kernels = self.batch // self.mesh.shape[DATA], tensor_parallel(self.kernels)
@@ -286,24 +302,25 @@ class Plan:
 
     @property
     def backend(self) -> str:
-        """`"pallas"` or `"xla"`."""
+        """The name of the chosen kernels: `"pallas"` or `"xla"`."""
         return self.kernels.name
 
     @property
     def buffer_bytes(self) -> int:
-        """On each device."""
+        """The bytes that the planned buffers take on each device."""
         return sum(buffer.bytes for buffer in self.local.buffers.values())
 
     def group(self, group: str) -> dict[str, Buffer]:
+        """Return the buffers of one group, keyed by their names without the group's prefix."""
         prefix = f"{group}."
         return {n.removeprefix(prefix): b for n, b in self.buffers.items() if n.startswith(prefix)}
 
     def allocate(self, group: str) -> Arrays:
-        """Zeros for each buffer of a group."""
+        """Allocate each buffer of a group, filled with zeros."""
         return {name: jnp.zeros(b.shape, b.dtype) for name, b in self.group(group).items()}
 
     def check(self, name: str, array: Any) -> None:
-        """Refuse an array that is not exactly the buffer `name`."""
+        """Raise `PlanError` unless `array` has exactly the shape and dtype of buffer `name`."""
         buffer = self.buffers[name]
         found = type(array).__name__
         if hasattr(array, "shape") and hasattr(array, "dtype"):
@@ -315,6 +332,7 @@ class Plan:
             )
 
     def check_group(self, group: str, arrays: Arrays) -> None:
+        """Raise `PlanError` unless `arrays` matches the group in names, shapes and dtypes."""
         wanted = sorted(self.group(group))
         found = sorted(arrays) if isinstance(arrays, Mapping) else type(arrays).__name__
         if found != wanted:
@@ -326,12 +344,11 @@ class Plan:
             self.check(f"{group}.{name}", array)
 
     def check_models(self, target: HasSpec[TargetSpec], draft: HasSpec[DraftSpec] | None) -> None:
-        """Refuse models other than those that the plan was made for."""
+        """Raise `PlanError` unless the models have the specs that the plan was made for."""
         check_roles(target, draft)
-        for role, given, planned in (
-            ("target", target.spec, self.target),
-            ("draft", None if draft is None else draft.spec, self.draft),
-        ):
+        draft_spec = None if draft is None else draft.spec
+        specs = {"target": (target.spec, self.target), "draft": (draft_spec, self.draft)}
+        for role, (given, planned) in specs.items():
             if given != planned:
                 raise PlanError(
                     f"This {role} is not the plan's: {_differences(given, planned)}. "
@@ -339,7 +356,7 @@ class Plan:
                 )
 
     def check_origin(self, origin: "Plan") -> None:
-        """Refuse a state that another plan made, even where the shapes happen to agree."""
+        """Raise `PlanError` if a state's plan, `origin`, is not this one, even if shapes agree."""
         if origin != self:
             raise PlanError(
                 f"The state was planned for {origin.nodes} verify rows and {origin.tree}, and this "
@@ -367,6 +384,7 @@ class Plan:
 
 
 def _differences(given: Any, planned: Any) -> str:
+    """Describe how two specs or two plans differ, for an error message."""
     if given is None or planned is None:
         return f"{given and given.name} given, {planned and planned.name} planned"
     notes = []
@@ -379,17 +397,20 @@ def _differences(given: Any, planned: Any) -> str:
 
 
 def check_roles(target: object, draft: object) -> None:
-    """Refuse a name or a path where a loaded model belongs, and a mode that would widen every array."""
+    """Raise `PlanError` unless `target` and `draft` are loaded models, not names or paths.
+
+    This also refuses JAX's 64-bit mode, which would make arrays wider than their planned dtypes.
+    """
     if jax.dtypes.canonicalize_dtype(int) == jnp.int64:
         raise PlanError(
             "jax_enable_x64 is on, but the plan's arrays are 32-bit. Call jaxspec inside "
             "`with jax.enable_x64(False):`."
         )
     if not isinstance(getattr(target, "spec", None), TargetSpec):
-        raise PlanError(f"target={target!r:.60} is no target. Pass what load_target returned.")
+        raise PlanError(f"target={target!r:.60} is not a target. Pass what load_target returned.")
     if draft is not None and not isinstance(getattr(draft, "spec", None), DraftSpec):
         raise PlanError(
-            f"draft={draft!r:.60} is no draft. Pass load_draft(source, target), or None."
+            f"draft={draft!r:.60} is not a draft. Pass load_draft(source, target), or None."
         )
 
 
@@ -404,6 +425,7 @@ def _check_context(max_context: int, target: TargetSpec, draft: DraftSpec | None
 
 
 def check_pair(target: TargetSpec, draft: DraftSpec) -> None:
+    """Raise `PlanError` if the draft does not fit the target, or has invalid block settings."""
     if draft.target is not None and draft.target != target:
         raise PlanError(
             f"The {draft.name} draft was loaded for another target: "
@@ -424,7 +446,10 @@ def check_pair(target: TargetSpec, draft: DraftSpec) -> None:
 
 
 def largest_depth(block_size: int, layout: str | None) -> int:
-    """How many tokens a block proposes. In place, row 0 only holds the anchor."""
+    """Return the most tokens that a block draft can propose.
+
+    In the in-place layout, row 0 holds the anchor and predicts nothing.
+    """
     return block_size - (layout == "in-place")
 
 
@@ -434,10 +459,8 @@ def _check_depth(depth: int, draft: DraftSpec) -> None:
         proposed = largest_depth(draft.block_size, draft.layout)
         if proposed <= limit:
             limit = proposed
-            reason = (
-                f"a {draft.name} draft with block_size={draft.block_size} and the {draft.layout} "
-                f"layout proposes at most {limit} tokens"
-            )
+            block = f"block_size={draft.block_size} and the {draft.layout} layout"
+            reason = f"a {draft.name} draft with {block} proposes at most {limit} tokens"
     if depth > limit:
         raise PlanError(f"depth={depth} is out of bounds: {reason}. Pass depth={limit} or less.")
     if depth < 1:
@@ -448,13 +471,14 @@ def _check_depth(depth: int, draft: DraftSpec) -> None:
 
 
 def _max_nodes(depth: int, topk: int, draft: DraftSpec) -> int:
-    """The anchor, and every candidate that the draft's search can meet."""
-    if draft.stepwise:  # it extends only `topk` nodes of each level
+    """Return the size of the largest tree that the draft's search can build, with the anchor."""
+    if draft.stepwise:  # such a draft expands only `topk` nodes of each level
         return 1 + topk + (depth - 1) * topk**2
     return sum(topk**level for level in range(min(depth, MAX_DEPTH) + 1))
 
 
 def _check_width(depth: int, topk: int, nodes: int, draft: DraftSpec) -> None:
+    """Raise `PlanError` unless the draft can build a tree with this `topk` and `nodes`."""
     if whole_number("topk", topk, 1, MAX_NODES) > draft.max_topk:
         raise PlanError(
             f"topk={topk} is out of bounds: the {draft.name} draft gives a node at most "
@@ -473,7 +497,11 @@ def _check_width(depth: int, topk: int, nodes: int, draft: DraftSpec) -> None:
 
 
 def default_tree(draft: DraftSpec | None, batch: int, chain: bool = False) -> Tree:
-    """A setting that suits the device. Only for one sequence on a GPU are more rows nearly free."""
+    """Choose a tree that suits the device and the batch size. `chain` rules out branching.
+
+    Extra verified rows are nearly free only for a single sequence on an accelerator, so every other
+    case gets a chain.
+    """
     if draft is None:
         return Tree()
     if devices.on_cpu():
@@ -482,6 +510,7 @@ def default_tree(draft: DraftSpec | None, batch: int, chain: bool = False) -> Tr
 
 
 def _fill_tree(tree: Tree, draft: DraftSpec | None) -> tuple[int, int, int]:
+    """Return the tree's depth, top-k and node count, with defaults for those that are unset."""
     if not isinstance(tree, Tree):
         raise PlanError(f"tree={tree!r} is no Tree. Pass, for example, Tree(depth=4).")
     depth = min(draft.default_depth, MAX_DEPTH) if draft else 0
@@ -509,13 +538,15 @@ def make_plan(
 
     Args:
         target: The model whose output is wanted.
-        draft: Its draft, or None for plain decoding.
-        tree: What a round proposes. Left out, a setting that suits the device.
-        batch: The number of sequences. On a mesh, a multiple of its `"data"` axis.
+        draft: The draft, or None for plain decoding.
+        tree: The shape of each round's proposal. The default suits the device.
+        batch: The number of sequences. On a mesh, it must be a multiple of the `"data"` axis.
         max_context: The most tokens, prompt and output together, that a sequence may reach.
-        backend: `"pallas"` or `"xla"`, which runs or raises, or `"auto"`: Pallas where it can run.
+        backend: The kernels to use. `"pallas"` and `"xla"` raise if they cannot run, and `"auto"`
+            takes Pallas where it can run and XLA elsewhere.
         trace: Whether the state records every round's tree.
-        memory_limit: The bytes that weights and buffers may take on each device. Left out, its memory.
+        memory_limit: The most bytes that the weights and buffers may take on each device. The
+            default is the device's memory.
 
     Example:
         >>> print(make_plan(target, draft, Tree(depth=6), batch=4, max_context=2048))

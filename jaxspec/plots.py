@@ -1,4 +1,7 @@
-"""Plots of the records from `jaxspec.sweep`. They need the `plots` extra, and follow Matplotlib's style."""
+"""Plots of the records from `jaxspec.sweep`.
+
+They need the `plots` extra, and use the current Matplotlib style.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -20,18 +23,16 @@ __all__ = ["acceptance", "speedup"]
 
 
 def _checked(records: Any, figure: str) -> list[Mapping[str, Any]]:
+    """Return the records as a list, after checking that each has the settings and `figure`."""
     rows = records.to_dict("records") if hasattr(records, "to_dict") else list(records)
-    if not rows or not all(
-        isinstance(r, Mapping) and {figure, *_SETTINGS} <= r.keys() for r in rows
-    ):
-        raise ValueError(
-            "These are no records of jaxspec.sweep. Pass its result, or a data frame of it."
-        )
+    needed = {figure, *_SETTINGS}
+    if not rows or not all(isinstance(row, Mapping) and needed <= row.keys() for row in rows):
+        raise ValueError("Got no records of jaxspec.sweep. Pass its result, or a data frame of it.")
     return rows
 
 
 def _labels(rows: Sequence[Mapping[str, Any]], axis: str | None = None) -> list[str]:
-    """The settings that tell each record's line from the others."""
+    """Make each record's legend label from the settings that vary, other than the x `axis`."""
 
     def settings(row: Mapping[str, Any]) -> dict[str, Any]:
         # A chain's nodes follow from its depth, so the two make one line along either axis.
@@ -56,20 +57,22 @@ def _finish(axes: Axes, x: str, y: str, ticks: Iterable[int]) -> Axes:
 
 
 def acceptance(records: Records, axes: Axes | None = None) -> Axes:
-    """For each record, the share of rounds that accepted the draft's token at each position."""
+    """Plot, for each record, the share of rounds that accepted the draft token at each position."""
     rows = _checked(records, "acceptance")
     axes = axes or pyplot.subplots()[1]
     for row, label in zip(rows, _labels(rows), strict=True):
         axes.plot(range(1, row["depth"] + 1), row["acceptance"], marker="o", label=label)
     axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
-    deepest = max(row["depth"] for row in rows)
-    return _finish(
-        axes, "position in the proposal", "rounds that accepted it", range(1, deepest + 1)
-    )
+    positions = range(1, max(row["depth"] for row in rows) + 1)
+    return _finish(axes, "position in the proposal", "rounds that accepted it", positions)
 
 
 def speedup(records: Records, by: str = "depth", axes: Axes | None = None) -> Axes:
-    """The speed-up by `"depth"`, `"nodes"`, `"batch"` or `"context"`, with a line for each other setting."""
+    """Plot the speed-up over plain decoding against one setting.
+
+    `by` is `"depth"`, `"nodes"`, `"batch"` or `"context"`. Each combination of the other settings
+    gets a line of its own.
+    """
     if by not in _AXES:
         raise ValueError(f"by={by!r} is unknown. Pass one of {tuple(_AXES)}.")
     rows, lines = _checked(records, "speedup"), dict[str, list[tuple[int, float]]]()

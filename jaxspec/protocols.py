@@ -19,15 +19,24 @@ from pallas_kernels import Kernels
 from pallas_kernels.quantised import Matrix
 
 Taps = tuple[int, ...]
-"""Which of the target's hidden states a draft reads: 0 is the embedding, and `t` follows `t` layers."""
+"""The layers of the target whose hidden states a draft reads (vLLM's auxiliary hidden states).
+
+Tap 0 is the embedding, and tap `t` is the residual stream after `t` layers.
+"""
 
 Earlier = tuple[Arrays, Array] | None
-"""For a tree that grows over several passes: the records so far, and the row at which this pass's begin."""
+"""The part of a tree that earlier passes have run, for a tree that grows one level at a time.
+
+The pair holds the records so far, and the index at which this pass's records are to be written.
+"""
 
 
 @dataclasses.dataclass(frozen=True)
 class Chunk:
-    """`count` tokens of one prompt from position `start`, padded to the plan's chunk."""
+    """One chunk of a prefill: `count` tokens of the prompt in slot `sequence`, from `start` on.
+
+    `tokens` is padded to the plan's chunk size.
+    """
 
     sequence: Int[Array, ""]
     start: Int[Array, ""]
@@ -36,20 +45,23 @@ class Chunk:
 
     @property
     def positions(self) -> Int[Array, " chunk"]:
-        """Padding rows repeat the last real position, so that they attend to no padding."""
-        return self.start + jnp.minimum(
-            jnp.arange(len(self.tokens)), jnp.maximum(self.count - 1, 0)
-        )
+        """Each row's position. Padding repeats the last real one, so no row attends to padding."""
+        rows = jnp.arange(len(self.tokens))
+        return self.start + jnp.minimum(rows, jnp.maximum(self.count - 1, 0))
 
 
 class Nodes(NamedTuple):
-    """The rows of one pass over a tree. A row sits at position `committed + depth`."""
+    """The tree nodes that one forward pass runs, with one row for each node.
+
+    `committed` is the number of tokens in each sequence's KV cache, so a node is at position
+    `committed + depth`.
+    """
 
     tokens: Int[Array, "batch nodes"]
     committed: Int[Array, " batch"]
     depth: Int[Array, "batch nodes"]
     path: Int[Array, "batch nodes path"]
-    """The record of each ancestor, root first, then the row's own, repeated to the end."""
+    """The indices of the records from the root down to each node, padded with the node's own."""
 
     @property
     def positions(self) -> Int[Array, "batch nodes"]:
@@ -57,15 +69,16 @@ class Nodes(NamedTuple):
 
 
 class Activations(NamedTuple):
-    """What a pass of the target gives for each row."""
+    """The outputs of a forward pass of the target, for each row."""
 
     hidden: Float[Array, "*rows hidden"]
+    """The hidden state after the final norm, which is the input of the LM head."""
     features: Float[Array, "*rows taps_hidden"]
-    """The tapped residual streams, side by side."""
+    """The hidden states at the taps, concatenated along the last axis."""
 
 
 class Target(Protocol):
-    """A language model as the loop sees it: a pytree of weights, with its cache passed in."""
+    """A language model as the loop sees it: a pytree of weights, with the KV cache passed in."""
 
     @property
     def spec(self) -> TargetSpec: ...
@@ -81,26 +94,22 @@ class Target(Protocol):
 
     @property
     def head(self) -> Matrix:
-        """`[vocab, hidden]`: an array, unless it is quantised."""
-        ...
+        """The `[vocab, hidden]` weight of the LM head, which is an array unless it is quantised."""
 
     def logits(
         self, kernels: Kernels, hidden: Float[Array, "*rows hidden"]
     ) -> Float[Array, "*rows vocab"]:
-        """The float32 logits for the `hidden` of a pass."""
-        ...
+        """Apply the LM head to `Activations.hidden`, and return float32 logits."""
 
     def read(
         self, kernels: Kernels, tokens: Int[Array, "batch time"], taps: Taps = ()
     ) -> Activations:
-        """Run whole texts at once with no cache, for training. A row's bits may depend on the batch."""
-        ...
+        """Run whole sequences without a KV cache, for training. This is not batch-invariant."""
 
     def prefill(
         self, kernels: Kernels, cache: Arrays, chunk: Chunk, taps: Taps = ()
     ) -> tuple[Activations, Arrays]:
-        """Run a chunk of a prompt, and return the cache with the chunk in it."""
-        ...
+        """Run one chunk of a prompt, and return its activations and the updated KV cache."""
 
     def verify(
         self,
@@ -110,12 +119,12 @@ class Target(Protocol):
         taps: Taps = (),
         earlier: Earlier = None,
     ) -> tuple[Activations, Arrays]:
-        """Run a tree without touching the cache, and return the rows' records.
+        """Run a tree's nodes in one pass, and return their activations and their records.
 
-        A tree that grows over several passes gives `earlier`: the records so far, and the record
-        at which this pass's rows begin.
+        The KV cache is only read. The records hold what `commit` needs to add a node to it, such as
+        the node's keys and values. If the tree grows over several passes, `earlier` gives the
+        records of the previous ones.
         """
-        ...
 
     def commit(
         self,
@@ -126,46 +135,60 @@ class Target(Protocol):
         path: Int[Array, "batch path"],
         count: Int[Array, " batch"],
     ) -> Arrays:
-        """Append to each sequence's cache the first `count` records of its `path`."""
-        ...
+        """Append the records of the first `count` nodes of each `path` to the KV cache.
+
+        `committed` is the number of tokens that each sequence already has in the cache.
+        """
 
 
 class Context(NamedTuple):
-    """The text so far. `tokens[b, lengths[b]]` is the anchor, which the target has not yet run."""
+    """What a draft sees when it proposes: the tokens so far, and how the target will sample.
+
+    `tokens[b, lengths[b]]` is the anchor: the newest token, which the target has not run yet.
+    """
 
     tokens: Int[Array, "batch capacity"]
     lengths: Int[Array, " batch"]
     guide: Guide
-    """The target's penalties and noise. A draft that chooses under them is accepted more often."""
+    """The target's penalties and noise. A draft that applies them is accepted more often."""
 
     @property
     def anchors(self) -> Int[Array, " batch"]:
         return self.last(0)
 
     def last(self, back: int) -> Int[Array, " batch"]:
-        """The token `back` places before the anchor. A prompt always supplies one such place."""
+        """Return the token `back` positions before the anchor.
+
+        `back=1` is always in bounds, because a prompt has at least one token.
+        """
         return self.tokens[jnp.arange(len(self.lengths)), self.lengths - back]
 
 
 class Proposal(NamedTuple):
-    """A draft's guesses. Column `j` is node `j + 1` of the tree; node 0 is the anchor.
+    """The tokens that a draft proposes. Column `j` is node `j + 1`, and node 0 is the anchor.
 
-    A negative token leaves its node unused, and the node's descendants with it. A parent comes
-    before its children. Without `parents` the nodes form a chain.
+    A negative token marks its node as unused, and the node's descendants with it. A parent must
+    come before its children. Without `parents`, the nodes form a chain.
     """
 
     tokens: Int[Array, "batch proposals"]
     parents: Int[Array, "batch proposals"] | None = None
     logits: Float[Array, "batch proposals vocab"] | None = None
-    """For the rejection rule: what each token of a chain was drawn from, before `guide.perturb`."""
+    """The logits from which each token of a chain was sampled, before `guide.perturb`.
+
+    Only the rejection rule reads them.
+    """
 
 
 @dataclasses.dataclass(frozen=True)
 class Committed:
-    """Rows that the target has run and kept: a chunk of one prompt, or each sequence's path.
+    """Tokens that have entered the target's KV cache, with their features, for `Draft.commit`.
 
-    Row `j` of entry `i` is position `start[i] + j` of sequence `sequences[i]`. Rows from `count[i]`
-    on are padding, for which a buffer with the axis `"capacity"` has room.
+    After a prefill chunk there is one entry, the chunk. After a round there is one entry for each
+    sequence, which holds its anchor and its accepted draft tokens.
+
+    Row `j` of entry `i` is position `start[i] + j` of sequence `sequences[i]`. The rows from
+    `count[i]` on are padding. A buffer with the axis `"capacity"` has room for those too.
     """
 
     sequences: Int[Array, " entries"]
@@ -174,7 +197,7 @@ class Committed:
     tokens: Int[Array, "entries rows"]
     features: Float[Array, "entries rows taps_hidden"]
     nodes: Int[Array, "entries rows"] | None
-    """Each row's node in the verified tree, or None for a prompt."""
+    """Each row's node in the verified tree, or None for a prefill chunk."""
     ends_prompt: Bool[Array, ""] | bool = False
     """Whether this is a prompt's last chunk."""
 
@@ -184,7 +207,7 @@ class Committed:
 
 
 class Draft(Protocol):
-    """A pytree that guesses what the target will say. It can change the speed, never the output."""
+    """A pytree that predicts the target's next tokens. It changes the speed, never the output."""
 
     @property
     def spec(self) -> DraftSpec: ...
@@ -192,9 +215,7 @@ class Draft(Protocol):
     def propose(
         self, plan: Plan, target: Target, state: Arrays, context: Context
     ) -> tuple[Proposal, Arrays]:
-        """Guess `plan.proposals` nodes that follow each anchor."""
-        ...
+        """Propose `plan.proposals` nodes after each anchor, and also return the new state."""
 
     def commit(self, plan: Plan, target: Target, state: Arrays, rows: Committed) -> Arrays:
-        """Take in rows that have become part of the text."""
-        ...
+        """Update the draft's state after a prefill chunk or a round, and return the new state."""

@@ -1,7 +1,7 @@
-"""What a target and a draft tell the plan about themselves: their limits and the buffers they need.
+"""What a target and a draft declare to the plan: their limits and the buffers that they need.
 
-A spec is static and hashable. Where a buffer depends on the batch, the context or the tree, the spec
-names one of the plan's sizes as the axis. Only `jaxspec.plan` turns those names into numbers.
+A spec is static and hashable. Where a buffer depends on the batch, the context or the tree, the
+spec names one of the plan's sizes as the axis. Only `jaxspec.plan` turns those names into numbers.
 """
 
 import dataclasses
@@ -14,31 +14,31 @@ Arrays = dict[str, Array]
 
 
 class BufferSpec(NamedTuple):
-    """An array that a model needs. An axis is a number or the name of one of `Plan.sizes`."""
+    """An array that a model needs. Each axis is a number or the name of one of `Plan.sizes`."""
 
     name: str
     axes: tuple[int | str, ...]
     dtype: str
     head_axis: int | None = None
-    """The axis that a mesh's "model" axis divides. Without one, each of its devices has a copy."""
+    """The axis that tensor parallelism shards. With None, every rank has the whole array."""
 
     def with_rows(self, size: str) -> "BufferSpec":
-        """The same buffer, with the plan's `size` in place of the axis `"rows"`."""
+        """Return this buffer with the plan's `size` in place of the placeholder axis `"rows"`."""
         return self._replace(axes=tuple(size if axis == "rows" else axis for axis in self.axes))
 
 
 class AttentionShape(NamedTuple):
-    """The heads of a model's widest attention layer, from which the plan sizes attention's scratch."""
+    """The heads of a model's widest attention layer, which set the size of attention's scratch."""
 
     kv_heads: int
     group: int
-    """The query heads for each KV head."""
+    """The number of query heads for each KV head."""
     head_dim: int
 
 
 @dataclasses.dataclass(frozen=True)
 class TargetSpec:
-    """A target's geometry."""
+    """A target's dimensions and limits, and the buffers that it needs."""
 
     vocab_size: int
     hidden_size: int
@@ -46,47 +46,56 @@ class TargetSpec:
     max_context: int
     dtype: str
     cache: tuple[BufferSpec, ...]
+    """The KV cache, with the recurrent state if the model is a hybrid."""
     records: tuple[BufferSpec, ...]
-    """What `verify` keeps of each row until `commit`. The axis `"rows"` is the caller's choice."""
+    """What `verify` sets aside for `commit`, such as each row's keys and values.
+
+    The caller sizes the axis `"rows"` with `BufferSpec.with_rows`.
+    """
     pass_bytes: int
-    """The weight bytes that one pass reads."""
+    """The bytes of weights that one forward pass reads."""
     kernel_obstacle: str | None
-    """Why the Pallas kernels cannot run this model, if they cannot."""
+    """The reason why the Pallas kernels cannot run this model, or None if they can."""
     scratch: tuple[BufferSpec, ...] = ()
-    """Large temporaries of a round with a draft, which the plan counts and does not allocate."""
+    """The large temporaries of a round with a draft. The plan counts them but allocates none."""
     mesh: Mesh | None = None
     attention: AttentionShape | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class DraftSpec:
-    """A draft's limits and needs. Only the first two fields are required."""
+    """A draft's limits, and the buffers that it needs. Only the first two fields are required."""
 
     name: str
     default_depth: int
-    """The depth of `Tree()`."""
+    """The depth to use when the `Tree` gives none."""
     max_topk: int = 1
-    """The most children that it can give one node. With 1 it proposes chains."""
+    """The most children that the draft can give one node. With 1, it proposes only chains."""
     block_size: int | None = None
-    """For a block draft, the rows of its one pass. With `layout` it limits the depth."""
+    """The number of rows in a block draft's single pass. With `layout`, it limits the depth."""
     layout: Literal["in-place", "next-token"] | None = None
+    """Whether a row of the block predicts the token at its own position, or the next token."""
     stepwise: bool = False
-    """Whether it runs a pass for each level of the tree, and so needs tree scratch."""
+    """Whether the draft runs one pass for each level of the tree, and so needs `tree_scratch`."""
     taps: tuple[int, ...] = ()
-    """The target's residual streams that it reads: 0 is the embedding, `t` follows layer `t`."""
+    """The target's hidden states that the draft reads. See `jaxspec.protocols.Taps`."""
     state: tuple[BufferSpec, ...] = ()
-    """Its arrays, which start as zeros."""
+    """The arrays that the draft keeps between rounds.
+
+    They start as zeros. Those with a `"batch"` axis are zeroed again when a slot is reused.
+    """
     max_context: int | None = None
+    """The draft's own context limit, if it has one."""
     target: TargetSpec | None = None
-    """The target that it was loaded for, if it fits no other."""
+    """The target that the draft was loaded for, or None if the draft works with any."""
     round_bytes: int = 0
-    """The weight bytes that it reads once in a round."""
+    """The bytes of weights that the draft reads once in each round."""
     level_bytes: int = 0
-    """The weight bytes that it reads for each level of the tree."""
+    """The bytes of weights that the draft reads for each level of the tree."""
     kernel_obstacle: str | None = None
-    """Why the Pallas kernels cannot run this draft, if they cannot."""
+    """The reason why the Pallas kernels cannot run this draft, or None if they can."""
     scratch: tuple[BufferSpec, ...] = ()
-    """Its large temporaries, which the plan counts and does not allocate."""
+    """The draft's large temporaries. The plan counts them but allocates none."""
     attention: AttentionShape | None = None
 
 

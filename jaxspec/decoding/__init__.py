@@ -1,1 +1,4 @@
-"""The loop: draft, verify, accept and commit. It knows no model family."""
+"""The device's side of decoding: prefill and the speculative loop, for any model family.
+
+Start with `loop.py`, which holds the round of draft, verify, accept and commit.
+"""

@@ -1,6 +1,7 @@
-"""The arguments of the functional core, checked and brought to the plan's shapes.
+"""Validates the arguments of `prefill`, `step` and `decode`, and gives them the plan's shapes.
 
-Known values that are wrong raise. Traced ones cannot, so `prefill` ends their rows with an error.
+A bad concrete value raises `PlanError`. A traced value cannot raise, so it is marked as invalid
+instead, and its sequence ends with the finish reason `"error"`.
 """
 
 from collections.abc import Iterable
@@ -21,28 +22,29 @@ MAX_SEED = 2**32 - 1
 
 
 class SamplingInputs(NamedTuple):
-    """What decides the tokens, besides the prompts."""
+    """The sampling settings, seeds and stop tokens of a batch, ready for the device."""
 
     sampling: Sampling | None
     seeds: UInt[Array, " batch"]
     stop_mask: Bool[Array, " vocab"]
     valid: Bool[Array, " batch"]
-    """False where a traced value was out of range."""
+    """Whether each sequence's inputs are usable. False where a traced value is out of range."""
 
 
 def _integers(name: str, values: Any) -> Any:
-    """A NumPy array where the values are known, else a traced one."""
+    """Convert `values` to an integer array: a NumPy one if they are concrete, else a traced one."""
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
     try:
         array = jnp.asarray(values) if traced else np.asarray(values)
     except (TypeError, ValueError):
-        raise PlanError(f"{name} is no rectangular array of integers. Pass one.") from None
+        raise PlanError(f"{name} is not a rectangular array of integers. Pass one.") from None
     if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
         raise PlanError(f"{name} has the dtype {array.dtype}. Pass integers.")
     return array
 
 
 def _for_each_sequence(count: int, name: str, values: Any, most: int | None = None) -> Any:
+    """Broadcast an integer argument to `count` sequences. Concrete values must be in [0, most]."""
     array = _integers(name, values)
     if array.shape not in ((), (count,)):
         raise PlanError(
@@ -57,14 +59,17 @@ def _for_each_sequence(count: int, name: str, values: Any, most: int | None = No
 
 
 def budgets(plan: Plan, max_new_tokens: Any) -> Any:
-    """A budget for each sequence. One beyond `max_context` allows no more than `max_context`."""
+    """Turn `max_new_tokens` into one budget for each sequence, capped at `max_context`."""
     given = plan.max_context if max_new_tokens is None else max_new_tokens
     array = _for_each_sequence(plan.batch, "max_new_tokens", given)
     return array.clip(max=plan.max_context).astype(np.int32)
 
 
 def prompt_arrays(plan: Plan, tokens: Any, lengths: Any) -> tuple[Any, Any]:
-    """The prompts as wide as the token buffer, so that one program serves every prompt length."""
+    """Check the prompts and their lengths, and pad the prompts to the width of the token buffer.
+
+    The fixed width lets one compiled program serve every prompt length.
+    """
     tokens, lengths = _integers("tokens", tokens), _integers("lengths", lengths)
     if tokens.ndim != 2 or len(tokens) != plan.batch or lengths.shape != (plan.batch,):
         raise PlanError(
@@ -87,7 +92,10 @@ def prompt_arrays(plan: Plan, tokens: Any, lengths: Any) -> tuple[Any, Any]:
 
 
 def _stop_mask(target: Target, stop_ids: Any) -> tuple[Any, Any]:
-    """The stop tokens as a mask, whose shape does not depend on their number; and their validity."""
+    """Return the stop tokens as a mask over the vocabulary, and whether all their ids are valid.
+
+    A mask has the same shape for any number of stop tokens, so changing them does not recompile.
+    """
     vocab_size = target.spec.vocab_size
     stop_ids = target.stop_ids if stop_ids is None else stop_ids
     listed = isinstance(stop_ids, Iterable) and not hasattr(stop_ids, "shape")
@@ -108,14 +116,15 @@ def _seeds(count: int, seed: Any) -> Any:
 
 
 def check_sampling(plan: Plan, sampling: Sampling | None) -> None:
+    """Raise `PlanError` unless `sampling` is None or a `Sampling` that suits the plan's tree."""
     if sampling is None:
         return
     if not isinstance(sampling, Sampling):
         raise PlanError(f"sampling={sampling!r} is no Sampling. Pass Sampling(temperature=...).")
     if sampling.rule == "rejection" and plan.topk > 1:
         raise PlanError(
-            f"rule='rejection' needs a chain, but the tree has topk={plan.topk}: a tree's candidates "
-            "are not samples. Pass a tree with topk=1, or rule='shared'."
+            f"rule='rejection' needs a chain, but the tree has topk={plan.topk}: a tree's "
+            "candidates are not samples. Pass a tree with topk=1, or rule='shared'."
         )
 
 
@@ -127,7 +136,11 @@ def make_sampling_inputs(
     stop_ids: Any = None,
     prompts: int | None = None,
 ) -> SamplingInputs:
-    """With a seed for each of the plan's sequences, or for each of so many `prompts`."""
+    """Check the sampling arguments, and gather them into `SamplingInputs`.
+
+    The result has one seed for each slot of the plan. The scheduler, which may have more prompts
+    than slots, passes their number as `prompts` and gets one seed for each prompt.
+    """
     check_sampling(plan, sampling)
     seeds, (stop_mask, valid) = _seeds(prompts or plan.batch, seed), _stop_mask(target, stop_ids)
     if sampling is not None:

@@ -1,4 +1,16 @@
-"""One round of draft, verify, accept and commit, and the loop over it."""
+"""The speculative decoding loop: one round of draft, verify, accept and commit, and its drivers.
+
+Read `_round` first. A round starts from each sequence's anchor, which is its newest token and has
+not been through the target yet. The draft proposes a tree of tokens that may follow the anchor, and
+the target verifies every node in one forward pass. The round outputs the accepted draft tokens and
+one token of the target's own, the bonus token, which becomes the next anchor.
+
+Verification sets the nodes' keys and values aside as "records", and only those of the accepted path
+enter the KV cache, so nothing is ever rolled back. Plain decoding is the same round, on a tree that
+holds only the anchor.
+
+`step` runs one round, and `decode` runs rounds on the device until every sequence has finished.
+"""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -13,14 +25,146 @@ from jaxspec.parallel.mesh import BATCH_SHARDED, DATA
 from jaxspec.plan import MAX_CONTEXT, Plan
 from jaxspec.protocols import Committed, Context, Draft, Nodes, Proposal, Target
 from jaxspec.runtime import xla_options
-from jaxspec.sampling.sampler import (
-    DRAFT_STREAM,
-    TARGET_STREAM,
-    Guide,
-    log_probability,
-    make_guide,
-    remember,
-)
+from jaxspec.sampling import sampler
+from jaxspec.sampling.sampler import DRAFT_STREAM, TARGET_STREAM, Guide
+
+
+def _round(
+    plan: Plan, target: Target, draft: Draft | None, state: State
+) -> tuple[State, RoundInfo]:
+    """Run one round for the whole batch. The `plan.check` calls compare shapes while tracing."""
+    # 1. Draft: propose a chain or a tree of tokens after each sequence's anchor.
+    context = context_of(state)
+    proposal, draft_state = Proposal(state.tokens[:, :0]), state.draft
+    if draft is not None:
+        proposal, draft_state = draft.propose(plan, target, draft_state, context)
+        plan.check_group("draft", draft_state)
+    tree = build_tree(plan, context.anchors, proposal)
+
+    # 2. Verify: run every node through the target in one pass, which only reads the KV cache.
+    nodes = Nodes(tree.tokens, context.lengths, tree.depth, tree.path)
+    verified, records = target.verify(plan.kernels, state.target, nodes, plan.taps)
+    logits = target.logits(plan.kernels, verified.hidden)
+    plan.check("round.logits", logits)
+    plan.check("round.features", verified.features)
+    plan.check_group("records", records)
+
+    # 3. Accept: output the longest path that the target agrees with, and then the bonus token.
+    choices = _target_choices(state, context, tree, logits, proposal)
+    path, depth = accepted_path(tree, choices)
+    new_tokens = pick(choices, path)
+    is_chain = plan.topk == 1 and proposal.parents is None  # then node j is step j of the path
+    logprobs = sampler.log_probability(logits if is_chain else pick(logits, path), new_tokens)
+    after, count = _append_output(state, new_tokens, logprobs, depth + 1)
+
+    # 4. Commit: write the accepted path to the target's KV cache, and pass it to the draft.
+    cache = target.commit(plan.kernels, state.target, records, context.lengths, path, count)
+    plan.check_group("target", cache)
+    if draft is not None:
+        tokens, features = pick(tree.tokens, path), pick(verified.features, path)
+        rows = Committed(jnp.arange(plan.batch), context.lengths, count, tokens, features, path)
+        draft_state = draft.commit(plan, target, draft_state, rows)
+        plan.check_group("draft", draft_state)
+
+    after = after.replace(target=cache, draft=draft_state)
+    return _record_statistics(after, tree, state.remaining > 0, jnp.minimum(depth, count), count)
+
+
+def context_of(state: State) -> Context:
+    """Build the draft's view of the state: the tokens so far and a guide to sampling.
+
+    Under the rejection rule the draft gets noise of its own, and otherwise it shares the target's.
+    A sequence that failed in prefill has no anchor, so its length is raised to at least 1. Its rows
+    still run, but commit nothing.
+    """
+    stream = DRAFT_STREAM if _uses_rejection(state) else TARGET_STREAM
+    return Context(state.tokens, jnp.maximum(state.lengths, 1), _guide(state, stream))
+
+
+def _uses_rejection(state: State) -> bool:
+    return state.sampling is not None and state.sampling.rule == "rejection"
+
+
+def _guide(state: State, stream: int) -> Guide:
+    """Build the sampling guide for the positions that this round can reach."""
+    upcoming = (state.picked, state.lengths + 1, state.plan.size("path"))
+    return sampler.make_guide(state.sampling, state.sampler, state.stop_mask, *upcoming, stream)
+
+
+def _target_choices(
+    state: State, context: Context, tree: TokenTree, logits: Array, proposal: Proposal
+) -> Array:
+    """Choose the target's next token at every node of the tree.
+
+    A node's penalties count the draft tokens on its own path. Rejection sampling needs a chain and
+    the draft's logits. Without them the target just samples a token at each node, which is the
+    rejection rule for a one-hot draft distribution.
+    """
+    guide = _guide(state, TARGET_STREAM) if _uses_rejection(state) else context.guide
+    steps = jnp.arange(1, tree.path.shape[-1])[None, None]
+    drafted = jnp.where(steps <= tree.depth[..., None], pick(tree.tokens, tree.path[..., 1:]), -1)
+    logits = guide.filter(guide.adjust(logits, tree.depth, path=drafted))
+    if _uses_rejection(state) and proposal.logits is not None and proposal.parents is None:
+        state.plan.check("round.proposal_logits", proposal.logits.astype(jnp.float32))
+        return rejection_choices(guide, logits, proposal.logits, tree, state.lengths + 1)
+    return guide.choose(logits, tree.depth)
+
+
+def _append_output(
+    state: State, new_tokens: Array, logprobs: Array, length: Array
+) -> tuple[State, Array]:
+    """Append each sequence's first `length` new tokens, and return the state and the counts.
+
+    A sequence takes fewer tokens if it reaches a stop token, which is kept, or its budget or the
+    end of its context. A token whose log-probability is not finite is dropped, and the sequence
+    fails.
+    """
+    steps = jnp.arange(new_tokens.shape[1])[None]
+    stops, non_finite = state.stop_mask[new_tokens], ~jnp.isfinite(logprobs)
+    wanted = steps < jnp.minimum(length, state.remaining)[:, None]
+    wanted &= jnp.cumsum(stops, axis=1) == stops  # no stop token before this one
+    emitted = wanted & (jnp.cumsum(non_finite, axis=1) == 0)
+    count = emitted.sum(-1)
+    offset = jnp.arange(state.tokens.shape[1])[None] - state.lengths[:, None] - 1
+    is_new = (offset >= 0) & (offset < count[:, None])
+
+    def appended(buffer: Array, values: Array) -> Array:
+        return jnp.where(is_new, pick(values, jnp.where(is_new, offset, 0)), buffer)
+
+    after = state.replace(
+        tokens=appended(state.tokens, new_tokens),
+        logprobs=appended(state.logprobs, logprobs),
+        drafted=jnp.where(is_new, offset < length[:, None] - 1, state.drafted),
+        sampler=sampler.remember(state.sampler, new_tokens, emitted),
+        lengths=state.lengths + count,
+        stopped=state.stopped | (emitted & stops).any(-1),
+        failed=state.failed | (wanted & non_finite).any(-1),
+    )
+    return after, count
+
+
+def _record_statistics(
+    state: State, tree: TokenTree, active: Array, accepted: Array, count: Array
+) -> tuple[State, RoundInfo]:
+    """Add the round to the counters of the `active` sequences, and to the trace if there is one."""
+    live = tree.live & active[:, None]
+    parents = jnp.where(live, tree.parents, -1).at[:, 0].set(-1)
+    info = RoundInfo(jnp.where(live, tree.tokens, -1), parents, accepted, count)
+    if state.plan.trace:
+        # We use `where`, since XLA's GPU scatter of such short rows reads one index past the last.
+        now = jnp.arange(state.plan.size("traced_rounds"))[None] == state.rounds[:, None]
+        now &= active[:, None]
+        state = state.replace(
+            traced_tokens=jnp.where(now[..., None], info.tokens[:, None], state.traced_tokens),
+            traced_parents=jnp.where(now[..., None], info.parents[:, None], state.traced_parents),
+            traced_accepted=jnp.where(now, accepted[:, None], state.traced_accepted),
+        )
+    state = state.replace(
+        rounds=state.rounds + active,
+        malformed=state.malformed + jnp.where(active, tree.malformed, 0),
+        accepted_at=state.accepted_at + (jnp.arange(state.plan.depth)[None] < accepted[:, None]),
+    )
+    return state, info
 
 
 def step(
@@ -30,7 +174,10 @@ def step(
     state: State,
     max_new_tokens: ArrayLike | None = None,
 ) -> tuple[State, RoundInfo]:
-    """Run one round. The arguments are those of `decode`; finished sequences stay as they are."""
+    """Run one round, and return the new state and a `RoundInfo` that describes the round.
+
+    The arguments are those of `decode`. Finished sequences stay as they are.
+    """
     check_call(plan, target, draft, state)
     xla_options.warn_if_missing()
     return _one_round(plan, target, draft, state, budgets(plan, max_new_tokens))
@@ -46,13 +193,14 @@ def decode(
     """Run rounds in one `lax.while_loop` until every sequence has finished.
 
     Args:
-        plan: Static under `jax.jit`, and equal to `state.plan`.
+        plan: The plan from `make_plan`. It is static under `jax.jit`, and must equal `state.plan`.
         target: The plan's target.
         draft: The plan's draft, or None.
-        state: From `prefill`, `step` or `decode`. It is not donated, unless your own `jax.jit` does.
-        max_new_tokens: One budget, or one for each sequence, counted from the end of the prompt.
-            It is traced, and a later call with a larger one goes on. Left out, `max_context` is the
-            only limit.
+        state: The result of `prefill`, `step` or `decode`. It is not donated, unless your own
+            `jax.jit` donates it.
+        max_new_tokens: One budget for all sequences, or one for each, counted from the end of the
+            prompt. It is traced, and a later call with a larger budget resumes decoding. By
+            default, `max_context` is the only limit.
     """
     check_call(plan, target, draft, state)
     xla_options.warn_if_missing()
@@ -60,7 +208,8 @@ def decode(
 
 
 def _with_budgets(state: State, allowed: Array) -> State:
-    bad = allowed < 0  # only a traced budget gets here
+    """Store the budgets in the state. A negative budget marks its sequence as failed."""
+    bad = allowed < 0  # only a traced budget can be negative here
     return state.replace(budgets=jnp.where(bad, state.budgets, allowed), failed=state.failed | bad)
 
 
@@ -71,16 +220,21 @@ def run_rounds(
     draft: Draft | None,
     state: State,
     allowed: Array,
-    most: Array | int = MAX_CONTEXT,
-    running: Array | int = 1,
+    max_rounds: Array | int = MAX_CONTEXT,
+    min_running: Array | int = 1,
 ) -> State:
-    """`decode` after its checks, for at most `most` rounds and while `running` sequences run."""
-    return counted_rounds(plan, target, draft, _with_budgets(state, allowed), most, running)[0]
+    """Run the loop of `decode`, without checking the arguments.
+
+    `allowed` holds each sequence's budget. The loop ends after `max_rounds` rounds, or as soon as
+    fewer than `min_running` sequences are unfinished.
+    """
+    state = _with_budgets(state, allowed)
+    return counted_rounds(plan, target, draft, state, max_rounds, min_running)[0]
 
 
-def count_sequences(plan: Plan, chosen: Array) -> Array:
-    """Over all devices."""
-    return lax.psum(chosen.sum(), DATA) if plan.is_local else chosen.sum()
+def count_sequences(plan: Plan, mask: Array) -> Array:
+    """Count the sequences for which `mask` is true, over all data-parallel shards."""
+    return lax.psum(mask.sum(), DATA) if plan.is_local else mask.sum()
 
 
 def counted_rounds(
@@ -88,15 +242,18 @@ def counted_rounds(
     target: Target,
     draft: Draft | None,
     state: State,
-    most: Array | int,
-    running: Array | int,
+    max_rounds: Array | int,
+    min_running: Array | int,
 ) -> tuple[State, Array]:
-    """The loop of `run_rounds`, which also returns what is left of `most`."""
-    return lax.while_loop(
-        lambda carry: (count_sequences(plan, carry[0].remaining > 0) >= running) & (carry[1] > 0),
-        lambda carry: (_round(plan, target, draft, carry[0])[0], carry[1] - 1),
-        (state, jnp.asarray(most)),
-    )
+    """Run the loop of `run_rounds`, and also return how many of `max_rounds` are left."""
+
+    def keep_going(carry: tuple[State, Array]) -> Array:
+        return (count_sequences(plan, carry[0].remaining > 0) >= min_running) & (carry[1] > 0)
+
+    def next_round(carry: tuple[State, Array]) -> tuple[State, Array]:
+        return _round(plan, target, draft, carry[0])[0], carry[1] - 1
+
+    return lax.while_loop(keep_going, next_round, (state, jnp.asarray(max_rounds)))
 
 
 _all_rounds = xla_options.jit(run_rounds)
@@ -113,121 +270,5 @@ def _one_round(
 def run_round(
     plan: Plan, target: Target, draft: Draft | None, state: State, allowed: Array
 ) -> State:
-    """`step` after its checks."""
+    """Run one round as `step` does, without checking the arguments or returning the `RoundInfo`."""
     return _one_round(plan, target, draft, state, allowed)[0]
-
-
-def context_of(state: State) -> Context:
-    """What the draft is shown. Under the rejection rule its noise is not the target's."""
-    stream = DRAFT_STREAM if _rejects(state) else TARGET_STREAM
-    # A sequence that failed in prefill has no anchor. Its rows run anyway, and commit nothing.
-    return Context(state.tokens, jnp.maximum(state.lengths, 1), _guide(state, stream))
-
-
-def _rejects(state: State) -> bool:
-    return state.sampling is not None and state.sampling.rule == "rejection"
-
-
-def _guide(state: State, stream: int) -> Guide:
-    upcoming = (state.picked, state.lengths + 1, state.plan.size("path"))
-    return make_guide(state.sampling, state.sampler, state.stop_mask, *upcoming, stream)
-
-
-def _choose(
-    state: State, context: Context, tree: TokenTree, logits: Array, proposal: Proposal
-) -> Array:
-    """The target's next token at each node, with the penalties of the node's own path."""
-    guide = _guide(state, TARGET_STREAM) if _rejects(state) else context.guide
-    steps = jnp.arange(1, tree.path.shape[-1])[None, None]
-    drafted = jnp.where(steps <= tree.depth[..., None], pick(tree.tokens, tree.path[..., 1:]), -1)
-    logits = guide.filter(guide.adjust(logits, tree.depth, path=drafted))
-    if _rejects(state) and proposal.logits is not None and proposal.parents is None:
-        state.plan.check("round.proposal_logits", proposal.logits.astype(jnp.float32))
-        return rejection_choices(guide, logits, proposal.logits, tree, state.lengths + 1)
-    # For a draft that gives no chain's distribution, this is the rejection rule with a one-hot q.
-    return guide.choose(logits, tree.depth)
-
-
-def _round(
-    plan: Plan, target: Target, draft: Draft | None, state: State
-) -> tuple[State, RoundInfo]:
-    context = context_of(state)
-    proposal, draft_state = Proposal(state.tokens[:, :0]), state.draft
-    if draft is not None:
-        proposal, draft_state = draft.propose(plan, target, draft_state, context)
-        plan.check_group("draft", draft_state)
-    tree = build_tree(plan, context.anchors, proposal)
-
-    nodes = Nodes(tree.tokens, context.lengths, tree.depth, tree.path)
-    verified, records = target.verify(plan.kernels, state.target, nodes, plan.taps)
-    logits = target.logits(plan.kernels, verified.hidden)
-    plan.check("round.logits", logits)
-    plan.check("round.features", verified.features)
-    plan.check_group("records", records)
-
-    choices = _choose(state, context, tree, logits, proposal)
-    path, depth = accepted_path(tree, choices)
-    new = pick(choices, path)
-    in_order = plan.topk == 1 and proposal.parents is None  # then node j is step j of the path
-    logprobs = log_probability(logits if in_order else pick(logits, path), new)
-    after, count = _emit(state, new, logprobs, depth + 1)
-
-    cache = target.commit(plan.kernels, state.target, records, context.lengths, path, count)
-    plan.check_group("target", cache)
-    if draft is not None:
-        emitted = (pick(tree.tokens, path), pick(verified.features, path))
-        rows = Committed(jnp.arange(plan.batch), context.lengths, count, *emitted, path)
-        draft_state = draft.commit(plan, target, draft_state, rows)
-        plan.check_group("draft", draft_state)
-
-    after = after.replace(target=cache, draft=draft_state)
-    return _record(after, tree, state.remaining > 0, jnp.minimum(depth, count), count)
-
-
-def _emit(state: State, new: Array, logprobs: Array, length: Array) -> tuple[State, Array]:
-    """Append the first `length` new tokens, up to a stop token, a limit or a non-finite logit."""
-    steps = jnp.arange(new.shape[1])[None]
-    stops, broken = state.stop_mask[new], ~jnp.isfinite(logprobs)
-    wanted = steps < jnp.minimum(length, state.remaining)[:, None]
-    wanted &= jnp.cumsum(stops, axis=1) == stops  # no stop token before this one
-    emitted = wanted & (jnp.cumsum(broken, axis=1) == 0)
-    count = emitted.sum(-1)
-    step = jnp.arange(state.tokens.shape[1])[None] - state.lengths[:, None] - 1
-    inside = (step >= 0) & (step < count[:, None])
-
-    def appended(buffer: Array, values: Array) -> Array:
-        return jnp.where(inside, pick(values, jnp.where(inside, step, 0)), buffer)
-
-    after = state.replace(
-        tokens=appended(state.tokens, new),
-        logprobs=appended(state.logprobs, logprobs),
-        drafted=jnp.where(inside, step < length[:, None] - 1, state.drafted),
-        sampler=remember(state.sampler, new, emitted),
-        lengths=state.lengths + count,
-        stopped=state.stopped | (emitted & stops).any(-1),
-        failed=state.failed | (wanted & broken).any(-1),
-    )
-    return after, count
-
-
-def _record(
-    state: State, tree: TokenTree, active: Array, accepted: Array, count: Array
-) -> tuple[State, RoundInfo]:
-    shown = tree.live & active[:, None]
-    parents = jnp.where(shown, tree.parents, -1).at[:, 0].set(-1)
-    info = RoundInfo(jnp.where(shown, tree.tokens, -1), parents, accepted, count)
-    if state.plan.trace:
-        # Selects, because XLA's GPU scatter of such short rows reads one index past the last.
-        now = jnp.arange(state.plan.size("traced_rounds"))[None] == state.rounds[:, None]
-        now &= active[:, None]
-        state = state.replace(
-            traced_tokens=jnp.where(now[..., None], info.tokens[:, None], state.traced_tokens),
-            traced_parents=jnp.where(now[..., None], info.parents[:, None], state.traced_parents),
-            traced_accepted=jnp.where(now, accepted[:, None], state.traced_accepted),
-        )
-    state = state.replace(
-        rounds=state.rounds + active,
-        malformed=state.malformed + jnp.where(active, tree.malformed, 0),
-        accepted_at=state.accepted_at + (jnp.arange(state.plan.depth)[None] < accepted[:, None]),
-    )
-    return state, info

@@ -1,4 +1,4 @@
-"""From prompts to the first state."""
+"""Chunked prefill: runs the prompts through the models, and builds the loop's first state."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -18,6 +18,9 @@ from jaxspec.sampling.parameters import Sampling
 from jaxspec.sampling.sampler import log_probability, make_guide, remember
 from jaxspec.specs import Arrays
 
+_Carry = tuple[Array, Arrays, Arrays]
+"""Each prompt's last hidden state, the target's KV cache and the draft's state."""
+
 
 def prefill(
     plan: Plan,
@@ -33,17 +36,17 @@ def prefill(
     """Run the prompts through the target and the draft, and pick each one's first new token.
 
     Args:
-        plan: Static under `jax.jit`.
+        plan: The plan from `make_plan`. It is static under `jax.jit`.
         target: The plan's target.
         draft: The plan's draft, or None.
-        tokens: `[batch, time]` ids, padded on the right with anything.
-        lengths: `[batch]`, each from 1 to `time`.
-        sampling: Traced. Left out, decoding is greedy.
-        seed: One for all prompts, or one for each, from 0 to 2**32 - 1.
-        stop_ids: The tokens that end a sequence. None means the checkpoint's, and `()` none.
+        tokens: The prompts as `[batch, time]` token ids, padded on the right with any value.
+        lengths: The `[batch]` lengths of the prompts, each from 1 to `time`.
+        sampling: The sampling settings, which are traced. By default, decoding is greedy.
+        seed: One seed for all prompts, or one for each, from 0 to 2**32 - 1.
+        stop_ids: The tokens that end a sequence. None means the checkpoint's, and `()` means none.
 
     An empty prompt or an id outside the vocabulary raises `PlanError`. Traced values cannot raise,
-    so under `jax.jit` such a sequence ends at once with `"error"` and the others are unharmed.
+    so under `jax.jit` such a sequence ends at once with `"error"`, and the others are unaffected.
     """
     plan.check_models(target, draft)
     inputs = make_sampling_inputs(plan, target, sampling, seed, stop_ids)
@@ -59,21 +62,21 @@ def run_prompts(
     lengths: Array,
     used: tuple[Arrays, Arrays] | None = None,
 ) -> tuple[Float[Array, "batch vocab"], Arrays, Arrays]:
-    """The logits after each prompt, the target's cache and the draft's state.
+    """Prefill the prompts, and return their last logits, the KV cache and the draft's state.
 
-    Prompts run one at a time in chunks of a fixed size, so a prompt's bits depend on it alone, and
-    the memory on neither its length nor the batch. Given a `used` cache and state, they go into those,
-    and a prompt of length 0 leaves its slot alone.
+    Prompts run one at a time, in chunks of a fixed size. This makes prefill batch-invariant, and
+    keeps its working memory independent of the prompt length and the batch size.
+
+    `used` is an existing KV cache and draft state to write into, in place of new ones. A prompt of
+    length 0 leaves its slot in them untouched.
     """
-    counts = -(-lengths // plan.chunk)
-    ends = jnp.cumsum(counts)
+    chunks = -(-lengths // plan.chunk)
+    ends = jnp.cumsum(chunks)
 
-    def run_chunk(
-        index: Array, carry: tuple[Array, Arrays, Arrays]
-    ) -> tuple[Array, Arrays, Arrays]:
-        hidden, cache, state = carry
+    def run_chunk(index: Array, carry: _Carry) -> _Carry:
+        hidden, cache, draft_state = carry
         sequence = (index >= ends).sum()
-        start = (index - ends[sequence] + counts[sequence]) * plan.chunk
+        start = (index - ends[sequence] + chunks[sequence]) * plan.chunk
         count = jnp.minimum(lengths[sequence] - start, plan.chunk)
         ids = lax.dynamic_slice(tokens, (sequence, start), (1, plan.chunk))
         chunk = Chunk(sequence, start, count, ids[0])
@@ -83,14 +86,14 @@ def run_prompts(
         if draft is not None:
             entry, is_last = (sequence[None], start[None], count[None]), index + 1 == ends[sequence]
             rows = Committed(*entry, ids, out.features[None], None, is_last)
-            state = draft.commit(plan, target, state, rows)
-            plan.check_group("draft", state)
-        return hidden.at[sequence].set(out.hidden[count - 1]), cache, state
+            draft_state = draft.commit(plan, target, draft_state, rows)
+            plan.check_group("draft", draft_state)
+        return hidden.at[sequence].set(out.hidden[count - 1]), cache, draft_state
 
     hidden = jnp.zeros((plan.batch, plan.target.hidden_size), plan.target.dtype)
-    start = (hidden, *(used or (plan.allocate("target"), plan.allocate("draft"))))
-    hidden, cache, state = lax.fori_loop(0, ends[-1], run_chunk, start)
-    return target.logits(plan.kernels, hidden), cache, state
+    initial = (hidden, *(used or (plan.allocate("target"), plan.allocate("draft"))))
+    hidden, cache, draft_state = lax.fori_loop(0, ends[-1], run_chunk, initial)
+    return target.logits(plan.kernels, hidden), cache, draft_state
 
 
 @xla_options.jit
@@ -103,7 +106,7 @@ def first_state(
     lengths: Array,
     inputs: SamplingInputs,
 ) -> State:
-    """`prefill` after its checks, on padded prompts."""
+    """Run `prefill` on arguments that are already checked and padded."""
     return begin(plan, tokens, lengths, inputs, functools.partial(run_prompts, plan, target, draft))
 
 
@@ -114,11 +117,15 @@ def begin(
     inputs: SamplingInputs,
     run: Callable[[Array, Array], tuple[Array, Arrays, Arrays]],
 ) -> State:
-    """The state after the first new token. `run` gives what `run_prompts` does."""
+    """Prefill with `run`, sample each sequence's first new token, and build the state.
+
+    `run(tokens, lengths)` returns what `run_prompts` does. An invalid prompt is replaced by the
+    single token 0, so that it is safe to run, and its sequence is marked as failed.
+    """
     plan.check("loop.tokens", tokens)
     inside = jnp.arange(tokens.shape[1])[None] < lengths[:, None]
-    known = (tokens >= 0) & (tokens < plan.target.vocab_size)
-    valid = inputs.valid & (lengths >= 1) & (known | ~inside).all(-1)
+    in_vocabulary = (tokens >= 0) & (tokens < plan.target.vocab_size)
+    valid = inputs.valid & (lengths >= 1) & (in_vocabulary | ~inside).all(-1)
     tokens = jnp.where(inside & valid[:, None], tokens, 0)
     lengths = jnp.where(valid, lengths, 1)
 
@@ -132,12 +139,12 @@ def begin(
     first = guide.choose(guide.filter(guide.adjust(logits[:, None], 0)), zeros[:, None])[:, 0]
     logprobs = log_probability(logits, first)
     failed = ~(valid & jnp.isfinite(logprobs))
-    at = (rows, lengths)
+    first_position = (rows, lengths)
     history = remember(history, first[:, None], ~failed[:, None])
     state = State(plan, cache, draft_state, inputs.sampling, history, **plan.allocate("loop"))
     return state.replace(
-        tokens=tokens.at[at].set(first),
-        logprobs=state.logprobs.at[at].set(logprobs),
+        tokens=tokens.at[first_position].set(first),
+        logprobs=state.logprobs.at[first_position].set(logprobs),
         prompt_lengths=lengths,
         lengths=lengths - failed,
         budgets=state.budgets + plan.max_context,

@@ -1,4 +1,4 @@
-"""The rejection rule for chains (Leviathan et al., 2023; Chen et al., 2023)."""
+"""Rejection sampling for a chain of draft tokens (Leviathan et al., 2023; Chen et al., 2023)."""
 
 import jax
 import jax.numpy as jnp
@@ -17,22 +17,27 @@ def rejection_choices(
     tree: TokenTree,
     first: Int[Array, " batch"],
 ) -> Int[Array, "batch nodes"]:
-    """Each node's next token: its child's with probability `p / q`, else a draw from `p - q`.
+    """Choose the next token at each node of a chain by rejection sampling.
 
-    The draft must have drawn its tokens from `draft_logits` with noise of its own.
+    With `p` the target's distribution and `q` the draft's, a node's child is accepted with
+    probability `min(1, p / q)`. Otherwise the token is drawn from the residual `max(p - q, 0)`. The
+    draft must have sampled from `draft_logits` with noise that is independent of the target's.
+    `first` is the position of the first draft token.
+
+    The test does not apply at temperature 0, to an unused child, or to a child whose `q` is 0.
+    There the choice is an independent draw from `p`, and the child is accepted only if it matches.
     """
     sampling = guide.sampling
     assert sampling is not None
     proposed, live = tree.tokens[:, 1:, None], tree.live[:, 1:]
     p, q = (normalised(likelihoods(x, sampling)) for x in (logits[:, :-1], draft_logits))
     keys = position_keys(guide.history["seeds"], first, live.shape[1], ACCEPT_STREAM)
-    coins = jax.vmap(jax.vmap(lambda key: jax.random.uniform(key, (), jnp.float32)))(keys)
+    uniforms = jax.vmap(jax.vmap(lambda key: jax.random.uniform(key, (), jnp.float32)))(keys)
     p_proposed, q_proposed = (jnp.take_along_axis(x, proposed, -1)[..., 0] for x in (p, q))
     residual = jnp.maximum(p - q, 0)
-    # Where the test cannot apply, an independent draw from p is compared with the child instead.
     tested = live & (sampling.temperature > 0) & (q_proposed > 0)
     redrawn = (tested & (residual.max(-1) > 0))[..., None]
     corrected = jnp.where(redrawn, sampling.temperature * jnp.log(residual), logits[:, :-1])
     choices = guide.choose(jnp.concatenate([corrected, logits[:, -1:]], axis=1), tree.depth)
-    accepted = tested & (coins * q_proposed < p_proposed)
+    accepted = tested & (uniforms * q_proposed < p_proposed)
     return choices.at[:, :-1].set(jnp.where(accepted, proposed[..., 0], choices[:, :-1]))

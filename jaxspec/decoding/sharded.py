@@ -1,4 +1,8 @@
-"""The functional core on a mesh: under `shard_map`, each device runs it for its part of the plan."""
+"""Runs the decoding functions on a device mesh, under `shard_map`.
+
+The batch is sharded over the mesh's `"data"` axis, and the weights and heads over its `"model"`
+axis. Each device runs the same code as a lone device would, with `plan.local` as its plan.
+"""
 
 import functools
 from collections.abc import Callable
@@ -19,25 +23,29 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def group_specs(plan: Plan, group: str) -> dict[str, PartitionSpec]:
-    return {
-        name: PartitionSpec(
-            *({b.batch_axis: DATA, b.head_axis: MODEL}.get(i) for i in range(len(b.shape)))
-        )
-        for name, b in plan.group(group).items()
-    }
+    """Return the partition spec of each buffer in one of the plan's groups."""
+
+    def spec(buffer: Buffer) -> PartitionSpec:
+        mesh_axes = {buffer.batch_axis: DATA, buffer.head_axis: MODEL}
+        return PartitionSpec(*map(mesh_axes.get, range(len(buffer.shape))))
+
+    return {name: spec(buffer) for name, buffer in plan.group(group).items()}
 
 
 def state_specs(plan: Plan) -> State:
+    """Return a `State` that holds partition specs in place of arrays."""
     fields: dict[str, Any] = {group: group_specs(plan, group) for group in ("target", "draft")}
     fields |= {"sampling": REPLICATED, "sampler": BATCH_SHARDED} | group_specs(plan, "loop")
     return State(plan, **fields)
 
 
 def result_specs(plan: Plan) -> State:
+    """Return the partition specs of a state without its caches."""
     return without_caches(state_specs(plan))
 
 
 def _argument_specs(plan: Plan, argument: Any) -> Any:
+    """Infer an argument's partition specs from its type. An argument with a `spec` is a model."""
     if isinstance(argument, State):
         return state_specs(plan)
     if isinstance(argument, SamplingInputs):
@@ -48,8 +56,8 @@ def _argument_specs(plan: Plan, argument: Any) -> Any:
     return BATCH_SHARDED if jnp.ndim(argument) else REPLICATED
 
 
-def _handed_over(plan: Plan, tree: Any, empty: Callable[[Buffer], Any]) -> Any:
-    """The tree with this plan in each of its states, and `empty(buffer)` for their empty arrays."""
+def _rebind_states(plan: Plan, tree: Any, empty: Callable[[Buffer], Any]) -> Any:
+    """Give each `State` in `tree` this plan, and `empty(buffer)` for each zero-size array."""
 
     def empties(group: str) -> dict[str, Any]:
         return {name: empty(b) for name, b in plan.group(group).items() if not b.bytes}
@@ -64,17 +72,26 @@ def _handed_over(plan: Plan, tree: Any, empty: Callable[[Buffer], Any]) -> Any:
     return jax.tree.map(change, tree, is_leaf=lambda x: isinstance(x, State))
 
 
-def _sent(plan: Plan, tree: Any) -> Any:
-    """An empty array that crosses `shard_map` crashes the partitioner of jax 0.11.2."""
-    return _handed_over(plan, tree, lambda _: None)
+def _drop_empty(plan: Plan, tree: Any) -> Any:
+    """Replace the states' zero-size arrays by None, before they enter or leave `shard_map`.
+
+    A zero-size array that crosses that boundary crashes the partitioner of jax 0.11.2.
+    """
+    return _rebind_states(plan, tree, lambda _: None)
 
 
-def _received(plan: Plan, tree: Any) -> Any:
-    return _handed_over(plan, tree, lambda b: jnp.zeros(b.shape, b.dtype))
+def _restore_empty(plan: Plan, tree: Any) -> Any:
+    """Put back the zero-size arrays that `_drop_empty` removed, with the shapes of this plan."""
+    return _rebind_states(plan, tree, lambda b: jnp.zeros(b.shape, b.dtype))
 
 
 def sharded(out_specs: Callable[[Plan], Any] = state_specs) -> Callable[[Function], Function]:
-    """Decorates `function(plan, *arguments)`, whose plain arrays have one entry for each sequence."""
+    """Decorate `function(plan, *arguments)` so that it runs under `shard_map` on the plan's mesh.
+
+    Without a mesh, the function is called directly. A plain array among the arguments must be a
+    scalar, which is replicated, or have the batch as its first axis. `out_specs(plan)` gives the
+    partition specs of the result.
+    """
 
     def decorate(function: Any) -> Any:
         @functools.wraps(function)
@@ -83,14 +100,12 @@ def sharded(out_specs: Callable[[Plan], Any] = state_specs) -> Callable[[Functio
                 return function(plan, *arguments)
 
             def local(*arguments: Any) -> Any:
-                own = plan.local
-                return _sent(plan, function(own, *_received(own, with_local_shards(arguments))))
+                arguments = _restore_empty(plan.local, with_local_shards(arguments))
+                return _drop_empty(plan, function(plan.local, *arguments))
 
-            in_specs = tuple(_argument_specs(plan, x) for x in arguments)
-            run = shard_map_on(
-                plan.mesh, local, _sent(plan, in_specs), _sent(plan, out_specs(plan))
-            )
-            return _received(plan, run(*_sent(plan, arguments)))
+            in_specs = _drop_empty(plan, tuple(_argument_specs(plan, x) for x in arguments))
+            run = shard_map_on(plan.mesh, local, in_specs, _drop_empty(plan, out_specs(plan)))
+            return _restore_empty(plan, run(*_drop_empty(plan, arguments)))
 
         return call
 

@@ -1,4 +1,4 @@
-"""What the loop carries from round to round."""
+"""The state that the decoding loop carries from round to round."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -21,52 +21,56 @@ from jaxspec.specs import Arrays
 class State:
     """A batch of sequences in the middle of decoding: a pytree, with its plan as static data.
 
-    Sequence `b`'s output is `tokens[b, state.output(b)]`, and its
-    log-probabilities stand at the same places of `logprobs`.
+    The output of sequence `b` is `tokens[b, state.output(b)]`, and its log-probabilities are at the
+    same positions of `logprobs`.
     """
 
     plan: Plan = dataclasses.field(metadata={"static": True}, repr=False)
     target: Arrays
-    """The target's cache."""
+    """The target's KV cache, with the recurrent state if the model is a hybrid."""
     draft: Arrays
+    """The arrays that the draft declares in `DraftSpec.state`."""
     sampling: Sampling | None
     sampler: Arrays
     """The seeds and the token counts that sampling needs. Empty under greedy decoding."""
     tokens: Int[Array, "batch capacity"]
+    """Each sequence's prompt, followed by its output."""
     logprobs: Float[Array, "batch capacity"]
     drafted: Bool[Array, "batch capacity"]
-    """Whether the draft proposed the token at each place."""
+    """Whether the token at each position is an accepted draft token."""
     prompt_lengths: Int[Array, " batch"]
     lengths: Int[Array, " batch"]
-    """The positions that the target has run. The newest token stands at this index."""
+    """The number of tokens in the KV cache. The anchor, the newest token, is at this index."""
     budgets: Int[Array, " batch"]
-    """The most new tokens that the latest call allowed."""
+    """Each sequence's `max_new_tokens`, as given in the latest call."""
     stopped: Bool[Array, " batch"]
+    """Whether the sequence has produced a stop token."""
     failed: Bool[Array, " batch"]
-    """Whether the logits turned non-finite, or a traced prompt was invalid."""
+    """Whether the logits became non-finite, or a traced input was invalid."""
     stop_mask: Bool[Array, " vocab"]
     rounds: Int[Array, " batch"]
     malformed: Int[Array, " batch"]
-    """The proposed nodes that were dropped because they broke the draft protocol."""
+    """How many proposed nodes were dropped because they broke the draft protocol."""
     accepted_at: Int[Array, "batch depth"]
-    """In how many rounds the draft's token at each depth went into the output."""
+    """For each depth, the number of rounds that accepted a draft token at that depth."""
     traced_tokens: Int[Array, "batch traced_rounds nodes"]
+    """Each round's `RoundInfo.tokens`. The `traced_` arrays are empty without `trace=True`."""
     traced_parents: Int[Array, "batch traced_rounds nodes"]
     traced_accepted: Int[Array, "batch traced_rounds"]
 
     @property
     def remaining(self) -> Int[Array, " batch"]:
-        """How many more tokens each sequence may take."""
+        """How many more tokens each sequence may generate, which is 0 once it has finished."""
         return (self._allowed - self.generated) * ~(self.stopped | self.failed)
 
     @property
     def generated(self) -> Int[Array, " batch"]:
-        """How many new tokens each sequence has."""
+        """How many new tokens each sequence has, up to its budget."""
         return self.picked.clip(max=self._allowed)
 
     @property
     def picked(self) -> Int[Array, " batch"]:
-        """Like `generated`, but also counting tokens beyond the latest budget."""
+        """How many new tokens each sequence has, including any beyond its latest budget."""
         return self.lengths + 1 - self.prompt_lengths
 
     @property
@@ -74,16 +78,22 @@ class State:
         return self.budgets.clip(max=self.plan.max_context - self.prompt_lengths)
 
     def to_host(self) -> "State":
-        """A NumPy copy without the caches, for reading results. All processes of a mesh call it."""
+        """Copy the state to NumPy arrays, without the caches, so that results can be read.
+
+        On a mesh that spans several processes, all of them must call this together.
+        """
         return to_host(without_caches(self))
 
     def output(self, row: int) -> slice:
-        """Where a sequence's new tokens stand. Not for use under jit."""
+        """Return the slice of `tokens[row]` that holds the new tokens. Not for use under jit."""
         start = int(self.prompt_lengths[row])
         return slice(start, start + int(self.generated[row]))
 
     def finish_reason(self, row: int) -> str | None:
-        """`"stop"`, `"length"`, `"error"`, or None while the sequence runs. Not for use under jit."""
+        """Return why a sequence ended: `"stop"`, `"length"`, `"error"`, or None if it has not.
+
+        Not for use under jit.
+        """
         picked, allowed = self.picked[row], self._allowed[row]
         if self.stopped[row] and picked <= allowed:
             return "stop"
@@ -100,6 +110,7 @@ class State:
 
 
 def without_caches(state: State) -> State:
+    """Drop the KV cache, the draft's state and the sampler's history, which leaves the results."""
     return state.replace(target={}, draft={}, sampler={})
 
 
@@ -109,14 +120,15 @@ class RoundInfo(NamedTuple):
     tokens: Int[Array, "batch nodes"]
     """The verified tree, anchor first, with -1 at unused nodes."""
     parents: Int[Array, "batch nodes"]
+    """Each node's parent, with -1 at the anchor and at unused nodes."""
     accepted: Int[Array, " batch"]
-    """The draft tokens that went into the output."""
+    """How many draft tokens went into the output."""
     committed: Int[Array, " batch"]
-    """All the tokens that did, the target's own included."""
+    """How many tokens went into the output, the bonus token included."""
 
 
 def check_call(plan: Plan, target: Target, draft: Draft | None, state: State) -> None:
-    """Refuse models or a state that do not fit the plan."""
+    """Raise `PlanError` if the models or the state do not match the plan."""
     if not isinstance(state, State):
         raise PlanError(
             f"state is a {type(state).__name__}. Pass the State that prefill returned; step "

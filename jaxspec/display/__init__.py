@@ -1,1 +1,1 @@
-"""Tables, notebook pictures and progress bars. They take plain values, never models or plans."""
+"""Tables, notebook views and progress bars. They take plain values, never models or plans."""

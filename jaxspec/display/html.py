@@ -1,7 +1,7 @@
-"""How a completion and a round look in a notebook.
+"""Renders a completion and a round's tree as HTML, for notebooks.
 
-Text takes the page's colour and fills are translucent, so one picture suits light and dark themes.
-Everything that comes from a model or a user is escaped.
+Text inherits the page's colour and fills are translucent, so the same HTML suits light and dark
+themes. Everything that comes from a model or a user is escaped.
 """
 
 from collections.abc import Sequence
@@ -9,13 +9,13 @@ from html import escape
 
 BLUE, _ORANGE = "40,130,240", "240,140,20"
 _DRAFTED = f"background:rgba({BLUE},.28)"
-_SUPPLIED = f"background:rgba({_ORANGE},.28);text-decoration:underline dotted"
+_FROM_TARGET = f"background:rgba({_ORANGE},.28);text-decoration:underline dotted"
 NOTE_STYLE = "font:12px sans-serif;opacity:.85;margin:6px 0"
-_BOX, _STEP, _ROW, _LABEL = 92, 116, 27, 11
+_BOX_WIDTH, _STEP_X, _STEP_Y, _LABEL_LENGTH = 92, 116, 27, 11
 
 
 def _marked(text: str, drafted: bool) -> str:
-    return f'<span style="{_DRAFTED if drafted else _SUPPLIED}">{escape(text)}</span>'
+    return f'<span style="{_DRAFTED if drafted else _FROM_TARGET}">{escape(text)}</span>'
 
 
 def html_block(*parts: str) -> str:
@@ -29,13 +29,18 @@ def _legend(figures: str) -> str:
 
 
 def completion_html(spans: Sequence[tuple[str, bool]], figures: str) -> str:
+    """Render `(text, drafted)` spans as coloured text, with `figures` as the caption."""
     text = "".join(_marked(*span) for span in spans)
     style = "font:13px/1.6 monospace;white-space:pre-wrap;overflow-wrap:anywhere"
     return html_block(f'<div style="{style}">{text}</div>', _legend(figures))
 
 
 def _places(parents: Sequence[int]) -> list[tuple[int, int]]:
-    """Each node's column and row. A first child stands level with its parent."""
+    """Lay out a tree, and return each node's column and row.
+
+    The column is the node's depth. Every leaf has a row of its own, and a first child shares its
+    parent's row.
+    """
     leaves = [0] * len(parents)
     for node in reversed(range(len(parents))):
         leaves[node] = leaves[node] or 1
@@ -50,13 +55,15 @@ def _places(parents: Sequence[int]) -> list[tuple[int, int]]:
 
 
 def _label(text: str) -> str:
+    """Shorten a token's text to fit its box, and make whitespace and control characters visible."""
     shown = text.replace(" ", "\u00b7").replace("\n", "\u21b5")
     shown = "".join(c if c.isprintable() else "\ufffd" for c in shown)
-    return shown if len(shown) <= _LABEL else shown[: _LABEL - 1] + "\u2026"
+    return shown if len(shown) <= _LABEL_LENGTH else shown[: _LABEL_LENGTH - 1] + "\u2026"
 
 
 def round_html(tokens: list[int], texts: list[str], parents: list[int], path: list[int]) -> str:
-    corners = [(1 + column * _STEP, 1 + row * _ROW) for column, row in _places(parents)]
+    """Draw a round's tree as SVG, with the accepted `path` highlighted."""
+    corners = [(1 + column * _STEP_X, 1 + row * _STEP_Y) for column, row in _places(parents)]
     shapes = []
     for node, ((x, y), text) in enumerate(zip(corners, texts, strict=True)):
         on_path, label = node in path, _label(text)
@@ -64,16 +71,17 @@ def round_html(tokens: list[int], texts: list[str], parents: list[int], path: li
         line = f'stroke="rgb({colour})" stroke-width="{2 if on_path else 1}"'
         if node:
             left, top = corners[parents[node]]
-            curve = f"M{left + _BOX} {top + 10} C{x - 8} {top + 10} {left + _BOX + 8} {y + 10} {x} {y + 10}"
+            right = left + _BOX_WIDTH
+            curve = f"M{right} {top + 10} C{x - 8} {top + 10} {right + 8} {y + 10} {x} {y + 10}"
             shapes.append(f'<path d="{curve}" fill="none" {line}/>')
         shapes.append(
             f"<g><title>{escape(repr(text))}, id {tokens[node]}</title>"
-            f'<rect x="{x}" y="{y}" width="{_BOX}" height="21" rx="5" {line} '
+            f'<rect x="{x}" y="{y}" width="{_BOX_WIDTH}" height="21" rx="5" {line} '
             f'fill="rgba({colour},{0.28 if on_path else 0.08})"/>'
-            f'<text x="{x + _BOX / 2}" y="{y + 15}" text-anchor="middle" fill="currentColor" '
+            f'<text x="{x + _BOX_WIDTH / 2}" y="{y + 15}" text-anchor="middle" fill="currentColor" '
             f'opacity="{1 if on_path else 0.7}">{escape(label)}</text></g>'
         )
-    width, height = max(x for x, _ in corners) + _BOX + 2, max(y for _, y in corners) + 23
+    width, height = max(x for x, _ in corners) + _BOX_WIDTH + 2, max(y for _, y in corners) + 23
     figures = f"{len(path) - 1} of {len(tokens) - 1} proposed tokens accepted"
     frame = f'width="{width}" height="{height}" role="img" aria-label="{figures}"'
     svg = f'<svg {frame} style="font:12px monospace">{"".join(shapes)}</svg>'

@@ -29,14 +29,12 @@ def plan_text(title: str, sizes: Sizes, buffers: Buffers, totals: str) -> str:
 
 
 def _table(rows: Sequence[Sequence[str]], numeric: int) -> str:
-    """Cells are HTML already. Column `numeric` is aligned to the right."""
+    """Build a table from cells of HTML. Row 0 is the header, and column `numeric` aligns right."""
 
     def line(tag: str, row: Sequence[str]) -> str:
         sides = ("right" if index == numeric else "left" for index in range(len(row)))
-        cells = (
-            f'<{tag} style="text-align:{side};padding:1px 8px">{cell}</{tag}>'
-            for side, cell in zip(sides, row, strict=True)
-        )
+        tags = (f'<{tag} style="text-align:{side};padding:1px 8px">' for side in sides)
+        cells = (f"{opening}{cell}</{tag}>" for opening, cell in zip(tags, row, strict=True))
         return f"<tr>{''.join(cells)}</tr>"
 
     body = line("th", rows[0]) + "".join(line("td", row) for row in rows[1:])
@@ -45,6 +43,7 @@ def _table(rows: Sequence[Sequence[str]], numeric: int) -> str:
 
 
 def plan_html(title: str, sizes: Sizes, buffers: Buffers, totals: str) -> str:
+    """Render the buffers as a table with size bars, largest first, above a foldout of the sizes."""
     ordered = sorted(_buffer_rows(buffers), key=lambda row: -buffers[row[0]].bytes)
     rows, largest = [("buffer", "shape", "bytes", "", "formula")], buffers[ordered[0][0]].bytes
     for name, shape, size, formula in ordered:

@@ -1,4 +1,4 @@
-"""Progress on standard error: a bar in a terminal or a notebook, and else lines."""
+"""Progress on standard error: a bar in a terminal or a notebook, and log lines elsewhere."""
 
 import contextlib
 import importlib.util
@@ -6,14 +6,18 @@ import time
 from collections.abc import Callable, Iterator
 
 Show = Callable[[float, str], None]
-"""Takes the share that is done, and the figures."""
+"""A callback that reports progress. It takes the fraction done and a line of statistics."""
 
 LOG_SECONDS = 15
 
 
 @contextlib.contextmanager
 def progress_bar(title: str, enabled: bool, transient: bool = False) -> Iterator[Show]:
-    """A `transient` bar vanishes when it is done, and is not replaced by log lines."""
+    """Show a progress bar during a `with` block, and yield the callback that updates it.
+
+    Where no bar can be drawn, a line is logged at most every `LOG_SECONDS`, and a last one at the
+    end. A `transient` bar vanishes when it is done, and never falls back to log lines.
+    """
     from rich import progress as bars
     from rich.console import Console
 
@@ -28,15 +32,16 @@ def progress_bar(title: str, enabled: bool, transient: bool = False) -> Iterator
         bars.TextColumn("{task.description}", markup=False),
     )
     bar = bars.Progress(*columns, console=console, transient=transient)
-    task, logged, logs = bar.add_task("starting", total=1, title=title), time.monotonic(), False
+    task = bar.add_task("starting", total=1, title=title)
+    logged_at, has_logged = time.monotonic(), False
 
     def show(done: float, figures: str) -> None:
-        nonlocal logged, logs
+        nonlocal logged_at, has_logged
         bar.update(task, completed=done, description=figures)
-        due = time.monotonic() - logged > (0 if done >= 1 and logs else LOG_SECONDS)
+        due = time.monotonic() - logged_at > (0 if done >= 1 and has_logged else LOG_SECONDS)
         if enabled and due and not (live or transient):
             console.out(f"{title} {done:4.0%}  {figures}", highlight=False)
-            logged, logs = time.monotonic(), True
+            logged_at, has_logged = time.monotonic(), True
 
     with bar if enabled and live else contextlib.nullcontext():
         yield show

@@ -11,7 +11,7 @@ def format_bytes(count: float) -> str:
 
 
 def format_table(rows: Sequence[Sequence[object]], align: str) -> str:
-    """Columns of text, each aligned by its `<` or `>` in `align`."""
+    """Lay out rows as plain text. `align` has a `<` (left) or a `>` (right) for each column."""
     cells = [[str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     specs = [f"{side}{width}" for side, width in zip(align, widths, strict=True)]

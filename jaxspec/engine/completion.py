@@ -1,4 +1,4 @@
-"""What `generate` returns, read off a finished state."""
+"""`Completion`, the result of `generate`, and how it is read from a finished state."""
 
 import copy
 import dataclasses
@@ -15,17 +15,20 @@ from jaxspec.text.tokenizer import Tokenizer
 
 
 class Timings(NamedTuple):
-    """Seconds, for the whole call that made a completion."""
+    """The seconds spent in each phase, for the whole call that produced a completion."""
 
     compile: float
     prefill: float
-    """The time to the first token."""
+    """The time to the first token. Prompts that wait for a slot are prefilled during `decode`."""
     decode: float
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Result:
-    """It keeps a tokenizer to show its tokens with, but not as a field: the fields are plain values."""
+    """A base class for results that display their tokens as text.
+
+    The tokenizer is stored outside the dataclass fields, so that the fields are all plain values.
+    """
 
     _tokenizer: dataclasses.InitVar[Tokenizer | None] = None
 
@@ -40,27 +43,29 @@ class _Result:
         return dataclasses.replace(self)
 
     def __deepcopy__(self, memo: Any) -> Self:
-        fields = {
-            f.name: copy.deepcopy(getattr(self, f.name), memo) for f in dataclasses.fields(self)
-        }
+        names = (field.name for field in dataclasses.fields(self))
+        fields = {name: copy.deepcopy(getattr(self, name), memo) for name in names}
         return dataclasses.replace(self, **fields)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickled result leaves its tokenizer behind, and then shows ids."""
+        """Leave the tokenizer out of a pickle. The unpickled result displays token ids."""
         return vars(self) | {"_tokenizer": None}
 
 
 @dataclasses.dataclass(frozen=True)
 class Round(_Result):
-    """One verify pass: its live nodes, with the anchor as node 0. A notebook draws the tree."""
+    """The tree that one round verified, with the anchor as node 0. A notebook draws it.
+
+    Unused nodes are left out.
+    """
 
     tokens: list[int]
     parents: list[int]
-    """The anchor's is -1."""
+    """Each node's parent, with -1 for the anchor."""
     accepted: int
-    """The draft tokens that the round put into the output."""
+    """How many draft tokens the round put into the output."""
     path: list[int]
-    """The anchor and the nodes of those tokens."""
+    """The accepted path: the anchor, followed by the nodes of the accepted tokens."""
 
     @property
     def texts(self) -> list[str]:
@@ -75,30 +80,30 @@ class Round(_Result):
 
 @dataclasses.dataclass(frozen=True)
 class Completion(_Result):
-    """The output for one prompt. A notebook colours its text by who supplied each part."""
+    """The output for one prompt. A notebook colours its text to show which parts were drafted."""
 
     tokens: list[int]
-    """The new ids, a stop token included."""
+    """The ids of the new tokens, including the stop token if there is one."""
     text: str | None
-    """Their text, without a stop token or special tokens. None if the model has no tokenizer."""
+    """The new text, without the stop token or special tokens. None if there is no tokenizer."""
     logprobs: list[float] = dataclasses.field(repr=False)
     """The target's log-probability of each token."""
     drafted: list[bool] = dataclasses.field(repr=False)
     """Whether the draft proposed each token."""
     finish_reason: str
-    """`"stop"`, `"length"`, or `"error"` if the logits turned non-finite."""
+    """`"stop"`, `"length"`, or `"error"` if the logits became non-finite."""
     accepted_length: float
-    """The mean tokens committed in a round, the target's own included. Plain decoding has 1."""
+    """The mean number of tokens per round, the bonus token included. Plain decoding has 1."""
     num_rounds: int
     accepted_at: list[int] = dataclasses.field(repr=False)
-    """In how many rounds the draft's token at depth 1, 2, ... went into the output."""
+    """For depth 1, 2 and so on, the number of rounds that accepted a draft token at that depth."""
     timings: Timings = dataclasses.field(compare=False)
     rounds: list[Round] | None = dataclasses.field(default=None, repr=False)
-    """Each round's tree, with `trace=True`."""
+    """Each round's tree with `trace=True`, and otherwise None."""
 
     @property
     def spans(self) -> list[Span]:
-        """The text, or else the ids, in parts that were drafted or not."""
+        """The text, split into drafted and undrafted parts. Without a tokenizer it shows ids."""
         if self._decoder is None or self.text is None:
             return id_spans(self.tokens, self.drafted)
         text = Detokenizer(self._decoder)
@@ -107,21 +112,23 @@ class Completion(_Result):
         return text.spans()
 
     def _repr_html_(self) -> str:
-        figures = (
-            f"{len(self.tokens)} tokens in {self.num_rounds} rounds, accepted length "
-            f"{self.accepted_length:.2f}, ended by {self.finish_reason}"
-        )
-        return completion_html(self.spans, figures)
+        counts = f"{len(self.tokens)} tokens in {self.num_rounds} rounds"
+        accepted = f"accepted length {self.accepted_length:.2f}"
+        return completion_html(self.spans, f"{counts}, {accepted}, ended by {self.finish_reason}")
 
 
 def _live_nodes(tokens: np.ndarray, parents: np.ndarray) -> tuple[list[int], list[int]]:
+    """Drop a traced tree's unused nodes, and return the tokens and the renumbered parents."""
     live = tokens >= 0
     renumbered = np.cumsum(live) - 1
     return tokens[live].tolist(), [-1, *renumbered[parents[live][1:]].tolist()]
 
 
 def _path(tokens: list[int], parents: list[int], wanted: list[int]) -> list[int]:
-    """The nodes that spell `wanted` from the anchor. Siblings may hold the same token."""
+    """Find a path from the anchor whose nodes hold the `wanted` tokens.
+
+    Siblings may hold the same token, so the search follows every match.
+    """
     paths = [[0]]
     for token in wanted:
         paths = [
@@ -134,46 +141,52 @@ def _path(tokens: list[int], parents: list[int], wanted: list[int]) -> list[int]
 
 
 def _trace(state: State, row: int, output: list[int], tokenizer: Tokenizer | None) -> list[Round]:
-    """The rounds that made a sequence's tokens. After a stop string a few more may have run."""
-    rounds, known = [], 1
+    """Rebuild the rounds that produced `output`, leaving out any that ran past a stop string."""
+    rounds, start = [], 1
     for index in range(state.rounds[row]):
-        if known < len(output):
-            accepted = output[known : known + int(state.traced_accepted[row, index])]
-            tree = _live_nodes(
-                *(np.asarray(x[row, index]) for x in (state.traced_tokens, state.traced_parents))
-            )
+        if start < len(output):
+            accepted = output[start : start + int(state.traced_accepted[row, index])]
+            tokens, parents = state.traced_tokens[row, index], state.traced_parents[row, index]
+            tree = _live_nodes(np.asarray(tokens), np.asarray(parents))
             rounds.append(Round(*tree, len(accepted), _path(*tree, accepted), _tokenizer=tokenizer))
-            known += len(accepted) + 1
+            start += len(accepted) + 1
     return rounds
 
 
 def _accepted_counts(drafted: list[bool]) -> list[int]:
-    """Each round's accepted tokens. A round ends with a token of the target's, unless it is cut short."""
+    """Recover the number of draft tokens that each round accepted from the `drafted` flags.
+
+    Every round ends with a bonus token, which is not drafted, except a last round that was cut
+    short.
+    """
     ends = [index for index, flag in enumerate([*drafted, False]) if not flag]
     counts = [after - before - 1 for before, after in itertools.pairwise(ends)]
     return counts if counts[-1] else counts[:-1]
 
 
 def read_completion(
-    state: State, row: int, tokenizer: Tokenizer | None, timings: Timings, cut: StopMatch | None
+    state: State, row: int, tokenizer: Tokenizer | None, timings: Timings, match: StopMatch | None
 ) -> Completion:
-    """From a state on the host in which this sequence has ended."""
+    """Build the `Completion` of the finished sequence in `row`, from a state on the host.
+
+    `match` is the stop string that ended the sequence, if one did.
+    """
     new, reason = state.output(row), state.finish_reason(row)
     assert reason is not None
     tokens, rounds = state.tokens[row, new].tolist(), int(state.rounds[row])
     drafted, committed = state.drafted[row, new].tolist(), int(state.picked[row]) - 1
     accepted_at = state.accepted_at[row].tolist()
-    if cut:  # the rounds that ran past the stop string do not count
+    if match:  # the rounds that ran past the stop string do not count
         counts = _accepted_counts(drafted)
         rounds, committed = len(counts), len(tokens) - 1
         accepted_at = [sum(count > depth for count in counts) for depth in range(state.plan.depth)]
     text = tokenizer.decode(tokens[:-1] if reason == "stop" else tokens) if tokenizer else None
     return Completion(
         tokens=tokens,
-        text=cut.text if cut else text,
+        text=match.text if match else text,
         logprobs=state.logprobs[row, new].tolist(),
         drafted=drafted,
-        finish_reason="stop" if cut else reason,
+        finish_reason="stop" if match else reason,
         accepted_length=committed / rounds if rounds else 1.0,
         num_rounds=rounds,
         accepted_at=accepted_at,

@@ -1,4 +1,4 @@
-"""`generate`: prompts in, completions out."""
+"""`generate`: decodes a list of prompts, and returns their completions."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, overload
@@ -37,30 +37,32 @@ def generate(  # type: ignore[misc]  # the overloads leave the options to this s
     batch: int | None = None,
     progress: bool = True,
 ) -> Completion | list[Completion]:
-    """Continue the prompts. The draft changes the speed, never the output.
+    """Generate a completion for each prompt. The draft changes the speed, never the output.
 
     Args:
-        target: From `load_target`.
-        prompts: A list whose entries are strings, lists of chat messages or lists of ids; or one
-            string.
-        draft: From `load_draft`. None is plain decoding, through the same loop.
-        tree: What a round proposes. Left out, a setting that suits the device.
-        sampling: How tokens are drawn. Left out, greedily.
-        seed: One for all prompts, or one for each. Equal prompts with equal seeds give equal text.
-        max_new_tokens: Each prompt's budget. Left out, whatever the context allows.
-        stop_ids: The tokens that end a sequence. None means the checkpoint's, and `()` none.
-        stop_strings: Text that ends a sequence. `tokens` ends with the token that completes it, and
-            `text` ends before it.
+        target: The model from `load_target`.
+        prompts: One string, or a list in which each prompt is a string, a list of chat messages or
+            a list of token ids.
+        draft: The draft from `load_draft`. None means plain decoding, through the same loop.
+        tree: The shape of each round's proposal. The default suits the device.
+        sampling: The sampling settings. By default, decoding is greedy.
+        seed: One seed for all prompts, or one for each. Equal prompts with equal seeds give equal
+            text.
+        max_new_tokens: The most tokens to generate for each prompt. By default, as many as the
+            context allows.
+        stop_ids: The tokens that end a sequence. None means the checkpoint's, and `()` means none.
+        stop_strings: The strings that end a sequence. The completion's `tokens` end with the token
+            that completes the string, and its `text` ends before the string.
         trace: Whether each completion records its `rounds`.
-        chat_template: Whether a string is sent as a user turn, where the model has a template.
+        chat_template: Whether a string is wrapped as a user turn, if the model has a chat template.
         template_variables: Extra values for the template, such as `{"enable_thinking": False}`.
-        backend: As for `make_plan`.
-        batch: The most prompts that run at once. When one ends, the next takes its slot. Left out, all.
-            On a mesh, a multiple of its `"data"` axis.
-        progress: Whether standard error shows the progress, when prompts wait for slots.
+        backend: The kernels to use, as in `make_plan`.
+        batch: The most prompts that run at once, by default all of them. The rest are served by
+            continuous batching. On a mesh, it must be a multiple of the `"data"` axis.
+        progress: Whether to show progress on standard error, if there are more prompts than slots.
 
     Returns:
-        A `Completion` for each prompt, in order; for a lone string, a lone `Completion`.
+        A `Completion` for each prompt, in order. A single string gives a single `Completion`.
 
     Raises:
         PlanError: A prompt is unusable, or the request is unsafe or too large. Nothing has run.

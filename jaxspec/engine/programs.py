@@ -24,28 +24,34 @@ from jaxspec.runtime.program import Layout, Program
 
 
 class Programs(NamedTuple):
-    """Each takes the arguments of its function that follow the models. A state is donated."""
+    """The compiled programs of one request, with the plan and the models already bound.
+
+    Each program takes the remaining arguments of the function that it compiles, and donates its
+    last `State` argument.
+    """
 
     prefill: Callable[..., State]
-    """`first_state`."""
+    """Builds the first state, from the arguments of `first_state`."""
     decode: Callable[..., State] | None
-    """`run_rounds`, or `run_round` where `stepping` was asked for. None where `refill` runs the rounds."""
+    """Runs `run_round` if `stepping`, else `run_rounds`. None if `refill` runs the rounds."""
     refill: Callable[..., Refilled] | None
-    """`run_refilling`, where it was asked for."""
+    """Runs `run_refilling`. None unless `refilling`."""
     copy: Callable[..., State] | None
-    """`copy_results`, where `stepping` was asked for."""
+    """Runs `copy_results`. None unless `stepping`."""
 
 
 def copy_results(plan: Plan, results: State, spare: State) -> State:
-    """A copy that outlives the state's next donation. It takes the memory of `spare`, an earlier one.
+    """Copy a state's results, so that they can be read after the state is donated again.
 
-    XLA records a CUDA graph again when a buffer moves, which takes longer than a round. So nothing may
-    be allocated between streamed rounds.
+    `spare` is an earlier copy, which is donated so that the new one reuses its memory. Nothing may
+    be allocated between streamed rounds: XLA records a CUDA graph again whenever a buffer moves,
+    and that takes longer than a round.
     """
     return jax.tree.map(jnp.copy, results)
 
 
 _Shapes = tuple[tuple[Any, ...], Any]
+"""A hashable description of a pytree: its leaves' shapes and dtypes, and its structure."""
 
 
 def _shapes(leaves: list[Any], structure: Any) -> _Shapes:
@@ -54,6 +60,13 @@ def _shapes(leaves: list[Any], structure: Any) -> _Shapes:
 
 @functools.lru_cache(maxsize=64)
 def _program(function: Any, plan: Plan, *shapes: _Shapes) -> Program:
+    """Start to compile `function` for a plan, the models' shapes and the arguments' shapes.
+
+    The program is cached, so it must not pick up a mesh that the caller happens to have set.
+
+    `keep_unused` keeps donated buffers in place. On a mesh it is off for all but the copy, because
+    there an unused argument can crash jax 0.11.2.
+    """
     models, arguments = (
         jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*x) for x in leaves])
         for leaves, structure in shapes
@@ -66,20 +79,17 @@ def _program(function: Any, plan: Plan, *shapes: _Shapes) -> Program:
     donated = [index for index, x in enumerate(arguments) if isinstance(x, State)][-1:]
     layout = None
     if plan.mesh is not None and function is copy_results:
-        # It gathers at once. A later gather would wait for the next round.
+        # The copy all-gathers the results, since a later gather would wait behind the next round.
         layout = Layout(plan.mesh, (result_specs(plan), REPLICATED), REPLICATED)
     elif plan.mesh is not None:
         state = state_specs(plan)
         result = refilled_specs(plan, gathered=True) if function is run_refilling else state
-        layout = Layout(
-            plan.mesh, [state if isinstance(x, State) else REPLICATED for x in arguments], result
-        )
+        specs = [state if isinstance(x, State) else REPLICATED for x in arguments]
+        layout = Layout(plan.mesh, specs, result)
     options = {
         "rounds": function in (run_round, run_rounds, run_refilling),
-        # Donated buffers then stay in place. On a mesh, an unused argument can crash jax 0.11.2.
         "keep_unused": plan.mesh is None or function is copy_results,
     }
-    # The program is cached, so it must not take on a mesh that the caller happens to have set.
     with no_ambient_mesh() if plan.mesh is None else contextlib.nullcontext():
         return Program(call, models, *arguments, donate=donated, layout=layout, **options)
 
@@ -94,7 +104,12 @@ def programs(
     refilling: bool = False,
     stepping: bool = False,
 ) -> tuple[Programs, float]:
-    """The programs for these shapes, and the seconds spent compiling: zero if they were cached."""
+    """Compile a request's programs, and return them with the seconds that compiling took.
+
+    The programs compile concurrently, and the time is zero if all were cached. `refilling` asks for
+    continuous batching, and `stepping` for one round per call, as `stream` needs. On a mesh,
+    weights that are not on it yet, such as those of a user's own draft, are replicated.
+    """
     leaves, models = jax.tree.flatten((target, draft))
     for leaf in leaves:
         if isinstance(leaf, jax.ShapeDtypeStruct):
@@ -103,39 +118,40 @@ def programs(
             )
         if not hasattr(leaf, "shape"):
             raise PlanError(
-                f"A model holds {leaf!r:.80}, which is no array. A draft must be a pytree of "
+                f"A model holds {leaf!r:.80}, which is not an array. A draft must be a pytree of "
                 "arrays: derive its class from flax.nnx.Module."
             )
 
-    leaves = leaves if plan.mesh is None else replicate(plan.mesh, leaves)  # such as a user's draft
-    misses, started, needed = _program.cache_info().misses, time.perf_counter(), []
-    both, neither = _shapes(leaves, models), _shapes(*jax.tree.flatten(()))
+    leaves = leaves if plan.mesh is None else replicate(plan.mesh, leaves)
+    misses, started, pending = _program.cache_info().misses, time.perf_counter(), []
+    both, no_models = _shapes(leaves, models), _shapes(*jax.tree.flatten(()))
 
     def start(function: Any, models: _Shapes, *arguments: Any) -> Program:
-        needed.append(_program(function, plan, models, _shapes(*jax.tree.flatten(arguments))))
-        return needed[-1]
+        pending.append(_program(function, plan, models, _shapes(*jax.tree.flatten(arguments))))
+        return pending[-1]
 
-    zero, none = np.int32(0), np.zeros(plan.batch, np.int32)
+    zero, zeros = np.int32(0), np.zeros(plan.batch, np.int32)
     decode = refill = copy = None
-    if refilling:  # the first prompts go in by the same program, which saves compiling another
-        empty = start(empty_state, neither, inputs)
+    if refilling:  # the refill program also prefills the first prompts, which saves a compilation
+        empty = start(empty_state, no_models, inputs)
         state = empty.outputs
         limits = np.int32(plan.max_context), None if stepping else zero, zero
-        fill = start(run_refilling, both, state, none, tokens, lengths, inputs, *limits)
+        fill = start(run_refilling, both, state, zeros, tokens, lengths, inputs, *limits)
         refill = functools.partial(fill, leaves)
 
         def prefill(tokens: Any, lengths: Any, inputs: SamplingInputs) -> State:
-            return fill(leaves, empty([], inputs), none, tokens, lengths, inputs, *limits).state
+            return fill(leaves, empty([], inputs), zeros, tokens, lengths, inputs, *limits).state
 
     else:
         first = start(first_state, both, tokens, lengths, inputs)
         prefill, state = functools.partial(first, leaves), first.outputs
     if stepping:
-        decode = functools.partial(start(run_round, both, state, none), leaves)
-        copy = functools.partial(start(copy_results, neither, *[without_caches(state)] * 2), [])
+        decode = functools.partial(start(run_round, both, state, zeros), leaves)
+        results = without_caches(state)
+        copy = functools.partial(start(copy_results, no_models, results, results), [])
     elif not refilling:
-        decode = functools.partial(start(run_rounds, both, state, none, zero, zero), leaves)
-    for program in needed:
+        decode = functools.partial(start(run_rounds, both, state, zeros, zero, zero), leaves)
+    for program in pending:
         program.wait()
     seconds = (time.perf_counter() - started) * (_program.cache_info().misses > misses)
     return Programs(prefill, decode, refill, copy), seconds

@@ -15,7 +15,7 @@ from pallas_kernels.batch_invariant import round_up
 
 
 def context_limit(target: Target, draft: Draft | None) -> tuple[int, str]:
-    """The largest `max_context` for these models, and whose limit it is."""
+    """Return the largest `max_context` for these models and, for messages, whose limit it is."""
     limits = [(target.spec.max_context, "the target's"), (MAX_CONTEXT, "jaxspec's")]
     if draft is not None and draft.spec.max_context is not None:
         limits.append((draft.spec.max_context, "the draft's"))
@@ -23,14 +23,17 @@ def context_limit(target: Target, draft: Draft | None) -> tuple[int, str]:
 
 
 def context_bucket(tokens: int) -> int:
-    """The `max_context` that `generate` plans, so that requests of like size share one program."""
+    """Round a context length up to a bucket, so that requests of similar size share a program."""
     return max(256, 1 << (tokens - 1).bit_length()) if tokens <= 4096 else round_up(tokens, 4096)
 
 
 def prompt_ids(
     target: Target, draft: Draft | None, prompts: str | Sequence[Prompt], *template: Any
 ) -> list[list[int]]:
-    """Check the models, and call `encode_prompts`. A lone string counts as a list of one."""
+    """Check the models, and encode the prompts as token ids. A single string is one prompt.
+
+    `template` holds the chat template arguments of `encode_prompts`.
+    """
     check_roles(target, draft)
     return encode_prompts(target, [prompts] if isinstance(prompts, str) else prompts, *template)
 
@@ -53,7 +56,7 @@ class Request:
         return dataclasses.replace(self, **changes)
 
     def slots(self, batch: int | None) -> int:
-        """The batch size for `generate`'s argument `batch`, which is only an upper limit."""
+        """Return the number of slots to plan for. `generate`'s `batch` is only an upper limit."""
         count = len(self.prompts)
         most = MAX_BATCH if batch is None else whole_number("batch", batch, 1, MAX_BATCH)
         if batch is None and count > most:
@@ -63,7 +66,7 @@ class Request:
         return min(most, round_up(count, axis_size(self.target.spec.mesh, DATA)))
 
     def plan(self, batch: int, tree: Tree | None = None, trace: bool = False) -> Plan:
-        """A plan of `batch` slots, each of which can hold any of the prompts with its budget."""
+        """Make a plan with `batch` slots, each large enough for any prompt and its budget."""
         if not self.prompts:
             raise PlanError("prompts is empty. Pass at least one prompt.")
         context, sampling, budget = self._context(), self.sampling, self.max_new_tokens
@@ -79,10 +82,11 @@ class Request:
         return make_plan(self.target, self.draft, tree, max_context=context, **options)
 
     def _context(self) -> int:
+        """Choose the plan's `max_context`, or raise if the longest prompt cannot fit."""
         (limit, owner), budget = context_limit(self.target, self.draft), self.max_new_tokens
         index, length = max(enumerate(map(len, self.prompts)), key=lambda item: item[1])
         needed = length + (1 if budget is None else whole_number("max_new_tokens", budget, 0))
-        # With no budget, a draft's shorter context would end the output before plain decoding does.
+        # With no budget, a draft with a shorter context would cut the target's output short.
         if needed > limit or (budget is None and limit < context_limit(self.target, None)[0]):
             fix = f", or pass max_new_tokens={limit - length} or less" if length < limit else ""
             raise PlanError(

@@ -23,15 +23,17 @@ class Piece:
     """What one round added to one prompt's output."""
 
     index: int
-    """The prompt's."""
+    """The index of the prompt."""
     tokens: list[int]
     text: str | None
-    """It lags the tokens while a character is incomplete or a stop string may have begun. None if the
-    model has no tokenizer."""
+    """The new text, or None if the model has no tokenizer.
+
+    The text lags behind the tokens while a character is incomplete or a stop string may have begun.
+    """
     spans: list[Span] = dataclasses.field(repr=False)
-    """The text, or else the ids, in parts that were drafted or not."""
+    """The text, split into drafted and undrafted parts. Without a tokenizer it shows ids."""
     completion: Completion | None = dataclasses.field(default=None, repr=False)
-    """On a prompt's last piece, its whole result."""
+    """The prompt's whole result on its last piece, and otherwise None."""
 
 
 def stream(
@@ -51,10 +53,11 @@ def stream(
     backend: str | Kernels = "auto",
     batch: int | None = None,
 ) -> Iterator[Piece]:
-    """Like `generate`, with its arguments, but yield each round's output at once.
+    """Decode as `generate` does, but yield each round's output as soon as it is ready.
 
-    A prompt's pieces join to exactly its `tokens` and `text`. Bad input raises here, and the work is
-    done as you iterate, one round ahead of you. You may stop at any time.
+    The arguments are those of `generate`, except `progress`. A prompt's pieces join to exactly the
+    `tokens` and `text` of its completion. Bad input raises in this call, but decoding happens as
+    you iterate, one round ahead of you. You may stop iterating at any time.
 
     Example:
         >>> for piece in stream(target, "Why is the sky blue?", draft=draft, max_new_tokens=64):
@@ -71,13 +74,14 @@ def stream(
 
 
 class _Output:
-    """How much of one prompt's output has been given out."""
+    """Tracks how much of one prompt's output has been yielded."""
 
     def __init__(self, tokenizer: Tokenizer | None, strings: StopStrings | None) -> None:
         self._text = Detokenizer(tokenizer) if tokenizer else None
         self._strings, self._tokens, self._characters = strings, 0, 0
 
     def piece(self, update: Update) -> Piece:
+        """Return what is new in `update`, holding back text that may begin a stop string."""
         tokens, drafted = (x[self._tokens :].tolist() for x in (update.tokens, update.drafted))
         self._tokens = len(update.tokens)
         if self._text is None:
@@ -90,9 +94,8 @@ class _Output:
             held = self._strings.begun(self._text.text)
         start, self._characters = self._characters, len(self._text.text) - held
         spans = self._text.spans(start, self._characters)
-        return Piece(
-            update.prompt, tokens, "".join(s.text for s in spans), spans, update.completion
-        )
+        text = "".join(span.text for span in spans)
+        return Piece(update.prompt, tokens, text, spans, update.completion)
 
 
 def _pieces(scheduler: Scheduler, tokenizer: Tokenizer | None) -> Iterator[Piece]:

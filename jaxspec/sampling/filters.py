@@ -1,4 +1,8 @@
-"""Top-k, top-p and min-p with traced values, no sort, and the same bits at any row count."""
+"""Batch-invariant top-k, top-p and min-p filters.
+
+The settings are traced, so changing them does not recompile. Top-k and top-p find their cutoffs by
+a radix search, without sorting the vocabulary.
+"""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -8,12 +12,12 @@ from jaxspec.runtime import devices
 from jaxspec.sampling.parameters import Sampling
 from pallas_kernels.batch_invariant import ordered_sum
 
-_UNIT = 2**30
-"""Probabilities are summed as integers of this scale, whose sum has no order to depend on."""
+_SCALE = 2**30
+"""Top-p sums probabilities in fixed point at this scale, since integer sums ignore their order."""
 
 
 def _sortable(logits: Array) -> Array:
-    """Unsigned integers in the order of the floats."""
+    """Map float32 logits to unsigned integers that compare in the same order."""
     bits = lax.bitcast_convert_type(jnp.where(logits == 0, 0, logits), jnp.uint32)
     return jnp.where(bits >> 31 == 1, ~bits, bits | jnp.uint32(1 << 31))
 
@@ -24,7 +28,11 @@ def _cutoff(
     needed: Int[Array, "*rows"],
     enabled: Array,
 ) -> UInt[Array, "*rows 1"]:
-    """The largest key from which upward the weights sum to `needed`, found a digit at a time."""
+    """Find the largest cutoff for which the weights of the keys at or above it reach `needed`.
+
+    The search fixes the cutoff's bits from the highest down, one digit for each pass over the keys.
+    Unless `enabled`, the result is 0, which keeps every token.
+    """
     on_cpu = devices.on_cpu()
     bits = 1 if on_cpu else 2  # a CPU pays for each comparison, and a GPU for each pass
     digits = range(1, 2**bits)
@@ -40,17 +48,17 @@ def _cutoff(
         )
         return found | (sum((total >= needed).astype(jnp.uint32) for total in sums) << shift)
 
-    nothing, steps = jnp.zeros(keys.shape[:-1], jnp.uint32), 32 // bits
+    zero, steps = jnp.zeros(keys.shape[:-1], jnp.uint32), 32 // bits
     if on_cpu:
-        found = lax.cond(enabled, lambda: lax.fori_loop(0, steps, refine, nothing), lambda: nothing)
+        found = lax.cond(enabled, lambda: lax.fori_loop(0, steps, refine, zero), lambda: zero)
         return found[..., None]
     # On a GPU, a branch costs more than the search, and a loop doubles the search's time.
-    found = lax.fori_loop(0, steps, refine, nothing, unroll=steps)
+    found = lax.fori_loop(0, steps, refine, zero, unroll=steps)
     return jnp.where(enabled, found, 0)[..., None]
 
 
 def likelihoods(logits: Array, sampling: Sampling) -> Array:
-    """Each token's probability at the temperature, over the likeliest token's."""
+    """Return each token's probability at the temperature, relative to that of the top token."""
     temperature = jnp.where(sampling.temperature > 0, sampling.temperature, 1)
     return jnp.exp((logits - logits.max(-1, keepdims=True)) / temperature)
 
@@ -60,13 +68,12 @@ def normalised(weights: Array) -> Array:
 
 
 def apply_filters(logits: Float[Array, "*rows vocab"], sampling: Sampling) -> Array:
-    """The logits, with minus infinity for each token that a filter drops."""
+    """Apply top-k, top-p and min-p in turn. A dropped token's logit becomes minus infinity."""
     keys, relative = _sortable(logits), likelihoods(logits, sampling)
     wanted = jnp.full(keys.shape[:-1], sampling.top_k)
-    keep = keys >= _cutoff(
-        keys, jnp.ones(keys.shape, jnp.int32), wanted, jnp.asarray(sampling.top_k > 0)
-    )
-    mass = jnp.round(normalised(jnp.where(keep, relative, 0)) * _UNIT).astype(jnp.int32)
+    ones = jnp.ones(keys.shape, jnp.int32)
+    keep = keys >= _cutoff(keys, ones, wanted, jnp.asarray(sampling.top_k > 0))
+    mass = jnp.round(normalised(jnp.where(keep, relative, 0)) * _SCALE).astype(jnp.int32)
     wanted = jnp.ceil(mass.sum(-1).astype(jnp.float32) * sampling.top_p).astype(jnp.int32)
     keep &= keys >= _cutoff(keys, mass, jnp.maximum(wanted, 1), jnp.asarray(sampling.top_p < 1))
     return jnp.where(keep & (relative >= sampling.min_p), logits, -jnp.inf)

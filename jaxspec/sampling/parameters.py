@@ -1,4 +1,4 @@
-"""`Sampling`: how the target's tokens are drawn."""
+"""`Sampling`: the settings that control how the target's tokens are drawn."""
 
 import dataclasses
 import functools
@@ -14,11 +14,14 @@ from jaxspec.errors import PlanError
 
 
 class _Range(NamedTuple):
+    """The valid values of one setting: their dtype, their description in errors, and a test."""
+
     dtype: type[np.generic]
     wanted: str
     holds: Callable[[Any], Any]
 
 
+_FACTOR = _Range(np.float32, "a number from 1e-6 to 1e6", lambda x: (x >= 1e-6) & (x <= 1e6))
 _PENALTY = _Range(np.float32, "a number from -1e6 to 1e6", lambda x: abs(x) <= 1e6)
 _COUNT = _Range(np.int32, "a whole number of at least 0", lambda x: (x >= 0) & (x <= 2**31 - 1))
 _RANGES = {
@@ -26,9 +29,7 @@ _RANGES = {
     "top_k": _COUNT,
     "top_p": _Range(np.float32, "a number from 1e-30 to 1", lambda x: (x >= 1e-30) & (x <= 1)),
     "min_p": _Range(np.float32, "a number from 0 to 1", lambda x: (x >= 0) & (x <= 1)),
-    "repetition_penalty": _Range(
-        np.float32, "a number from 1e-6 to 1e6", lambda x: (x >= 1e-6) & (x <= 1e6)
-    ),
+    "repetition_penalty": _FACTOR,
     "presence_penalty": _PENALTY,
     "frequency_penalty": _PENALTY,
     "min_new_tokens": _COUNT,
@@ -38,24 +39,26 @@ _RANGES = {
 @jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """A pytree of traced settings: changing a number compiles nothing.
+    """The sampling settings. They are a traced pytree, so changing a number does not recompile.
 
-    They apply in this order: penalties, the minimum length, temperature, top-k, top-p, min-p. A token
-    that ties with the last one that a filter keeps is kept too.
+    The settings apply in this order: penalties, the minimum length, temperature, top-k, top-p and
+    min-p. A token that ties with the last one that a filter keeps is kept too.
 
     Attributes:
-        temperature: 0 is greedy.
-        top_k: Keep this many of the likeliest tokens. 0 keeps all.
-        top_p: Keep the fewest likeliest tokens that hold this share of the probability.
-        min_p: Keep the tokens that are at least this many times as likely as the likeliest.
+        temperature: Divides the logits. 0 means greedy decoding.
+        top_k: Keep this many of the most probable tokens. 0 keeps all.
+        top_p: Keep the smallest set of top tokens whose probabilities sum to at least this.
+        min_p: Keep the tokens whose probability is at least this fraction of the top token's.
         repetition_penalty: Divides a positive logit and multiplies a negative one, for each token
             that occurs in the prompt or the output.
         presence_penalty: Subtracted from the logit of each token that occurs in the output.
         frequency_penalty: Subtracted once for each such occurrence.
-        min_new_tokens: No stop token is drawn, and no stop string counts, among this many tokens.
-        rule: Static. With `"shared"`, noise is keyed by seed and position, and every draft gives the
-            tokens of `draft=None`. `"rejection"` is the rule of Leviathan et al. (2023), for chains:
-            it keeps the distribution, but not the tokens.
+        min_new_tokens: No stop token is drawn, and no stop string counts, until the output has this
+            many tokens.
+        rule: The acceptance rule, which is static. With `"shared"`, the draft and the target use
+            the same noise, keyed by seed and position, so any draft gives exactly the tokens of
+            `draft=None`. `"rejection"` is the rejection sampling of Leviathan et al. (2023), for
+            chains only. It preserves the target's distribution, but not the exact tokens.
     """
 
     temperature: float = 1.0
@@ -71,36 +74,39 @@ class Sampling:
     def __post_init__(self) -> None:
         if self.rule not in ("shared", "rejection"):
             raise PlanError(f"rule={self.rule!r} is unknown. Pass 'shared' or 'rejection'.")
-        for name, span in _RANGES.items():
+        for name, bounds in _RANGES.items():
             given = getattr(self, name)
             traced = isinstance(given, jax.core.Tracer)
             value = given if traced else np.asarray(given)
-            kinds = (jnp.integer,) if span.dtype is np.int32 else (jnp.integer, jnp.floating)
+            kinds = (jnp.integer,) if bounds.dtype is np.int32 else (jnp.integer, jnp.floating)
             numeric = value.ndim == 0 and any(jnp.issubdtype(value.dtype, kind) for kind in kinds)
-            if not numeric or not (traced or span.holds(value)):
-                raise PlanError(f"{name}={given!r} is out of bounds. Pass {span.wanted}.")
+            if not numeric or not (traced or bounds.holds(value)):
+                raise PlanError(f"{name}={given!r} is out of bounds. Pass {bounds.wanted}.")
 
     def tree_flatten(self) -> tuple[list[Any], str]:
         return [getattr(self, name) for name in _RANGES], self.rule
 
     @classmethod
     def tree_unflatten(cls, rule: str, values: list[Any]) -> "Sampling":
-        sampling = object.__new__(cls)  # JAX also puts placeholders here, which no check would pass
+        sampling = object.__new__(cls)  # skips the checks, which JAX's placeholder leaves fail
         vars(sampling).update(zip(_RANGES, values, strict=True), rule=rule)
         return sampling
 
 
 def with_fixed_dtypes(sampling: Sampling) -> Sampling:
-    """The same settings as arrays, so that `temperature=1` and `temperature=0.5` share a program."""
+    """Convert the settings to arrays of fixed dtypes.
+
+    `temperature=1` and `temperature=0.5` then share one compiled program.
+    """
     values, rule = sampling.tree_flatten()
     arrays = [
-        (jnp if isinstance(value, jax.core.Tracer) else np).asarray(value, span.dtype)
-        for value, span in zip(values, _RANGES.values(), strict=True)
+        (jnp if isinstance(value, jax.core.Tracer) else np).asarray(value, bounds.dtype)
+        for value, bounds in zip(values, _RANGES.values(), strict=True)
     ]
     return Sampling.tree_unflatten(rule, arrays)
 
 
 def in_range(sampling: Sampling) -> jax.Array:
-    """The constructor's check, for values that were traced when it ran."""
-    checks = (span.holds(getattr(sampling, name)) for name, span in _RANGES.items())
+    """Return whether every setting is in range. The constructor cannot check traced values."""
+    checks = (bounds.holds(getattr(sampling, name)) for name, bounds in _RANGES.items())
     return functools.reduce(operator.and_, checks)

@@ -1,7 +1,9 @@
-"""The target's choice of token, and the same choice as a guide for drafts.
+"""Samples tokens with the Gumbel-max trick, in a way that a draft can reproduce.
 
-The token at a position is the argmax of the filtered logits plus the temperature times Gumbel noise
-that is keyed by the seed and the position. So it depends on the text before it and on nothing else.
+The token at a position is `argmax(filtered logits + temperature * Gumbel noise)`, and the noise is
+keyed by the seed and the position. For a given seed and settings, the token therefore depends only
+on the text before it, whatever the draft, the tree or the batch. A draft that adds the same noise
+to its own logits matches the target's sample more often.
 """
 
 from typing import Any, NamedTuple
@@ -17,20 +19,23 @@ from jaxspec.specs import Arrays
 from pallas_kernels.batch_invariant import no_fma, ordered_sum
 
 TARGET_STREAM, DRAFT_STREAM, ACCEPT_STREAM = range(3)
-"""Independent random streams. The shared rule uses only the first."""
+"""Independent random streams. The shared rule uses only the first, and rejection all three."""
 
 
 def log_probability(
     logits: Float[Array, "*rows vocab"], tokens: Int[Array, "*rows"]
 ) -> Float[Array, "*rows"]:
-    """Under the target's own distribution. It is NaN if a logit is NaN or infinitely large."""
+    """Return each token's log-probability under the softmax of `logits`, batch-invariantly.
+
+    The result is NaN if any logit in the row is NaN or positive infinity.
+    """
     shifted = logits - logits.max(-1, keepdims=True)
     chosen = jnp.take_along_axis(shifted, tokens[..., None], axis=-1)[..., 0]
     return chosen - jnp.log(ordered_sum(jnp.exp(shifted)))
 
 
 def position_keys(seeds: Array, first: Array, count: int, stream: int) -> Array:
-    """A key for each sequence and each of `count` positions from `first` on."""
+    """Derive a PRNG key for each sequence and each of `count` positions, starting at `first`."""
 
     def key(seed: Array, position: Array) -> Array:
         root = jax.random.key(seed, impl="threefry2x32")
@@ -40,25 +45,31 @@ def position_keys(seeds: Array, first: Array, count: int, stream: int) -> Array:
 
 
 def _columns(table: Array, logits: Array, ids: Array | None) -> Array:
-    """From `[batch, vocab]` to the columns that the logits have."""
+    """Select from a `[batch, vocab]` table the columns that `logits` has, and add a row axis."""
     if ids is None:
         return table[:, None, : logits.shape[-1]]
     return table[jnp.arange(len(table))[:, None], jnp.atleast_2d(ids)][:, None]
 
 
 class Guide(NamedTuple):
-    """How the next tokens will be chosen. Under greedy decoding its methods change nothing.
+    """The target's sampling procedure for the next few positions, which a draft can also apply.
 
-    `level` counts the draft tokens before the one in question, so it is 0 for the anchor's children.
-    `ids`, of shape `[columns]` or `[batch, columns]`, gives the target's id for each column of logits
-    over a smaller vocabulary.
+    The steps are `adjust`, `filter`, and then `perturb` or `choose`. Under greedy decoding every
+    field is None, `choose` is a plain argmax, and the other methods return their logits unchanged.
+
+    In the methods, `level` is the number of draft tokens before the token being chosen, so it is 0
+    for the anchor's children. `ids` is for logits over a reduced vocabulary: it gives the target's
+    token id for each column, and has the shape `[columns]` or `[batch, columns]`.
     """
 
     sampling: Sampling | None = None
     history: Any = None
+    """The arrays of `State.sampler`: the seeds, and the token counts for the penalties."""
     produced: Any = None
+    """How many new tokens each sequence has so far."""
     stop_mask: Any = None
     noise: Float[Array, "batch path vocab"] | None = None
+    """The Gumbel noise for each level, already multiplied by the temperature."""
 
     def adjust(
         self,
@@ -67,9 +78,10 @@ class Guide(NamedTuple):
         ids: Array | None = None,
         path: Int[Array, "batch rows steps"] | None = None,
     ) -> Array:
-        """Apply the penalties and the minimum length.
+        """Apply the penalties, and mask the stop tokens until `min_new_tokens` is reached.
 
-        `path` lists each row's uncommitted tokens, with -1 for none. `level` may be `[batch, rows]`.
+        `path` lists the uncommitted draft tokens that lead to each row, padded with -1, so that the
+        penalties count them too. `level` may be a `[batch, rows]` array.
         """
         if (s := self.sampling) is None:
             return logits
@@ -81,9 +93,9 @@ class Guide(NamedTuple):
         damped = jnp.where(logits > 0, logits / s.repetition_penalty, logits * s.repetition_penalty)
         cost = no_fma(counts * s.frequency_penalty) + jnp.where(counts > 0, s.presence_penalty, 0)
         logits = jnp.where(seen, damped, logits) - cost
-        early = (self.produced[:, None] + level < s.min_new_tokens)[..., None]
+        too_early = (self.produced[:, None] + level < s.min_new_tokens)[..., None]
         stops = jnp.broadcast_to(self.stop_mask, self.history["counts"].shape)
-        return jnp.where(early & _columns(stops, logits, ids), -jnp.inf, logits)
+        return jnp.where(too_early & _columns(stops, logits, ids), -jnp.inf, logits)
 
     def filter(self, logits: Array) -> Array:
         """Apply top-k, top-p and min-p."""
@@ -95,24 +107,25 @@ class Guide(NamedTuple):
         level: Array | int,
         ids: Array | None = None,
     ) -> Array:
-        """Add the position's noise. The argmax is then a sample at the temperature."""
-        return (
-            logits if self.noise is None else logits + _columns(self.noise[:, level], logits, ids)
-        )
+        """Add the level's Gumbel noise, so that the argmax is a sample at the temperature."""
+        if self.noise is None:
+            return logits
+        return logits + _columns(self.noise[:, level], logits, ids)
 
     def choose(self, logits: Float[Array, "batch nodes vocab"], depth: Array) -> Array:
-        """Each node's next token from its final logits. Of equals, the lowest id wins."""
+        """Pick each node's next token from its filtered logits. A tie goes to the lowest id."""
         if self.noise is not None:
             logits = logits + self.noise[jnp.arange(len(depth))[:, None], depth]
         return logits.argmax(-1).astype(jnp.int32)
 
 
 def gumbel(seeds: Array, first: Array, shape: tuple[int, int], stream: int) -> Array:
-    """`[batch, positions, vocab]` noise."""
-    draw = jax.vmap(
-        jax.vmap(lambda key: jax.random.gumbel(key, shape[1:], jnp.float32, mode="low"))
-    )
-    return draw(position_keys(seeds, first, shape[0], stream))
+    """Draw `[batch, positions, vocab]` Gumbel noise, where `shape` is `(positions, vocab)`."""
+
+    def draw(key: Array) -> Array:
+        return jax.random.gumbel(key, shape[1:], jnp.float32, mode="low")
+
+    return jax.vmap(jax.vmap(draw))(position_keys(seeds, first, shape[0], stream))
 
 
 def make_guide(
@@ -124,17 +137,20 @@ def make_guide(
     positions: int,
     stream: int = TARGET_STREAM,
 ) -> Guide:
-    """The guide to `positions` tokens from position `first`, after `produced` new ones."""
+    """Build the `Guide` for the next `positions` tokens, the first of which is at `first`.
+
+    `produced` is the number of new tokens that each sequence already has.
+    """
     if sampling is None:
         return Guide()
     noise = gumbel(history["seeds"], first, (positions, len(stop_mask)), stream)
-    # The barrier keeps XLA from drawing the noise again for each of its readers.
+    # The barrier keeps XLA from drawing the noise again in each operation that reads it.
     noise = lax.optimization_barrier(no_fma(noise * sampling.temperature))
     return Guide(sampling, history, produced, stop_mask, noise)
 
 
 def remember(history: Arrays, tokens: Int[Array, "batch steps"], emitted: Array) -> Arrays:
-    """Count the kept tokens as output. Greedy decoding has no history."""
+    """Add the `emitted` tokens to the penalties' token counts. Greedy decoding keeps no counts."""
     if not history:
         return history
     at = (jnp.arange(len(tokens))[:, None], tokens)

@@ -13,6 +13,11 @@ def _reject(message: str) -> NoReturn:
 
 @functools.lru_cache(maxsize=8)
 def compile_template(template: str) -> Any:
+    """Compile a chat template, with the filters and functions that templates expect.
+
+    A `generation` block only marks the assistant's text for training, so it is rewritten as a
+    `with` block, which renders its contents unchanged.
+    """
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     environment = ImmutableSandboxedEnvironment(
@@ -21,7 +26,5 @@ def compile_template(template: str) -> Any:
     environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
     environment.globals["raise_exception"] = _reject
     environment.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
-    # `generation` blocks only mark the assistant's text for training.
-    return environment.from_string(
-        re.sub(r"(\{%[-+]?\s*(?:end)?)generation\b", r"\1with", template)
-    )
+    template = re.sub(r"(\{%[-+]?\s*(?:end)?)generation\b", r"\1with", template)
+    return environment.from_string(template)

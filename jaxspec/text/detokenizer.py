@@ -1,4 +1,4 @@
-"""Text that grows with its tokens, and who supplied each part of it."""
+"""Incremental detokenisation, which also tracks which characters the draft proposed."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,13 +8,19 @@ from jaxspec.text.tokenizer import Tokenizer
 
 
 class Span(NamedTuple):
+    """A run of text that came wholly from the draft or wholly from the target."""
+
     text: str
     drafted: bool
-    """Whether the draft proposed it. If not, the target supplied it."""
+    """Whether the draft proposed the text. If not, the target produced it."""
 
 
 class Detokenizer:
-    """The part of a text that no later token can change. Each addition decodes only a short window."""
+    """Decodes a growing list of tokens, a short window at a time.
+
+    `text` holds the settled text, which no later token can change. The window begins with a few
+    settled tokens as context, because a decoder may drop the leading space of what it decodes.
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.text, self._drafted = "", list[bool]()
@@ -22,18 +28,19 @@ class Detokenizer:
         self._settled, self._latest = 0, False
 
     def add(self, tokens: Sequence[int], drafted: Sequence[bool]) -> None:
+        """Append tokens, with a flag for each that says whether it was drafted."""
         for flag, run in itertools.groupby(zip(tokens, drafted, strict=True), key=lambda x: x[1]):
             self._window += [token for token, _ in run]
             self._latest = flag
             self._settle()
 
     def _settle(self) -> None:
-        # The window begins with settled tokens, since a decoder may drop a text's first space.
+        """Move the window's new text into `text`, unless its last character may still change."""
         window = self._window
         whole = self._tokenizer.decode(window)
         if whole.endswith("\ufffd") or self._tokenizer.ends_in_bytes(window):
             return
-        if new := self._new(whole):
+        if new := self._after_settled(whole):
             self.text += new
             self._drafted += [self._latest] * len(new)
             del window[: self._settled]
@@ -41,23 +48,24 @@ class Detokenizer:
 
     @property
     def unsettled(self) -> str:
-        """What follows `text` for now."""
-        return self._new(self._tokenizer.decode(self._window))
+        """The text that follows `text` so far, which later tokens may still change."""
+        return self._after_settled(self._tokenizer.decode(self._window))
 
-    def _new(self, whole: str) -> str:
+    def _after_settled(self, whole: str) -> str:
         return whole[len(self._tokenizer.decode(self._window[: self._settled])) :]
 
     def finish(self, text: str) -> None:
-        """Take the final text, which may end earlier or later than the settled one."""
+        """Replace `text` with the final text, which may be shorter or longer."""
         self.text = text
         self._drafted += [self._latest] * (len(text) - len(self._drafted))
 
     def spans(self, start: int = 0, end: int | None = None) -> list[Span]:
+        """Split `text[start:end]` into drafted and undrafted runs."""
         characters = zip(self.text[start:end], self._drafted[start:end], strict=False)
         runs = itertools.groupby(characters, key=lambda x: x[1])
         return [Span("".join(character for character, _ in run), flag) for flag, run in runs]
 
 
 def id_spans(tokens: Sequence[int], drafted: Sequence[bool]) -> list[Span]:
-    """For a model with no tokenizer."""
+    """Make a span of each token's id, to display the output of a model that has no tokenizer."""
     return [Span(f"{token} ", flag) for token, flag in zip(tokens, drafted, strict=True)]

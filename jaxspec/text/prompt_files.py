@@ -1,4 +1,4 @@
-"""Files of prompts: plain text with one to a line, JSON, or JSON Lines."""
+"""Reads files of prompts: plain text with one prompt on each line, JSON, or JSON Lines."""
 
 import codecs
 import json
@@ -16,12 +16,14 @@ _FORMS = 'Give a string, or an object with "prompt", "turns" or "messages".'
 
 
 def read_prompts(path: str | os.PathLike[str]) -> list[LabelledPrompt]:
-    """The prompts of a file, whose ending (`.json`, `.jsonl`, or any other) gives its format.
+    """Read the prompts in a file, each labelled with its line for error messages.
 
-    Of `turns`, the first is the prompt. A bad record raises a `ValueError` that names its line.
+    The suffix gives the format: `.json`, `.jsonl` or `.ndjson`, and plain text for any other. A
+    record with `turns` contributes only its first turn. A bad record raises a `ValueError` that
+    names its line.
     """
     path = Path(path).expanduser()
-    text = _text(path)
+    text = _read_text(path)
     lines = [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
     if not lines:
         records = []
@@ -38,13 +40,12 @@ def read_prompts(path: str | os.PathLike[str]) -> list[LabelledPrompt]:
         records = [(f"line {n}", line.strip()) for n, line in lines]
     if not records:
         raise ValueError(f"{path} holds no prompt. Write one on each line.")
-    return [
-        LabelledPrompt(f"{path}, {place}", _prompt(f"{path}, {place}", r)) for place, r in records
-    ]
+    records = [(f"{path}, {place}", record) for place, record in records]
+    return [LabelledPrompt(place, _prompt(place, record)) for place, record in records]
 
 
 def _item_lines(text: str) -> Iterator[int]:
-    """The line on which each item of a valid JSON list begins."""
+    """Yield the number of the line on which each item of a valid JSON list begins."""
     decoder, line, counted, end = json.JSONDecoder(), 1, 0, 0
     while separator := _BEFORE_ITEM.match(text, end):
         line, counted = line + text.count("\n", counted, separator.end()), separator.end()
@@ -52,14 +53,15 @@ def _item_lines(text: str) -> Iterator[int]:
         _, end = decoder.raw_decode(text, counted)
 
 
-def _text(path: Path) -> str:
+def _read_text(path: Path) -> str:
+    """Read a file as UTF-8, or as UTF-16 if it has that byte order mark, with Unix newlines."""
     try:
         raw = path.read_bytes()
     except OSError as error:
         raise ValueError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
+        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
         raise ValueError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
@@ -79,6 +81,7 @@ def _parse(path: Path, text: str, line: int | None) -> Any:
 
 
 def _prompt(place: str, record: Any) -> Prompt:
+    """Extract a record's prompt: a string, a list of token ids or a list of chat messages."""
     if isinstance(record, dict):
         keys = [key for key in ("prompt", "turns", "messages") if key in record]
         keys = [key for key in keys if record[key] is not None] or keys[:1]

@@ -1,4 +1,4 @@
-"""Prompts in the forms that users give them, as token ids."""
+"""Turns prompts, given as strings, chat messages or token ids, into validated token ids."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,14 +11,14 @@ Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
 
 class LabelledPrompt(NamedTuple):
-    """A prompt, and what an error calls it."""
+    """A prompt, with the label by which error messages refer to it, such as its file and line."""
 
     place: str
     prompt: Prompt
 
 
 def labelled(prompts: Sequence[Prompt | LabelledPrompt]) -> list[LabelledPrompt]:
-    """Those that come from no file are named by their index."""
+    """Label each prompt with its index, unless it already has a label."""
     if isinstance(prompts, str | bytes | Mapping) or not hasattr(prompts, "__iter__"):
         raise PlanError(
             f"prompts={prompts!r:.80} is not usable. Pass a string or a list of prompts."
@@ -35,7 +35,10 @@ def encode_prompts(
     chat_template: bool = True,
     template_variables: Mapping[str, Any] | None = None,
 ) -> list[list[int]]:
-    """The token ids of each prompt, for a target's `tokenizer` and `spec`. A bad one raises `PlanError`."""
+    """Return the token ids of each prompt, or raise a `PlanError` that names the bad one.
+
+    Only the target's `tokenizer` and `spec` are used.
+    """
     encoded = []
     for place, prompt in labelled(prompts):
         try:
@@ -48,6 +51,7 @@ def encode_prompts(
 
 
 def _encode(target: Any, prompt: Any, chat_template: bool, variables: Mapping[str, Any]) -> list:
+    """Tokenise a string or a conversation. A list of token ids passes through unchanged."""
     if hasattr(prompt, "__array__") and not isinstance(prompt, str):
         prompt = np.asarray(prompt).tolist()
     if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
@@ -67,10 +71,7 @@ def _encode(target: Any, prompt: Any, chat_template: bool, variables: Mapping[st
             return tokenizer.encode(prompt)
         prompt = [{"role": "user", "content": prompt}]
     for message in prompt:
-        if (
-            not isinstance(message, Mapping)
-            or "role" not in message
-            or not ("content" in message or "tool_calls" in message)
-        ):
+        has_role = isinstance(message, Mapping) and "role" in message
+        if not (has_role and ("content" in message or "tool_calls" in message)):
             raise ValueError(f"{message!r:.80} is no chat message. Give it a role and a content.")
     return tokenizer.encode_chat(prompt, **variables)

@@ -1,4 +1,4 @@
-"""Text to ids and back, and the chat template, without transformers."""
+"""A checkpoint's tokenizer and chat template, without a dependency on transformers."""
 
 import functools
 import hashlib
@@ -51,38 +51,40 @@ class Tokenizer:
 
     @property
     def end_ids(self) -> list[int]:
-        """The id of `eos_token`, if that is one token."""
+        """A list that holds the id of `eos_token`, or is empty if that is not exactly one token."""
         ids = self.encode(self._special.get("eos_token", ""), add_special_tokens=False)
         return ids if len(ids) == 1 else []
 
     def ends_in_bytes(self, ids: Sequence[int]) -> bool:
-        """Whether the text ends in raw byte tokens. One more can turn their whole run invalid."""
+        """Return whether the text of `ids` ends in byte-fallback tokens.
+
+        Such text is not final, because one more byte can make the whole run of bytes invalid UTF-8.
+        """
         if not self._has_bytes:
             return False
-        shown = (
-            token for token in reversed(ids) if token in self._byte_ids or self.decode([token])
-        )
-        return next(shown, None) in self._byte_ids
+        byte_ids = self._byte_ids
+        visible = (token for token in reversed(ids) if token in byte_ids or self.decode([token]))
+        return next(visible, None) in byte_ids
 
     @functools.cached_property
     def _byte_ids(self) -> set[int]:
         return {i for i, token in self.tokens().items() if re.fullmatch("<0x[0-9A-F]{2}>", token)}
 
     def tokens(self) -> dict[int, str]:
+        """Return the vocabulary, as a map from id to token."""
         return {index: token for token, index in self._backend.get_vocab().items()}
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
-        """The ids of a conversation that awaits the model's turn."""
+        """Apply the chat template to a conversation, and tokenise the result."""
         return self.encode(self.render_chat(messages, **variables), add_special_tokens=False)
 
     def render_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
+        """Apply the chat template. By default the text ends with the generation prompt."""
         if self.template is None:
             raise ValueError("This model has no chat template. Pass text or token ids.")
-        defaults = {"add_generation_prompt": True, "tools": None, **self._special}
+        context = {"add_generation_prompt": True, "tools": None, **self._special} | variables
         try:
-            return compile_template(self.template).render(
-                defaults | variables, messages=list(messages)
-            )
+            return compile_template(self.template).render(context, messages=list(messages))
         except Exception as error:  # a template can fail in any way that Python can
             raise ValueError(
                 f"The chat template failed on these messages: {error}. Change the messages, or "
