@@ -1,1 +1,1 @@
-"""The drafts, one kind to a file, behind `jaxspec.protocols.Draft`."""
+"""The built-in implementations of `jaxspec.protocols.Draft`, and their shared tree search."""

@@ -1,7 +1,11 @@
-"""DFlash, DFlash2 and DSpark: one pass over the anchor and mask tokens proposes a whole block.
+"""Block drafts (DFlash, DFlash2 and DSpark), which propose every position in one forward pass.
 
-DSpark is the DFlash backbone with a Markov head and a confidence head. The cache holds context
-only, made from the target's features; the block's own keys and values are never kept.
+The pass runs a *block*: the anchor, followed by mask tokens. The block attends to itself and to the
+draft's KV cache. That cache holds only the context, whose keys and values are projected from the
+target's hidden states. The block's own keys and values are never stored.
+
+DSpark is the DFlash backbone with a Markov head and a confidence head (`heads.py`). DFlash2 adds
+convolutions and a selector (`dflash2.py`).
 """
 
 import dataclasses
@@ -35,11 +39,14 @@ from pallas_kernels.attention.reference import TreeView
 
 @dataclasses.dataclass(frozen=True)
 class BlockConfig:
+    """A block draft's architecture."""
+
     stack: StackSpec
     causal: tuple[bool, ...]
-    """For each layer, whether a row of the block is blind to the rows after it."""
+    """For each layer, whether attention within the block is causal."""
     block_size: int
     layout: Literal["in-place", "next-token"]
+    """Whether a row of the block predicts the token at its own position, or the one after it."""
     mask_token: int
     taps: tuple[int, ...]
     vocab_size: int
@@ -78,6 +85,7 @@ class BlockDraft(nnx.Module):
                 self.convolutions.append(Convolution(c.dflash2, weights, prefix, hidden))
         if c.confidence_threshold:
             name, max_topk = f"confidence-cut {name}", 1
+        head = self.vocabulary.head(target)
         self.spec = DraftSpec(
             name=name,
             max_topk=max_topk,
@@ -88,9 +96,7 @@ class BlockDraft(nnx.Module):
             state=c.stack.arrays("buffers", weights.dtype),
             attention=c.stack.layers[0].attention.shape,
             target=target.spec,
-            round_bytes=array_bytes(
-                (self.fc, self.stack, self.convolutions, self.vocabulary.head(target))
-            ),
+            round_bytes=array_bytes((self.fc, self.stack, self.convolutions, head)),
             level_bytes=array_bytes(self.markov and (self.markov.out, self.markov.mix)),
             kernel_obstacle=c.stack.kernel_obstacle(weights.dtype),
         )
@@ -98,17 +104,14 @@ class BlockDraft(nnx.Module):
     def context_kv(
         self, kernels: Kernels, features: Array, positions: Int[Array, "entries rows"]
     ) -> Float[Array, "layers 2 kv_heads entries rows head"]:
-        """Every layer's keys and values for positions that the target has run."""
+        """Project the target's hidden states at `positions` to every layer's keys and values."""
         spec = self.config.stack
         rotation = spec.layers[0].attention.rope.rotation(flatten_rows(kernels, positions, 2))
         partials = kernels.matmul(flatten_rows(kernels, features, 2), self.fc[...])
-        _, x = spec.final_norm.add_norm(
-            kernels, self.context_norm, jnp.zeros_like(partials[0]), partials
-        )
-        new_kv = jnp.stack(
-            [layer.mixer.project_kv(kernels, x, rotation) for layer in self.stack.layers]
-        )
-        return unflatten_rows(new_kv, positions.shape)
+        no_residual = jnp.zeros_like(partials[0])
+        _, x = spec.final_norm.add_norm(kernels, self.context_norm, no_residual, partials)
+        new_kv = [layer.mixer.project_kv(kernels, x, rotation) for layer in self.stack.layers]
+        return unflatten_rows(jnp.stack(new_kv), positions.shape)
 
     def commit(self, plan: Plan, target: Target, state: Arrays, rows: Committed) -> Arrays:
         entries = self.context_kv(plan.kernels, rows.features, rows.positions)
@@ -122,7 +125,11 @@ class BlockDraft(nnx.Module):
         positions: Int[Array, "blocks draft_rows"],
         attend: Callable[..., Array],
     ) -> Float[Array, "blocks draft_rows hidden"]:
-        """Run a block for each anchor. `attend` supplies the context, within `visible`."""
+        """Run one block for each anchor, and return the final hidden states.
+
+        Decoding and training each supply their own `attend`. It computes attention over the context
+        and the block, and must mask it as `visible` says.
+        """
         config, row = self.config, jnp.arange(positions.shape[1])[None]
         tokens = jnp.where(row == 0, anchors[:, None], config.mask_token)
 
@@ -138,25 +145,23 @@ class BlockDraft(nnx.Module):
     def hidden(
         self, plan: Plan, target: Target, state: Arrays, context: Context
     ) -> Float[Array, "batch draft_rows hidden"]:
-        """Run the block. All its rows run at any depth, because rows attend to later ones."""
+        """Run each sequence's block against the KV cache, and return the final hidden states.
+
+        The whole block runs even if the plan's depth is smaller, because rows attend to later rows.
+        """
         size = plan.size("draft_rows")
         row = jnp.arange(size)[None]
         positions = context.lengths[:, None] + row
-        # As a constant, it costs no launch.
+        # NumPy makes this a compile-time constant, which saves a kernel launch.
         path = jnp.asarray(np.arange(plan.batch * size).reshape(-1, 1, size).repeat(size, 1))
 
         def attend(
             layer: int, queries: Array, new_kv: Array, window: int | None, scale: float
         ) -> Array:
             view = TreeView(context.lengths, *self.visible(layer, window, positions), path)
+            rows = new_kv.shape[2]
             return plan.kernels.tree_attention(
-                queries,
-                new_kv,
-                state["kv"],
-                jnp.int32(layer),
-                view,
-                rows=new_kv.shape[2],
-                scale=scale,
+                queries, new_kv, state["kv"], jnp.int32(layer), view, rows=rows, scale=scale
             )
 
         hidden = self.run_blocks(plan.kernels, target, context.anchors, positions, attend)
@@ -164,20 +169,26 @@ class BlockDraft(nnx.Module):
         return hidden
 
     def proposing_rows(self, depth: int, hidden: Array) -> Float[Array, "batch depth hidden"]:
+        """Select the rows of the block that predict the `depth` tokens after the anchor."""
         first = 1 if self.config.layout == "in-place" else 0
         return hidden[:, first : first + depth]
 
     def visible(self, layer: int, window: int | None, positions: Array) -> tuple[Array, Array]:
-        """The first and last position that each row of the block sees."""
+        """Return the first and last position that each row of the block attends to in `layer`."""
         first, end = first_visible(positions, window), positions[:, -1:]
         if self.config.causal[layer]:
             return first, positions
-        if self.config.dflash2 and window:  # its window reaches equally far both ways
+        if self.config.dflash2 and window:  # DFlash2's sliding window is symmetric
             return first, jnp.minimum(positions + window - 1, end)
         return jnp.minimum(first, positions[:, :1]), jnp.broadcast_to(end, positions.shape)
 
     def expander(self, plan: Plan, target: Target, rows: Array) -> tuple[Expand, Array | None]:
-        """How a node's children follow from the proposing rows, and the anchor's memory."""
+        """Return the `expand` function for the tree search, and the anchor's memory.
+
+        The logits of every level come from `rows`, in one pass of the LM head. In DFlash, all nodes
+        of a level share them. DFlash2's selector and DSpark's Markov head add a bias that depends
+        on the node's own token, so that each node gets its own children.
+        """
         kernels, ids = plan.kernels, value(self.vocabulary.token_map)
         logits = linear(kernels, rows, self.vocabulary.head(target))
         markov, selector = self.markov, self.selector
@@ -193,9 +204,8 @@ class BlockDraft(nnx.Module):
                 return Children(base + bias, candidates[:, level]), scratch
             if markov is None:
                 return Children(base, ids), scratch
-            hidden = jnp.broadcast_to(
-                rows[:, level, None], (*frontier.tokens.shape, rows.shape[-1])
-            )
+            shape = (*frontier.tokens.shape, rows.shape[-1])
+            hidden = jnp.broadcast_to(rows[:, level, None], shape)
             code, memory = markov.code(kernels, hidden, frontier.tokens, frontier.memory)
             return Children(markov.bias(kernels, code), ids, memory, base[:, 0]), scratch
 
@@ -204,7 +214,11 @@ class BlockDraft(nnx.Module):
     def confidence_logits(
         self, rows: Array, previous: Int[Array, "batch depth"]
     ) -> Float[Array, "batch depth"]:
-        """Each token's confidence depends on the tokens before it, never on itself."""
+        """Return the confidence head's logit for each proposed token.
+
+        `previous` holds the token before each one. A token's confidence depends only on the tokens
+        before it, never on the token itself.
+        """
         assert self.confidence is not None
         if self.markov is not None and self.config.confidence == "hidden+markov":
             rows = jnp.concatenate([rows, lookup(self.markov.table[...], previous)], axis=-1)

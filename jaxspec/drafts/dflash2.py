@@ -1,4 +1,4 @@
-"""What DFlash2 adds to a block draft: a convolution around each sublayer, and a selector."""
+"""DFlash2's additions to a block draft: convolutions around each sublayer, and a token selector."""
 
 import dataclasses
 from collections.abc import Callable
@@ -17,17 +17,27 @@ from pallas_kernels.topk.reference import two_level_topk
 
 @dataclasses.dataclass(frozen=True)
 class DFlash2Config:
+    """The settings of DFlash2's convolutions and selector."""
+
     lags: int
+    """The convolution's kernel size."""
     group_size: int
+    """The number of channels that share one input-dependent correction of the kernel."""
     rank: int
+    """The width of the selector's codebooks."""
     candidates: int
+    """The number of top tokens at each position among which the selector chooses."""
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float | None = None
 
 
 class Convolution(nnx.Module):
-    """A causal filter along the block, whose taps each row corrects from its own input."""
+    """Two causal depthwise convolutions along the block, one before a sublayer and one after it.
+
+    The kernels are dynamic: each row adds a correction, projected from its own input, to learned
+    base kernels.
+    """
 
     def __init__(self, config: DFlash2Config, weights: Weights, prefix: str, hidden: int) -> None:
         self.group_size = config.group_size
@@ -38,7 +48,11 @@ class Convolution(nnx.Module):
     def around(
         self, kernels: Kernels, sublayer: Callable[[Array], Array], x: Array, block: tuple[int, ...]
     ) -> Array:
-        """Filter the sublayer's input and its output. `x` holds `[batch, block_size]` flat rows."""
+        """Run `sublayer`, and convolve both its input and its output.
+
+        `x` holds flattened rows, and `block` is their `(batch, block_size)` shape. The result has
+        the form of split-K partial sums, with a single split.
+        """
         base = self.base[...].astype(jnp.float32)
         corrections = unflatten_rows(linear(kernels, x, self.projection[...]), block)
         corrections = corrections.reshape(*block, *base.shape[:2], -1)
@@ -56,7 +70,7 @@ class Convolution(nnx.Module):
 
 
 class Selector(nnx.Module):
-    """Rescores each row's best few tokens by the token chosen before them."""
+    """A low-rank bigram model that rescores a position's top-k tokens, given the token before."""
 
     def __init__(
         self, config: DFlash2Config, weights: Weights, vocab_size: int, hidden: int
@@ -68,7 +82,7 @@ class Selector(nnx.Module):
         self.projection = param(weights, prefix + "hidden_projection.weight", config.rank, hidden)
 
     def shortlist(self, logits: Array) -> tuple[Array, Array]:
-        """Each row's candidates, best first: their scaled logits, and their columns."""
+        """Return each row's top-k logits, sorted, scaled and soft-capped, and their columns."""
         values, columns = two_level_topk(logits, self.config.candidates)
         values = no_fma(values * self.config.logit_scale)
         cap = self.config.logit_cap
@@ -80,6 +94,10 @@ class Selector(nnx.Module):
         previous: Int[Array, "batch frontier"],
         candidates: Int[Array, "batch candidates"],
     ) -> Float[Array, "batch frontier candidates"]:
+        """Return the bias on each candidate's logit after each of the `previous` tokens.
+
+        `projected` is the position's hidden state, multiplied by `self.projection`.
+        """
         before = lookup(self.predecessors[...], previous).astype(jnp.float32) * projected[:, None]
         after = lookup(self.successors[...], candidates).astype(jnp.float32)
         return ordered_sum(no_fma(before[:, :, None] * after[:, None]))

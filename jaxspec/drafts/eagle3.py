@@ -1,4 +1,4 @@
-"""EAGLE-3: a stepwise draft whose first state is fused from several of the target's layers."""
+"""EAGLE-3: a one-layer stepwise draft that reads the hidden states of several target layers."""
 
 import dataclasses
 
@@ -22,15 +22,21 @@ from pallas_kernels.norm.reference import rms_norm
 
 @dataclasses.dataclass(frozen=True)
 class Eagle3Config:
+    """An EAGLE-3 draft's architecture. The flags cover the variants among published checkpoints."""
+
     stack: StackSpec
     taps: tuple[int, ...]
     vocab_size: int
     default_depth: int
     meta: CheckpointMeta
     norm_before_residual: bool = False
+    """Whether the residual stream starts from the normalised hidden state, not the raw one."""
     norm_before_fc: bool = False
+    """Whether one RMSNorm applies to the concatenated features, before the `fc` projection."""
     norm_each_tap: bool = False
+    """Whether each tap's hidden state has its own RMSNorm, before the `fc` projection."""
     norm_output: bool = False
+    """Whether the next level gets the hidden state from after the final norm, not before it."""
 
 
 class Eagle3Draft(StepwiseDraft):
@@ -41,9 +47,8 @@ class Eagle3Draft(StepwiseDraft):
         c.stack.check_mesh(weights.mesh)
         hidden, (layer,), self.norm_spec = c.stack.hidden, c.stack.layers, c.stack.final_norm
         # Configs do not say reliably whether there is a QK norm, so the tensors decide.
-        normed = weights.has(
-            "layers.0.self_attn.q_norm.weight", usual=bool(layer.attention.qk_norm)
-        )
+        declared = bool(layer.attention.qk_norm)
+        normed = weights.has("layers.0.self_attn.q_norm.weight", usual=declared)
         mixer = dataclasses.replace(layer.attention, qk_norm=self.norm_spec if normed else None)
         layer, width = dataclasses.replace(layer, mixer=mixer), len(c.taps) * hidden
         self.fc = param(weights, "fc.weight", hidden, width)
@@ -67,13 +72,13 @@ class Eagle3Draft(StepwiseDraft):
         )
 
     def fuse(self, kernels: Kernels, target: Target, features: Array) -> Array:
+        """Project the target's concatenated hidden states down to one hidden state."""
         x, eps = features.astype(jnp.float32), self.norm_spec.eps
         if self.fc_norm is not None:
             x = rms_norm(x, self.fc_norm[...], eps)
         if self.tap_norms is not None:
-            taps, scales = (
-                jnp.split(a, len(self.config.taps), -1) for a in (x, self.tap_norms[...])
-            )
+            count = len(self.config.taps)
+            taps, scales = (jnp.split(a, count, -1) for a in (x, self.tap_norms[...]))
             normed = [rms_norm(*pair, eps) for pair in zip(taps, scales, strict=True)]
             x = jnp.concatenate(normed, axis=-1)
         return linear(kernels, round_to(x, features.dtype), self.fc[...])
@@ -81,6 +86,7 @@ class Eagle3Draft(StepwiseDraft):
     def project(
         self, kernels: Kernels, target: Target, tokens: Array, states: Array, positions: Array
     ) -> Projected:
+        """Project the normalised embedding and hidden state, concatenated, to Q, K and V."""
         token = self._normed(kernels, self.layer.input_norm, self.vocabulary.embed(target, tokens))
         state = self._normed(kernels, self.state_norm, states)
         residual = state if self.config.norm_before_residual else flatten_rows(kernels, states, 2)

@@ -1,4 +1,4 @@
-"""DSpark's two small heads, and the embedding and output head that a trained draft uses."""
+"""A trained draft's embedding and LM head, and DSpark's Markov head and confidence head."""
 
 from typing import Literal
 
@@ -19,7 +19,11 @@ MarkovKind = Literal["vanilla", "gated", "rnn"]
 
 
 class Vocabulary(nnx.Module):
-    """A draft's embedding and head: its own where they differ from the target's, else borrowed."""
+    """A draft's embedding and LM head. Each is shared with the target unless the draft's differs.
+
+    The LM head may cover a reduced vocabulary of `size` tokens. `token_map` then gives the target's
+    token id for each of its rows.
+    """
 
     def __init__(self, weights: Weights, target: Target, size: int) -> None:
         full, hidden = target.spec.vocab_size, target.spec.hidden_size
@@ -42,7 +46,13 @@ class Vocabulary(nnx.Module):
 
 
 class MarkovHead(nnx.Module):
-    """A low-rank bias on a row's logits from the token chosen before it."""
+    """DSpark's low-rank bias on a position's logits, which depends on the token before it.
+
+    The previous token is embedded as a vector of width `rank`, called its code, and `bias` projects
+    the code to the vocabulary. The "vanilla" head uses the embedding as it is. The "gated" head
+    scales it by a gate that also reads the hidden state. The "rnn" head passes it through a
+    recurrent cell, whose state (`memory`) carries the earlier tokens of the path.
+    """
 
     def __init__(
         self, weights: Weights, kind: MarkovKind, rank: int, target: Target, size: int
@@ -66,7 +76,7 @@ class MarkovHead(nnx.Module):
         previous: Int[Array, "*rows"],
         memory: Float[Array, "*rows rank"] | None,
     ) -> tuple[Float[Array, "*rows rank"], Float[Array, "*rows rank"] | None]:
-        """What `bias` reads, and the recurrent head's next memory, which the other heads lack."""
+        """Return the input of `bias` and the next memory. Only the "rnn" head has a memory."""
         code = lookup(self.table[...], previous)
         if self.mix is not None:
             inputs = [hidden, code]
@@ -97,7 +107,7 @@ class MarkovHead(nnx.Module):
         hidden: Float[Array, "batch depth hidden"],
         previous: Int[Array, "batch depth"],
     ) -> Float[Array, "batch depth rank"]:
-        """For chains whose tokens are known."""
+        """Compute `code` at every position of chains whose tokens are known, as in training."""
         memory, codes = self.first_memory(len(hidden)), []
         if memory is None:
             return self.code(kernels, hidden, previous, None)[0]
@@ -108,7 +118,7 @@ class MarkovHead(nnx.Module):
 
 
 class ConfidenceHead(nnx.Module):
-    """The logit of the chance that a proposal is accepted, given that those before it were."""
+    """Predicts, as a logit, whether a proposed token is accepted if those before it are."""
 
     def __init__(self, weights: Weights, width: int) -> None:
         self.weight = param(weights, "confidence_head.proj.weight", 1, width)

@@ -1,4 +1,4 @@
-"""The multi-token prediction head that a Qwen3.5 checkpoint carries, as a draft."""
+"""A draft that runs the multi-token prediction (MTP) head of a Qwen3.5 checkpoint."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -20,7 +20,10 @@ DEFAULT_DEPTH = 3
 
 
 class MtpDraft(StepwiseDraft):
-    """One attention layer of the target's shape. It borrows the target's embedding and LM head."""
+    """An MTP head: one attention layer shaped like the target's.
+
+    The head shares the target's embedding and LM head.
+    """
 
     def __init__(self, weights: Weights, target: Transformer) -> None:
         hidden, layer = target.spec.hidden_size, target.stack.spec.widest_attention
@@ -43,7 +46,7 @@ class MtpDraft(StepwiseDraft):
         )
 
     def fuse(self, kernels: Kernels, target: Target, features: Array) -> Array:
-        """The head reads the target's state after the final norm, and the last tap is before it."""
+        """Apply the target's final norm, which the head expects and the last tap comes before."""
         assert isinstance(target, Transformer)
         scale = norm_scale(target.stack.norm[...], self.norm_spec.zero_centred)
         return rms_norm(features.astype(jnp.float32), scale, self.norm_spec.eps)
@@ -51,6 +54,7 @@ class MtpDraft(StepwiseDraft):
     def project(
         self, kernels: Kernels, target: Target, tokens: Array, states: Array, positions: Array
     ) -> Projected:
+        """Merge the normalised embedding and hidden state with `fc`, then project to Q, K and V."""
         token = self._normed(kernels, self.token_norm, lookup(target.embedding, tokens))
         state = self._normed(kernels, self.state_norm, states)
         partials = kernels.matmul(jnp.concatenate([token, state], axis=-1), self.fc.get_value())

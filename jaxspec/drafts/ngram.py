@@ -1,4 +1,4 @@
-"""Prompt lookup: propose what followed the text's last few tokens the last time they occurred."""
+"""Prompt lookup: find the last few tokens earlier in the text, and propose what followed them."""
 
 import jax.numpy as jnp
 from flax import nnx
@@ -12,7 +12,11 @@ LONGEST_MATCH = 4
 
 
 class NgramDraft(nnx.Module):
-    """A draft with no weights and no state. The longest match wins, then the latest."""
+    """An n-gram draft, which has no weights and no state.
+
+    It matches a suffix of up to `LONGEST_MATCH` tokens. The longest match wins, and the most recent
+    one breaks a tie. If nothing matches, it proposes nothing.
+    """
 
     def __init__(self) -> None:
         self.spec = DraftSpec("n-gram", default_depth=7)
@@ -28,9 +32,9 @@ class NgramDraft(nnx.Module):
             suffix = pick(tokens, jnp.maximum(anchor - back, 0))
             matching &= (end >= back) & (jnp.roll(tokens, back, axis=1) == suffix)
             matched += matching
-        best = (matched * capacity + end).max(-1, keepdims=True)
+        best = (matched * capacity + end).max(-1, keepdims=True)  # by length, then by position
         found = best >= capacity
-        # A continuation that reaches the anchor goes on by repeating itself.
+        # A continuation that reaches the anchor wraps around and repeats.
         period = jnp.where(found, anchor - best % capacity, 1)
         source = anchor - period + 1 + jnp.arange(plan.proposals)[None] % period
         return Proposal(jnp.where(found, pick(tokens, source), -1)), state

@@ -1,8 +1,12 @@
-"""Drafts of one decoder layer that reads a token and the state before it, once for each level.
+"""The base of EAGLE-3 and MTP: drafts with one decoder layer, run once for each level of the tree.
 
-The row at position `p` takes token `p` and the target's features at `p - 1`. So position 0 has no row,
-and the anchor's row is the root of the tree, as in the target. The papers number rows one lower, which
-changes nothing because RoPE is relative.
+Each row of the layer takes a token and the hidden state of the position before it. For committed
+text that state comes from the target. Deeper in the tree it is the draft's own output at the node's
+parent.
+
+The row at position `p` takes token `p` and the state at `p - 1`. So position 0 has no valid row,
+and the anchor's row is the root of the tree, as in the target. The papers number the rows one
+lower, which changes nothing because RoPE depends only on relative positions.
 """
 
 from typing import Any, NamedTuple
@@ -27,14 +31,18 @@ from pallas_kernels import Kernels
 
 
 class Projected(NamedTuple):
-    """Flat rows on their way into attention."""
+    """The flattened rows just before attention: their residual stream, and their Q, K and V."""
 
     residual: Array
     qkv: Qkv
 
 
 def stepwise_spec(stack: StackSpec, dtype: str, **fields: Any) -> DraftSpec:
-    """The spec of a draft with this one-layer stack. `fields` are those that differ between kinds."""
+    """Build the `DraftSpec` of a one-layer draft. `fields` are the remaining fields of the spec.
+
+    The draft's state has three buffers. "kv" is the KV cache, "records" holds the keys and values
+    of the tree's nodes, and "last" is the fused hidden state of the last committed position.
+    """
     (records,) = stack.arrays("records", dtype)
     records = records.with_rows("tree_scratch")._replace(name="records")
     last = BufferSpec("last", ("batch", stack.hidden), "float32")
@@ -48,26 +56,33 @@ def stepwise_spec(stack: StackSpec, dtype: str, **fields: Any) -> DraftSpec:
 
 
 class StepwiseDraft(nnx.Module):
-    """The cache and the tree. A kind of draft says how a row enters the layer and how it leaves."""
+    """A base class that manages the KV cache and grows the tree.
+
+    A subclass implements `fuse`, `project` and `finish`, which are the steps around attention.
+    """
 
     layer: DecoderLayer
     norm: nnx.Param
     norm_spec: NormSpec
-    """For the final norm, and for the norms that this kind of draft puts on its inputs."""
+    """The settings of the final norm, and of the norms that a subclass applies to its inputs."""
 
     def fuse(self, kernels: Kernels, target: Target, features: Array) -> Array:
-        """The float32 state that a committed position hands to the row after it."""
+        """Turn the target's features at a position into the float32 state for the next row."""
         raise NotImplementedError
 
     def project(
         self, kernels: Kernels, target: Target, tokens: Array, states: Array, positions: Array
     ) -> Projected:
+        """Run the layer up to attention, on each token and the hidden state before it."""
         raise NotImplementedError
 
     def finish(
         self, kernels: Kernels, target: Target, rows: Projected, attended: Array
     ) -> Children:
-        """The flat rows' logits, with the states for their children as the memory."""
+        """Run the rest of the layer and the LM head, on flattened rows.
+
+        The result's `memory` is each row's output hidden state, which the row's children take.
+        """
         raise NotImplementedError
 
     def _project_qkv(self, kernels: Kernels, x: Array, positions: Array) -> Qkv:
@@ -81,14 +96,17 @@ class StepwiseDraft(nnx.Module):
     def _rest_of_layer(
         self, kernels: Kernels, rows: Projected, attended: Array
     ) -> tuple[Array, Array]:
-        """The layer's output, before the final norm and after it."""
+        """Run the output projection and MLP. Returns the state before and after the final norm."""
         layer = self.layer
         partials = layer.mixer.output(kernels, attended, rows.qkv.gate)
         residual, x = layer.spec.mlp_norm.add_norm(kernels, layer.mlp_norm, rows.residual, partials)
         return self.norm_spec.add_norm(kernels, self.norm, residual, layer.mlp(kernels, x))
 
     def commit(self, plan: Plan, target: Target, state: Arrays, rows: Committed) -> Arrays:
-        """A committed row's keys and values depend on its inputs alone, so no attention runs."""
+        """Append the rows to the KV cache, computed from the target's hidden states.
+
+        With one layer, a row's keys and values depend only on its inputs, so no attention runs.
+        """
         fused = self.fuse(plan.kernels, target, rows.features)
         states = jnp.concatenate([state["last"][rows.sequences, None], fused], axis=1)
         projected = self.project(plan.kernels, target, rows.tokens, states[:, :-1], rows.positions)
@@ -107,13 +125,12 @@ class StepwiseDraft(nnx.Module):
         frontier: Frontier,
         records: Array,
     ) -> tuple[Children, Array]:
-        """Run one level. Its memory is each row's output state."""
+        """Run the layer on one level of the tree, and add its keys and values to `records`."""
         kernels, shape = plan.kernels, frontier.tokens.shape
-        nodes = Nodes(
-            frontier.tokens, lengths, jnp.full(shape, frontier.level), frontier.ancestor_slots
-        )
+        depth = jnp.full(shape, frontier.level)
+        nodes = Nodes(frontier.tokens, lengths, depth, frontier.ancestor_slots)
         earlier = ({"kv": records}, frontier.level * plan.size("draft_rows"))
-        tree = TreeAttention(kernels, cache, nodes, earlier, oldest=1)
+        tree = TreeAttention(kernels, cache, nodes, earlier, oldest=1)  # position 0 has no row
         rows = self.project(kernels, target, nodes.tokens, frontier.memory, nodes.positions)
         spec = self.layer.spec.attention
         attended = tree(0, rows.qkv.queries, rows.qkv.new_kv, spec.window, spec.scale)

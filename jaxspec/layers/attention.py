@@ -25,17 +25,21 @@ from pallas_kernels.qkv_rope.reference import Rotation
 from pallas_kernels.quantised import is_fp4
 
 Rotations = Callable[[Rope], Rotation]
-"""Gives the cosines and sines of a RoPE at the positions of the present pass."""
+"""A function that returns a RoPE's cosines and sines at the positions of the current pass."""
 
 Attend = Callable[[Array, Array, int | None, float], Array]
-"""Attention itself, from the queries, the new keys and values, the window and the softmax scale.
+"""A function that computes attention for one layer.
 
-Each kind of pass supplies its own, which knows where the earlier keys and values are.
+It takes the queries, the new keys and values, the sliding window and the softmax scale. Training,
+prefill and verify each supply their own function, so the layer does not need to know where the
+earlier keys and values are stored.
 """
 
 
 @dataclasses.dataclass(frozen=True)
 class AttentionSpec:
+    """The architecture of one attention mixer."""
+
     heads: int
     kv_heads: int
     head_dim: int
@@ -61,7 +65,7 @@ class AttentionSpec:
 
     @property
     def query_width(self) -> int:
-        """The outputs of the query projection, with the gates among them."""
+        """The output width of the query projection, including the output gates if there are any."""
         return self.heads * (1 + self.output_gate) * self.head_dim
 
     def kernel_obstacle(self) -> str | None:
@@ -81,12 +85,16 @@ class Qkv(NamedTuple):
 
     queries: Array
     new_kv: Array
-    """The rows' own keys, stacked on their values."""
+    """The keys of this pass's rows, stacked on their values."""
     gate: Array | None
 
 
 class Attention(nnx.Module):
-    """The projections, with Q, K and V fused into one matrix. `spec` counts one device's heads."""
+    """An attention mixer: the fused QKV projection, QK norm, RoPE and the output projection.
+
+    The `attend` argument of a call supplies attention itself. Under tensor parallelism, `self.spec`
+    counts the heads of one device.
+    """
 
     def __init__(
         self, spec: AttentionSpec, weights: Weights, prefix: str, inputs: int, hidden: int
@@ -98,9 +106,8 @@ class Attention(nnx.Module):
             return [(f"{prefix}{x}_proj.{suffix}", (n, *rest)) for x, n in widths.items()]
 
         self.qkv = matrix(weights, *qkv("weight", inputs), parallel="column")
-        self.qkv_bias = (
-            fused_param(weights, *qkv("bias"), parallel="column") if spec.qkv_bias else None
-        )
+        biases = qkv("bias")
+        self.qkv_bias = fused_param(weights, *biases, parallel="column") if spec.qkv_bias else None
         norms = [(f"{prefix}{x}_norm.weight", (head,)) for x in "qk"]
         self.qk_norm = fused_param(weights, *norms) if spec.qk_norm else None
         out = (prefix + "o_proj.weight", (hidden, spec.heads * head))
@@ -113,23 +120,22 @@ class Attention(nnx.Module):
 
     def __call__(self, kernels: Kernels, x: Array, rotations: Rotations, attend: Attend) -> Array:
         queries, new_kv, gate = self.project(kernels, x, rotations(self.spec.rope))
-        return self.output(
-            kernels, attend(queries, new_kv, self.spec.window, self.spec.scale), gate
-        )
+        attended = attend(queries, new_kv, self.spec.window, self.spec.scale)
+        return self.output(kernels, attended, gate)
 
     def project(self, kernels: Kernels, x: Array, rotation: Rotation) -> Qkv:
+        """Apply the QKV projection, QK norm and RoPE, and split off the output gate, if any."""
         spec, partials, gate = self.spec, kernels.matmul(x, self.qkv.get_value()), None
         if spec.output_gate:  # each head's query is followed by its gate
             both, rest = jnp.split(partials, [spec.query_width], axis=-1)
             both = both.reshape(*rest.shape[:2], spec.heads, 2, spec.head_dim)
-            queries, gate = (
-                half.reshape(*rest.shape[:2], -1) for half in jnp.unstack(both, axis=3)
-            )
+            halves = jnp.unstack(both, axis=3)
+            queries, gate = (half.reshape(*rest.shape[:2], -1) for half in halves)
             partials, gate = jnp.concatenate([queries, rest], axis=-1), sum_partials(gate)
         return Qkv(*self._heads(kernels, partials, value(self.qkv_bias), rotation, x.dtype), gate)
 
     def project_kv(self, kernels: Kernels, x: Array, rotation: Rotation) -> Array:
-        """Only the `new_kv` of `project`, which saves reading the query weights."""
+        """Compute only the `new_kv` of `project`, which avoids reading the query weights."""
         skip, bias = self.spec.query_width, value(self.qkv_bias)
         partials = kernels.matmul(x, self.qkv.get_value(), skip=skip)
         bias = None if bias is None else bias[skip:]
@@ -138,20 +144,17 @@ class Attention(nnx.Module):
     def _heads(
         self, kernels: Kernels, partials: Array, bias: Array | None, rotation: Rotation, dtype: Any
     ) -> tuple[Array, Array]:
+        """Apply bias, QK norm and RoPE to the partial sums. Returns the queries and new KV."""
         spec, norms, eps = self.spec, value(self.qk_norm), 0.0
         if norms is not None and spec.qk_norm is not None:
-            norms, eps = (
-                norm_scale(norms, spec.qk_norm.zero_centred).reshape(2, -1),
-                spec.qk_norm.eps,
-            )
-        sizes = {
-            "kv_heads": spec.kv_heads,
-            "pass_through_dims": spec.head_dim - spec.rope.rotary_dim,
-        }
+            norms = norm_scale(norms, spec.qk_norm.zero_centred).reshape(2, -1)
+            eps = spec.qk_norm.eps
+        unrotated = spec.head_dim - spec.rope.rotary_dim
+        sizes = {"kv_heads": spec.kv_heads, "pass_through_dims": unrotated}
         return kernels.qkv_rope(partials, bias, norms, rotation, eps=eps, dtype=dtype, **sizes)
 
     def output(self, kernels: Kernels, attended: Array, gate: Array | None) -> Array:
-        """The output projection, as split-K partial sums."""
+        """Apply the gate, if any, and the output projection. Returns split-K partial sums."""
         if gate is not None:
             attended = round_to(attended.astype(jnp.float32) * jax.nn.sigmoid(gate), attended.dtype)
         return add_bias(kernels.matmul(attended, self.out.get_value()), self.out_bias)

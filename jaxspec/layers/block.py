@@ -1,4 +1,4 @@
-"""One decoder layer: a norm and a mixer, then a norm and an MLP, each added to the residual stream."""
+"""One decoder layer: a mixer and then an MLP, each with a pre-norm and a residual connection."""
 
 import dataclasses
 from typing import Any
@@ -12,16 +12,17 @@ from jaxspec.layers.norm import NormSpec
 from jaxspec.layers.params import Weights, param
 
 MixerSpec = AttentionSpec | DeltaNetSpec
-"""A mixer is the sublayer that passes information between tokens.
+"""The spec of a mixer, which is the sublayer that passes information between tokens.
 
-Its spec has `cache`, `per_device`, `kernel_obstacle` and `build`. The module that it builds has
-`reads_fp4`, and is called with the normed rows, the RoPE rotations and its cache's pass.
+Every mixer spec has `cache`, `per_device`, `kernel_obstacle` and `build`. The module that `build`
+returns has `reads_fp4`. It is called with the kernels, the normalised rows, the RoPE rotations and
+the callable of the current pass (see `LayerCache`).
 """
 
 
 @dataclasses.dataclass(frozen=True)
 class LayerSpec:
-    """Everything that can differ from one layer to the next."""
+    """The architecture of one decoder layer. Any field can differ from one layer to the next."""
 
     mixer: MixerSpec
     mlp: MlpSpec
@@ -30,13 +31,16 @@ class LayerSpec:
 
     @property
     def attention(self) -> AttentionSpec:
-        """The mixer, for callers whose layers are all attention layers."""
+        """The mixer's spec, for callers that know this to be an attention layer."""
         assert isinstance(self.mixer, AttentionSpec)
         return self.mixer
 
 
 class DecoderLayer(nnx.Module):
-    """One layer's weights. With `inputs`, the mixer reads that many hidden-size vectors side by side."""
+    """The weights of one decoder layer, which `DecoderStack` or a stepwise draft runs.
+
+    The mixer's input is `inputs` hidden-size vectors, concatenated. EAGLE-3 uses two.
+    """
 
     def __init__(
         self, spec: LayerSpec, weights: Weights, prefix: str, hidden: int, inputs: int = 1

@@ -1,7 +1,8 @@
-"""What a layer keeps between passes, and how the layers of a stack share buffers.
+"""The interface of a layer's cache, and the grouping of layers that share cache buffers.
 
-Layers whose caches have the same kind and shape form a group, and a group's arrays are stacked into one
-buffer with a layer axis. A stack can therefore mix kinds of cache, and sizes of head.
+Layers whose caches have the same kind and shape form a group, and a group's arrays are stacked into
+one buffer with a layer axis. A model can therefore mix KV caches with recurrent states, and layers
+with different head sizes.
 """
 
 from collections.abc import Sequence
@@ -12,34 +13,38 @@ from jaxspec.layers.recurrent_state import RecurrentState
 from jaxspec.specs import Arrays
 
 LayerCache = KVCache | RecurrentState
-"""A kind of cache and its shape. Each kind is hashable, and has the same seven methods.
+"""The kind and shape of a layer's cache. It is hashable and holds no arrays.
 
-`buffers`, `records` and `scratch` declare one group's arrays for `TargetSpec`. `training_pass`,
-`prefill_pass` and `verify_pass` each return a callable, which a layer calls with its index in the group.
-After the last layer, a prefill pass's `results()` is the new cache, and a verify pass's is the records.
-`commit` moves the accepted path's records into the cache.
+Every kind has the same seven methods:
+
+- `buffers`, `records` and `scratch` declare one group's arrays for `TargetSpec`.
+- `training_pass`, `prefill_pass` and `verify_pass` each return a callable for one forward pass.
+  Each layer calls it with the layer's index in the group. After the last layer, `results()` returns
+  the updated cache for a prefill pass, and the records for a verify pass.
+- `commit` writes the accepted path's records into the cache.
 """
 
 
 class CacheGroup(NamedTuple):
+    """The layers whose caches have the same kind and shape, and so share their buffers."""
+
     cache: LayerCache
     layers: tuple[int, ...]
-    """The indices in the stack of the layers that share it."""
+    """The indices of the group's layers in the stack."""
     prefix: str
-    """What its buffers' names start with. It is empty for the first group of each kind."""
+    """The prefix of the group's buffer names. It is empty for the first group of each kind."""
 
     def own(self, arrays: Arrays) -> Arrays:
-        """The stack's arrays, with this group's under the names that its `LayerCache` gave them."""
-        return {
-            n.removeprefix(self.prefix): x for n, x in arrays.items() if n.startswith(self.prefix)
-        }
+        """Select the stack's arrays whose names have this group's prefix, and remove the prefix."""
+        names = [name for name in arrays if name.startswith(self.prefix)]
+        return {name.removeprefix(self.prefix): arrays[name] for name in names}
 
     def prefixed(self, arrays: Arrays) -> Arrays:
         return {self.prefix + name: x for name, x in arrays.items()}
 
 
 def group_caches(caches: Sequence[LayerCache]) -> tuple[CacheGroup, ...]:
-    """From each layer's cache to the groups, in the order of their first layers."""
+    """Group the layers whose caches are equal. The groups are ordered by their first layers."""
     groups: list[CacheGroup] = []
     for cache in dict.fromkeys(caches):
         rank = sum(type(group.cache) is type(cache) for group in groups)

@@ -1,4 +1,4 @@
-"""The Gated DeltaNet mixer: a short convolution, then a recurrence in place of attention."""
+"""The Gated DeltaNet mixer: linear attention, as a short causal convolution and a recurrence."""
 
 import dataclasses
 from collections.abc import Callable
@@ -16,18 +16,22 @@ from pallas_kernels.deltanet.rowwise_reference import ConvWeights
 from pallas_kernels.quantised import is_fp4
 
 Recur = Callable[[RecurrentState, ConvWeights, Array, Array], Array]
-"""The convolution and the recurrence, from the layer's normed input and its projection's partial sums.
+"""A function that runs the convolution and the recurrence, and returns each head's output.
 
-Each kind of pass supplies its own, which knows where the state is.
+It takes the state's shape, the convolution's weights, the layer's normalised input and the input
+projection's split-K partial sums. Training, prefill and verify each supply their own function, so
+the layer does not need to know where the state is stored.
 """
 
 
 @dataclasses.dataclass(frozen=True)
 class DeltaNetSpec:
+    """The architecture of one Gated DeltaNet mixer."""
+
     cache: RecurrentState
-    """The heads and the convolution's width, which are also the shape of the state."""
+    """The head counts, head sizes and convolution width, which also give the state's shape."""
     eps: float
-    """For the gated RMSNorm on each head's output."""
+    """The epsilon of the gated RMSNorm on each head's output."""
 
     def kernel_obstacle(self) -> str | None:
         return deltanet_obstacle(self.cache.key_dim, self.cache.value_dim)
@@ -42,37 +46,38 @@ class DeltaNetSpec:
 
 
 class DeltaNet(nnx.Module):
-    """The weights, and the projections in and out. `spec` counts one device's heads."""
+    """A Gated DeltaNet mixer: the input projections, the gated RMSNorm and the output projection.
 
-    reads_fp4 = False  # the rates read the same input, and are never quantised
+    The `recur` argument of a call supplies the convolution and the recurrence between them. `rates`
+    projects the input to each head's decay rate and beta. Under tensor parallelism, `self.spec`
+    counts the heads of one device.
+    """
+
+    reads_fp4 = False  # the `rates` projection reads the same input, and is never quantised
 
     def __init__(
         self, spec: DeltaNetSpec, weights: Weights, prefix: str, inputs: int, hidden: int
     ) -> None:
-        self.spec, d = spec.per_device(weights.mesh), spec.cache
-        width = d.heads * d.value_dim
-        qkv, z = (
-            (prefix + "in_proj_qkv.weight", (d.channels, inputs)),
-            (prefix + "in_proj_z.weight", (width, inputs)),
-        )
-        self.inputs = matrix(weights, qkv, z, parallel="column", sections=(*d.widths, width))
-        rates = [(f"{prefix}in_proj_{x}.weight", (d.heads, inputs)) for x in "ab"]
+        self.spec, dims = spec.per_device(weights.mesh), spec.cache
+        width = dims.heads * dims.value_dim
+        qkv = (prefix + "in_proj_qkv.weight", (dims.channels, inputs))
+        gate = (prefix + "in_proj_z.weight", (width, inputs))
+        self.inputs = matrix(weights, qkv, gate, parallel="column", sections=(*dims.widths, width))
+        rates = [(f"{prefix}in_proj_{x}.weight", (dims.heads, inputs)) for x in "ab"]
         self.rates = matrix(weights, *rates, parallel="column")
-        conv = (prefix + "conv1d.weight", (d.channels, 1, d.conv_width))
-        self.filter = fused_param(weights, conv, parallel="column", sections=d.widths)
-        decay = [(prefix + name, (d.heads,)) for name in ("A_log", "dt_bias")]
+        conv = (prefix + "conv1d.weight", (dims.channels, 1, dims.conv_width))
+        self.filter = fused_param(weights, conv, parallel="column", sections=dims.widths)
+        decay = [(prefix + name, (dims.heads,)) for name in ("A_log", "dt_bias")]
         self.decay = fused_param(weights, *decay, parallel="column")
-        self.out_norm = param(weights, prefix + "norm.weight", d.value_dim)
+        self.out_norm = param(weights, prefix + "norm.weight", dims.value_dim)
         self.out = matrix(weights, (prefix + "out_proj.weight", (hidden, width)), parallel="row")
 
     def __call__(self, kernels: Kernels, x: Array, rotations: object, recur: Recur) -> Array:
         partials, out = kernels.matmul(x, self.inputs.get_value()), self.out.get_value()
-        conv = ConvWeights(
-            self.filter[:, 0], self.rates.get_value(), self.decay[...].reshape(2, -1)
-        )
-        read = recur(self.spec.cache, conv, x, partials)
-        read = read.reshape(-1, *read.shape[-2:])
+        rates = self.rates.get_value()
+        conv = ConvWeights(self.filter[:, 0], rates, self.decay[...].reshape(2, -1))
+        heads = recur(self.spec.cache, conv, x, partials)
+        heads = heads.reshape(-1, *heads.shape[-2:])
         options = {"eps": self.spec.eps, "for_fp4": is_fp4(out)}
-        return kernels.matmul(
-            kernels.gated_norm(read, partials, self.out_norm[...], **options), out
-        )
+        gated = kernels.gated_norm(heads, partials, self.out_norm[...], **options)
+        return kernels.matmul(gated, out)

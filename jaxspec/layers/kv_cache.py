@@ -19,7 +19,11 @@ from pallas_kernels.attention.reference import Cache, PromptView
 
 @dataclasses.dataclass(frozen=True)
 class KVCache:
-    """The `LayerCache` of attention layers. Position `p` of a sequence is stored in slot `p`."""
+    """The `LayerCache` of attention layers. It describes the buffers and holds no arrays.
+
+    The cache is contiguous, not paged: position `p` of a sequence is at index `p` of the "capacity"
+    axis.
+    """
 
     kv_heads: int
     head_dim: int
@@ -49,11 +53,15 @@ class KVCache:
         return TreeAttention(kernels, cache["kv"], nodes, earlier)
 
     def commit(self, kernels: Kernels, cache: Arrays, records: Arrays, *accepted: Array) -> Arrays:
+        """Copy the keys and values of each accepted path into the cache, after the committed ones.
+
+        The whole path is written. Rows past `count` lie beyond the sequence's new length, so
+        attention ignores them.
+        """
         committed, path, count = accepted
-        # The whole path is written, and the slots past `count` stay dead.
         if on_cpu():
-            # This adds zero. In plain decoding nothing else orders the write after the last layer's
-            # read, and XLA's CPU compiler would then copy the whole cache twice in each step.
+            # Adding this zero orders the write after the last layer's read. In plain decoding
+            # nothing else does, and XLA's CPU compiler would copy the whole cache twice per step.
             committed = committed + jnp.minimum(count, 0)
         sequences = jnp.arange(len(path))
         new = records["kv"][:, :, :, sequences[:, None], path]
@@ -61,7 +69,10 @@ class KVCache:
 
 
 class PrefillAttention:
-    """The attention of each layer for one chunk of a prompt, which goes into the cache first."""
+    """The prefill pass of attention layers, for one chunk of a prompt.
+
+    Each call writes one layer's new keys and values to the KV cache, and then attends to the cache.
+    """
 
     def __init__(self, kernels: Kernels, cache: Cache, chunk: Chunk) -> None:
         self._kernels, self._cache, self._chunk, self._last = kernels, cache, chunk, chunk.positions
@@ -70,13 +81,11 @@ class PrefillAttention:
         self, layer: int, queries: Array, new_kv: Array, window: int | None, scale: float
     ) -> Array:
         sequence, start = self._chunk.sequence, self._chunk.start
-        self._cache = append(
-            self._cache, new_kv[None, :, :, None], sequence[None], start[None], layer
-        )
+        entries = new_kv[None, :, :, None]
+        self._cache = append(self._cache, entries, sequence[None], start[None], layer)
         view = PromptView(sequence, first_visible(self._last, window), self._last)
-        return self._kernels.prompt_attention(
-            queries, self._cache, jnp.int32(layer), view, scale=scale
-        )
+        index = jnp.int32(layer)
+        return self._kernels.prompt_attention(queries, self._cache, index, view, scale=scale)
 
     def results(self) -> Arrays:
         return {"kv": self._cache}
@@ -89,24 +98,22 @@ def append(
     start: Int[Array, " entries"],
     first_layer: int = 0,
 ) -> Cache:
-    """Write each entry's rows to its sequence from `start` on.
+    """Write keys and values to the KV cache. Entry `i` goes to `sequences[i]`, from `start[i]` on.
 
-    All rows are written, padding included: the plan's headroom holds them, and they are overwritten
-    before their slots come alive.
+    Padding rows are written too. The plan's headroom leaves space for them, and they are
+    overwritten before the sequence grows to include their positions.
     """
     entries = entries.swapaxes(2, 3).astype(cache.dtype)
     if len(sequences) == 1:
-        return lax.dynamic_update_slice(
-            cache, entries, (first_layer, 0, sequences[0], 0, start[0], 0)
-        )
-    # Whole rows of a flat cache are the form that XLA scatters in place, without a transpose.
-    layer, which, entry, head, row = (
+        corner = (first_layer, 0, sequences[0], 0, start[0], 0)
+        return lax.dynamic_update_slice(cache, entries, corner)
+    # XLA scatters whole rows of a flattened cache in place, without a transpose.
+    layer, k_or_v, entry, head, row = (
         lax.broadcasted_iota(jnp.int32, entries.shape[:-1], axis) for axis in range(5)
     )
     _, _, batch, heads, capacity, width = cache.shape
-    lane = (((first_layer + layer) * 2 + which) * batch + sequences[entry]) * heads + head
+    lane = (((first_layer + layer) * 2 + k_or_v) * batch + sequences[entry]) * heads + head
     flat = cache.reshape(-1, capacity, width)
-    flat = flat.at[lane.ravel(), (start[entry] + row).ravel()].set(
-        entries.reshape(-1, width), unique_indices=True
-    )
+    indices = lane.ravel(), (start[entry] + row).ravel()
+    flat = flat.at[indices].set(entries.reshape(-1, width), unique_indices=True)
     return flat.reshape(cache.shape)

@@ -1,4 +1,4 @@
-"""Products with a weight, embedding lookups, and the flat rows that the kernels work on."""
+"""Linear layers, embedding lookups, and reshaping to and from the kernels' flat rows."""
 
 import math
 
@@ -14,14 +14,21 @@ from pallas_kernels.quantised import Matrix
 
 
 def lookup(table: Array | LocalShard, ids: Array) -> Array:
-    """`table[ids]`, without touching the table's other rows."""
-    return table.rows(ids, _rows) if isinstance(table, LocalShard) else _rows(table, ids)
+    """Return `table[ids]` without reading the other rows. The table may be vocabulary-parallel."""
+    return (
+        table.rows(ids, _gather_rows) if isinstance(table, LocalShard) else _gather_rows(table, ids)
+    )
 
 
-def _rows(table: Array, ids: Array) -> Array:
+def _gather_rows(table: Array, ids: Array) -> Array:
+    """Return `table[ids]`, and avoid a conversion of the whole table on the CPU.
+
+    There, jax 0.10 widens a whole bfloat16 array in order to read a slice of it. It does not widen
+    integers, so the rows are gathered as uint16.
+    """
     if table.dtype != jnp.bfloat16 or not widens_slices():
         return table[ids]
-    # Integers are not widened. The barrier keeps their cast beside the gather, where it is free.
+    # The barrier keeps the bit cast next to the gather, where it costs nothing.
     table, ids = lax.optimization_barrier((table, ids))
     return lax.bitcast_convert_type(lax.bitcast_convert_type(table, jnp.uint16)[ids], table.dtype)
 
@@ -40,10 +47,10 @@ def add_bias(partials: Array, bias: nnx.Param | None) -> Array:
 
 
 def flatten_rows(kernels: Kernels, x: Array, axes: int) -> Array:
-    """Merge the first `axes` axes into rows, as many as the kernels like."""
+    """Merge the first `axes` axes into one axis of rows, padded to `kernels.row_multiple`."""
     return pad_axis(x.reshape(-1, *x.shape[axes:]), 0, kernels.row_multiple)
 
 
 def unflatten_rows(x: Array, shape: tuple[int, ...]) -> Array:
-    """Undo `flatten_rows` on the last axis but one."""
+    """Undo `flatten_rows` on the second-last axis: drop the padding, and restore `shape`."""
     return x[..., : math.prod(shape), :].reshape(*x.shape[:-2], *shape, x.shape[-1])

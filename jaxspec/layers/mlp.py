@@ -30,6 +30,12 @@ class MlpSpec:
 
 
 class Mlp(nnx.Module):
+    """A SwiGLU MLP. Its output is the down projection's split-K partial sums.
+
+    Under tensor parallelism, the gate and up projections are column-parallel and the down
+    projection is row-parallel.
+    """
+
     def __init__(self, spec: MlpSpec, weights: Weights, prefix: str, hidden: int) -> None:
         def bias(name: str, size: int, parallel: Parallelism | None = None) -> nnx.Param | None:
             return param(weights, prefix + name, size, parallel=parallel) if spec.bias else None
@@ -44,6 +50,7 @@ class Mlp(nnx.Module):
 
     @property
     def reads_fp4(self) -> bool:
+        """Whether the input goes to NVFP4 matmuls. See `for_fp4` in `NormSpec.add_norm`."""
         return is_fp4(self.gate.get_value())
 
     def __call__(

@@ -10,6 +10,8 @@ from pallas_kernels import Kernels
 
 @dataclasses.dataclass(frozen=True)
 class NormSpec:
+    """The settings of an RMSNorm."""
+
     eps: float
     zero_centred: bool = False
     """Whether the checkpoint stores `weight - 1`."""
@@ -17,10 +19,10 @@ class NormSpec:
     def add_norm(
         self, kernels: Kernels, weight: Any, residual: Array, partials: Any, for_fp4: bool = False
     ) -> tuple[Array, Array]:
-        """Add a matmul's partial sums, if any, to the float32 residual. Returns the sum and its norm.
+        """Add a matmul's split-K partial sums, if any, to the float32 residual, then apply RMSNorm.
 
-        `for_fp4` says that only NVFP4 matmuls read the norm, so a kernel may write it in their order.
+        Returns the new residual and its normalised value. `for_fp4` says that only NVFP4 matmuls
+        read the normalised value, so a kernel may write it in the order that they need.
         """
-        return kernels.add_norm(
-            residual, partials, weight[...], self.eps, self.zero_centred, for_fp4
-        )
+        scale = weight[...]
+        return kernels.add_norm(residual, partials, scale, self.eps, self.zero_centred, for_fp4)

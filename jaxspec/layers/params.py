@@ -1,4 +1,8 @@
-"""How a module asks for its weights, and products with them."""
+"""Creating a module's parameters from checkpoint tensors, and getting those tensors back.
+
+A module's constructor asks a `Weights` object for each tensor by name and shape. So the same
+constructor loads a checkpoint, validates one, or builds a random or abstract model.
+"""
 
 import functools
 import hashlib
@@ -31,37 +35,41 @@ _SUFFIXES: dict[type, list[str]] = {
     Fp8: ["", "_scale"],
     Fp8Blocks: ["", "_scale_inv"],
 }
+"""For each quantised format, the suffixes that name its arrays: the codes, then the scales."""
 
 
 class Weights(Protocol):
-    """A supply of tensors under their checkpoint names: read, random or abstract."""
+    """A source of tensors by checkpoint name: read from files, random or abstract."""
 
     @property
     def dtype(self) -> str: ...
 
     @property
     def mesh(self) -> Mesh | None:
-        """Where the weights go. With one, the tensors that are taken may not have been read yet."""
+        """The mesh on which to place the weights, or None for the default device.
+
+        With a mesh, `take` may return a lazy tensor, so that a host reads only its own shards.
+        """
         ...
 
     def has(self, name: str, usual: bool) -> bool:
-        """Whether an optional tensor exists. With no file to ask, the answer is `usual`."""
+        """Whether an optional tensor exists. Random and abstract weights return `usual`."""
         ...
 
     def take(self, *sources: tuple[str, Shape]) -> Array:
-        """The named tensors, joined along their first axis."""
+        """Return the named tensors, concatenated along their first axis."""
         ...
 
     def take_matrix(self, *sources: tuple[str, Shape]) -> Matrix:
-        """Like `take`, for the weights of linear maps, which may be quantised."""
+        """Like `take`, but for the weights of linear layers, which may be quantised."""
         ...
 
     def repeats(self, weight: Array, twin: Matrix) -> bool:
-        """Whether a weight that was taken equals `twin`, which can then serve in its place."""
+        """Whether `weight` is a duplicate of `twin`, so that only `twin` needs to be kept."""
         ...
 
     def take_token_map(self, size: int, vocab_size: int) -> Array:
-        """The target's id for each of the `size` tokens of a reduced vocabulary."""
+        """Return the target's token id for each of the `size` tokens of a reduced vocabulary."""
         ...
 
 
@@ -72,10 +80,12 @@ def fused_param(
     sections: Shape | None = None,
     quantisable: bool = False,
 ) -> nnx.Param:
-    """One parameter from several checkpoint tensors, joined along their first axis.
+    """Create one parameter from checkpoint tensors, concatenated along their first axis.
 
-    It remembers the tensors' names, so that it can be saved again. A mesh shards each tensor on its
-    own, or each of `sections` if they are given.
+    The parameter records the tensors' names and shapes, so that it can be saved again. Under tensor
+    parallelism each tensor is sharded separately, so that a device gets, for example, its own heads
+    of each of Q, K and V. If a checkpoint tensor is already fused, `sections` gives the sizes of
+    the pieces to shard separately. Without `parallel` the parameter is replicated.
     """
     taken = weights.take_matrix(*sources) if quantisable else weights.take(*sources)
     mesh, name = weights.mesh, sources[0][0]
@@ -87,7 +97,7 @@ def fused_param(
 
 
 matrix = functools.partial(fused_param, quantisable=True)
-"""A parameter that only matmuls read, so that it can stay quantised."""
+"""`fused_param` for a weight that only matmuls read, and which can therefore stay quantised."""
 
 
 def param(
@@ -97,7 +107,7 @@ def param(
 
 
 def table_unless(weights: Weights, name: str, twin: Matrix) -> nnx.Param | None:
-    """An optional embedding or head, or None if it is absent or equals `twin`."""
+    """Load an optional embedding or LM head. Return None if it is absent or duplicates `twin`."""
     if not weights.has(name, usual=False):
         return None
     table = param(weights, name, *twin.shape, parallel="vocab")
@@ -105,7 +115,7 @@ def table_unless(weights: Weights, name: str, twin: Matrix) -> nnx.Param | None:
 
 
 def named_tensors(model: object) -> Iterator[tuple[str, Array]]:
-    """A model's parameters under their checkpoint names, with the joined ones taken apart."""
+    """Yield a model's weights under their checkpoint names, with fused parameters split again."""
     for node in jax.tree.leaves(model, is_leaf=is_variable):
         if not isinstance(node, nnx.Param):
             continue
@@ -121,7 +131,7 @@ def named_tensors(model: object) -> Iterator[tuple[str, Array]]:
 
 
 def fingerprint(model: object) -> str:
-    """A digest of the shapes, and of each tensor's last row. It tells fine-tuned models apart."""
+    """Hash each tensor's name, shape and last row, which is enough to tell fine-tunes apart."""
     digest = hashlib.sha256()
     rows = {name: (x.shape, x[-1:] if x.ndim else x) for name, x in named_tensors(model)}
     for name, (shape, row) in sorted(rows.items()):
@@ -130,7 +140,10 @@ def fingerprint(model: object) -> str:
 
 
 def with_tensors(model: Model, tensors: Mapping[str, Array]) -> Model:
-    """A copy of the model that holds these tensors. The others stay. None may be quantised."""
+    """Return a copy of the model in which the named tensors are replaced and the others are kept.
+
+    A quantised parameter cannot be replaced.
+    """
 
     def replaced(node: Any) -> Any:
         if not isinstance(node, nnx.Param) or not any(name in tensors for name, _ in node.sources):

@@ -1,7 +1,10 @@
-"""The state of Gated DeltaNet layers: its buffers, the passes that use it, and the commit of a path.
+"""The recurrent state of Gated DeltaNet layers, which is their counterpart of the KV cache.
 
-A verify pass leaves the state alone and records each row's inputs. The commit replays the accepted rows
-with the same step routine. A sequence of length 0 starts from zeros, whatever its slot held.
+Unlike a KV cache, a recurrent state cannot be rolled back when draft tokens are rejected. So a
+verify pass only reads the state, and records each row's inputs. The commit then replays the
+accepted rows with the same step function that verify used.
+
+A sequence of length 0 starts from a zero state, whatever an earlier sequence left in its slot.
 """
 
 import functools
@@ -25,11 +28,15 @@ from pallas_kernels.deltanet.reference import DeltaSteps, run_prompt, where_live
 from pallas_kernels.deltanet.rowwise_reference import ConvWeights, make_steps
 
 _STEP_RECORDS = ("keys", "values", "log_decay", "strength")
-"""The plan's names for the fields of `DeltaSteps`. Users see them, so `beta` keeps its released name."""
+"""The buffer names of the fields of `DeltaSteps`. They are public, and `beta` is "strength"."""
 
 
 class RecurrentState(NamedTuple):
-    """The `LayerCache` of Gated DeltaNet layers: each head's state, and the convolution's last inputs."""
+    """The `LayerCache` of Gated DeltaNet layers. It describes the buffers and holds no arrays.
+
+    The buffer "recurrent" holds each value head's `[key_dim, value_dim]` state. The buffer "window"
+    holds the last `conv_width - 1` inputs of the causal convolution.
+    """
 
     key_heads: int
     heads: int
@@ -39,7 +46,7 @@ class RecurrentState(NamedTuple):
 
     @property
     def widths(self) -> tuple[int, int, int]:
-        """The widths of the queries, keys and values, which the convolution takes side by side."""
+        """The widths of the queries, keys and values, which make up the convolution's input."""
         keys = self.key_heads * self.key_dim
         return keys, keys, self.heads * self.value_dim
 
@@ -53,7 +60,10 @@ class RecurrentState(NamedTuple):
         return BufferSpec("recurrent", state, "float32", 2), BufferSpec("window", window, dtype, 3)
 
     def records(self, layers: int, dtype: str) -> tuple[BufferSpec, ...]:
-        """What `commit` needs to replay a row: the convolution's input, and the recurrence's."""
+        """Declare what `commit` needs to replay a row.
+
+        That is the convolution's input ("unmixed") and the recurrence's inputs (`DeltaSteps`).
+        """
         rows, scalars = ("batch", "rows", layers), (self.heads,)
         shapes = (self.key_heads, self.key_dim), (self.heads, self.value_dim), scalars, scalars
         steps = zip(_STEP_RECORDS, shapes, strict=True)
@@ -61,16 +71,20 @@ class RecurrentState(NamedTuple):
         return conv_input, *(BufferSpec(name, (*rows, *x), "float32", 3) for name, x in steps)
 
     def scratch(self, layers: int, dtype: str) -> tuple[BufferSpec, ...]:
-        """XLA holds up to three copies of the state while it replays a path."""
+        """Declare the copies of the state, up to three, that XLA holds while it replays a path."""
         return (BufferSpec("replay", (3, *self.buffers(layers, dtype)[0].axes), "float32", 3),)
 
     def training_pass(self, kernels: Kernels, shape: tuple[int, ...]) -> Callable[..., Array]:
-        def recur(_: int, d: RecurrentState, conv: ConvWeights, x: Array, partials: Array) -> Array:
-            inputs = unflatten_rows(_conv_input(d, partials, x.dtype), shape)
+        """Return a function that runs `[batch, time]` whole sequences, each from a zero state."""
+
+        def recur(
+            _: int, dims: RecurrentState, conv: ConvWeights, x: Array, partials: Array
+        ) -> Array:
+            inputs = unflatten_rows(_conv_input(dims, partials, x.dtype), shape)
             rates = linear(kernels, unflatten_rows(x, shape), conv.rates)
-            state = jnp.zeros((d.heads, d.key_dim, d.value_dim), jnp.float32)
-            window = jnp.zeros((d.conv_width - 1, d.channels), x.dtype)
-            run = functools.partial(_run_rows, d, conv, state, window, shape[1])
+            state = jnp.zeros((dims.heads, dims.key_dim, dims.value_dim), jnp.float32)
+            window = jnp.zeros((dims.conv_width - 1, dims.channels), x.dtype)
+            run = functools.partial(_run_rows, dims, conv, state, window, shape[1])
             return jax.vmap(run)(inputs, rates)[0]
 
         return recur
@@ -84,25 +98,26 @@ class RecurrentState(NamedTuple):
         return TreeRecurrence(kernels, cache, nodes, earlier)
 
     def commit(self, kernels: Kernels, cache: Arrays, records: Arrays, *accepted: Array) -> Arrays:
+        """Advance the state and the window through the first `count` rows of each accepted path."""
         committed, path, count = accepted
-        window, earlier = where_live(committed > 0, cache["window"]), self.conv_width - 1
+        window, length = where_live(committed > 0, cache["window"]), self.conv_width - 1
         steps = DeltaSteps(*(records[name] for name in _STEP_RECORDS))
-        places = earlier + _places(path, count[:, None] + jnp.arange(-earlier, 0)[None])
+        indices = length + _record_indices(path, count[:, None] + jnp.arange(-length, 0)[None])
         inputs = jnp.concatenate([window.swapaxes(1, 2), records["unmixed"]], axis=1)
         return {
             "recurrent": kernels.delta_commit(cache["recurrent"], committed, steps, path, count),
-            "window": jax.vmap(lambda rows, at: rows[at])(inputs, places).swapaxes(1, 2),
+            "window": jax.vmap(lambda rows, at: rows[at])(inputs, indices).swapaxes(1, 2),
         }
 
 
 def _conv_input(
-    d: RecurrentState, partials: Array, dtype: DTypeLike
+    dims: RecurrentState, partials: Array, dtype: DTypeLike
 ) -> Float[Array, "rows channels"]:
-    return round_to(sum_partials(partials)[:, : d.channels], dtype)
+    return round_to(sum_partials(partials)[:, : dims.channels], dtype)
 
 
 def _run_rows(
-    d: RecurrentState,
+    dims: RecurrentState,
     conv: ConvWeights,
     state: Array,
     window: Array,
@@ -110,76 +125,91 @@ def _run_rows(
     inputs: Array,
     rates: Array,
 ) -> tuple[Array, Array, Array]:
-    """The outputs of one text's consecutive rows, and its state and window after `count` of them."""
+    """Run consecutive rows of one sequence through the convolution and the recurrence.
+
+    Returns the rows' outputs, then the state and the window after the first `count` rows. The
+    remaining rows are padding.
+    """
     rows, inputs = len(inputs), jnp.concatenate([window, inputs])
-    history = [inputs[tap : tap + rows] for tap in range(d.conv_width)]
-    queries, steps = make_steps(conv, history, rates, d.key_heads, d.key_dim)
+    history = [inputs[tap : tap + rows] for tap in range(dims.conv_width)]
+    queries, steps = make_steps(conv, history, rates, dims.key_heads, dims.key_dim)
     steps = jax.tree.map(lambda x: where_live(jnp.arange(rows) < count, x), steps)
-    state, read = run_prompt(state, queries, steps)
-    return read, state, lax.dynamic_slice_in_dim(inputs, count, len(window))
+    state, outputs = run_prompt(state, queries, steps)
+    return outputs, state, lax.dynamic_slice_in_dim(inputs, count, len(window))
 
 
-def _places(path: Array, steps: Array) -> Array:
-    """The record at each of these steps of a path. A negative step lies in the window, and stays.
+def _record_indices(path: Array, steps: Array) -> Array:
+    """Look up the index of the record at each of the given steps along a path.
 
-    `path` and `steps` are `[batch, ..., path]` and `[batch, ..., taps]`.
+    A negative step refers to the window of committed inputs, and is returned unchanged. `path` has
+    the shape `[batch, ..., path]` and `steps` has the shape `[batch, ..., taps]`.
     """
     return jnp.where(steps < 0, steps, jnp.take_along_axis(path, jnp.maximum(steps, 0), axis=-1))
 
 
 class PrefillRecurrence:
-    """The recurrence of each layer for one chunk of a prompt."""
+    """The prefill pass of Gated DeltaNet layers. Each call runs one layer over a prompt chunk."""
 
     def __init__(self, kernels: Kernels, cache: Arrays, chunk: Chunk) -> None:
         self._kernels, self._chunk = kernels, chunk
         self._cache = {name: cache[name] for name in ("recurrent", "window")}
 
     def __call__(
-        self, layer: int, d: RecurrentState, conv: ConvWeights, x: Array, partials: Array
+        self, layer: int, dims: RecurrentState, conv: ConvWeights, x: Array, partials: Array
     ) -> Array:
         chunk, here = self._chunk, (self._chunk.sequence, layer)
-        inputs, rates = _conv_input(d, partials, x.dtype), linear(self._kernels, x, conv.rates)
+        inputs, rates = _conv_input(dims, partials, x.dtype), linear(self._kernels, x, conv.rates)
         state, window = (where_live(chunk.start > 0, x[here]) for x in self._cache.values())
-        read, *after = _run_rows(d, conv, state, window, chunk.count, inputs, rates)
+        outputs, *after = _run_rows(dims, conv, state, window, chunk.count, inputs, rates)
         for name, value in zip(self._cache, after, strict=True):
             self._cache[name] = self._cache[name].at[here].set(value)
-        return read
+        return outputs
 
     def results(self) -> Arrays:
         return self._cache
 
 
 class TreeRecurrence:
-    """The recurrence of each layer in one pass over a tree. `earlier` is as for `Target.verify`."""
+    """The verify pass of Gated DeltaNet layers. Each call runs one layer over the tree's nodes.
+
+    The state is only read, and `results` returns the records. `earlier` is as for `Target.verify`.
+    """
 
     def __init__(self, kernels: Kernels, cache: Arrays, nodes: Nodes, earlier: Earlier) -> None:
         self._kernels, self._cache, self._nodes, self._earlier = kernels, cache, nodes, earlier
         self._layers: list[Arrays] = []
 
     def _with_earlier(self, layer: int, name: str, new: Array) -> Array:
+        """Insert this pass's rows into the records of the tree's earlier passes, if it had any."""
         if self._earlier is None:
             return new
         records, row = self._earlier
         return lax.dynamic_update_slice_in_dim(records[name][:, :, layer], new, row, 1)
 
-    def _taps(self, taps: int, rows: int) -> Array:
-        """Where each node's convolution finds its inputs, among `rows` records for each sequence."""
+    def _conv_indices(self, taps: int, rows: int) -> Array:
+        """Return the index of each input of each node's convolution: its ancestors, then itself.
+
+        Indices count across the batch, with `rows` records for each sequence. A negative index
+        counts back from the end of the window. An empty sequence has no valid window, so it gets an
+        index before the window's start, which reads as zeros.
+        """
         nodes = self._nodes
         back = nodes.depth[..., None] + jnp.arange(1 - taps, 1)[None, None]
         back = jnp.where((back < 0) & (nodes.committed[:, None, None] == 0), -taps, back)
-        return _places(flat_rows(nodes.path, rows), back)
+        return _record_indices(flat_rows(nodes.path, rows), back)
 
     def __call__(
-        self, layer: int, d: RecurrentState, conv: ConvWeights, x: Array, partials: Array
+        self, layer: int, dims: RecurrentState, conv: ConvWeights, x: Array, partials: Array
     ) -> Array:
         nodes, rows = self._nodes, self._nodes.tokens.shape[1]
         if self._earlier is not None:
-            own = unflatten_rows(_conv_input(d, partials, x.dtype), nodes.tokens.shape)
+            own = unflatten_rows(_conv_input(dims, partials, x.dtype), nodes.tokens.shape)
             grown = self._with_earlier(layer, "unmixed", own)
-            partials, rows = grown.reshape(1, -1, d.channels), grown.shape[1]
-        history = partials, self._cache["window"], np.int32(layer), self._taps(d.conv_width, rows)
+            partials, rows = grown.reshape(1, -1, dims.channels), grown.shape[1]
+        indices = self._conv_indices(dims.conv_width, rows)
+        history = partials, self._cache["window"], np.int32(layer), indices
         inputs, queries, steps = self._kernels.delta_steps(
-            conv, x, *history, key_heads=d.key_heads, key=d.key_dim
+            conv, x, *history, key_heads=dims.key_heads, key=dims.key_dim
         )
         new = zip(("unmixed", *_STEP_RECORDS), (inputs, *steps), strict=True)
         self._layers.append({name: self._with_earlier(layer, name, x) for name, x in new})

@@ -11,7 +11,11 @@ from pallas_kernels.qkv_rope.reference import Rotation
 
 @dataclasses.dataclass(frozen=True)
 class Rope:
-    """The angle that each pair of a head turns by for each position, and a gain on both."""
+    """The parameters of a RoPE, with any context scaling already applied.
+
+    `frequencies` gives the angle per position by which each pair of a head's elements rotates.
+    `gain` multiplies the cosines and the sines, and is YaRN's attention factor.
+    """
 
     theta: float
     frequencies: tuple[float, ...]

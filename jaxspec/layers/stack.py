@@ -25,12 +25,16 @@ from pallas_kernels.backend import model_obstacle
 from pallas_kernels.batch_invariant import round_to
 
 Around = Callable[[int, Callable[[Array], Array], Array], Array]
-"""Runs a sublayer on its normed input. Layer `i`'s mixer is sublayer `2i`, and its MLP is `2i + 1`."""
+"""A hook that wraps every sublayer, which DFlash2 uses to add its convolutions.
+
+It takes the sublayer's index, the sublayer and its normalised input, and returns the output. Layer
+`i`'s mixer is sublayer `2i`, and its MLP is sublayer `2i + 1`.
+"""
 
 
 @dataclasses.dataclass(frozen=True)
 class StackSpec:
-    """A model's architecture, which a family reads from its config."""
+    """The architecture of a stack of decoder layers, as read from a model's config."""
 
     hidden: int
     layers: tuple[LayerSpec, ...]
@@ -43,7 +47,7 @@ class StackSpec:
     def arrays(
         self, kind: Literal["buffers", "records", "scratch"], dtype: str
     ) -> tuple[BufferSpec, ...]:
-        """What the `LayerCache` method of this name declares, for all the groups."""
+        """Collect, over all groups, the buffers that the `LayerCache` method `kind` declares."""
         return tuple(
             spec._replace(name=prefix + spec.name)
             for cache, layers, prefix in self.cache_groups
@@ -52,7 +56,7 @@ class StackSpec:
 
     @property
     def widest_attention(self) -> LayerSpec:
-        """The attention layer whose queries are widest, or the first of several."""
+        """The attention layer with the widest queries. The first such layer wins a tie."""
         layers = [layer for layer in self.layers if isinstance(layer.mixer, AttentionSpec)]
         return max(layers, key=lambda layer: math.prod(layer.attention.shape))
 
@@ -62,24 +66,23 @@ class StackSpec:
         return model_obstacle(dtype, self.hidden) or next(filter(None, obstacles), None)
 
     def check_mesh(self, mesh: Mesh | None) -> None:
-        """Refuse a mesh that cannot shard some layer. The error names the config's key."""
+        """Raise `PlanError`, naming the config key, if the mesh cannot shard every layer."""
         for layer in self.layers:
             layer.mixer.per_device(mesh)
             layer.mlp.per_device(mesh)
 
 
 class DecoderStack(nnx.Module):
-    """The layers' weights. The residual stream is float32, whatever the weights are."""
+    """The decoder layers and the final RMSNorm. The residual stream is always float32."""
 
     def __init__(self, spec: StackSpec, weights: Weights, prefix: str) -> None:
         spec.check_mesh(weights.mesh)
         self.spec = spec
-        self.layers = nnx.List(
-            [
-                DecoderLayer(x, weights, f"{prefix}layers.{i}.", spec.hidden)
-                for i, x in enumerate(spec.layers)
-            ]
-        )
+        layers = [
+            DecoderLayer(layer, weights, f"{prefix}layers.{index}.", spec.hidden)
+            for index, layer in enumerate(spec.layers)
+        ]
+        self.layers = nnx.List(layers)
         self.norm = param(weights, prefix + "norm.weight", spec.hidden)
 
     def __call__(
@@ -91,7 +94,11 @@ class DecoderStack(nnx.Module):
         taps: Taps = (),
         around: Around = lambda _, sublayer, x: sublayer(x),
     ) -> Activations:
-        """Run every layer. `passes` has one entry for each of the spec's `cache_groups`."""
+        """Run every layer, and return the final hidden states and the tapped residual streams.
+
+        `passes` has one callable for each of the spec's `cache_groups` (see `LayerCache`). Each
+        sublayer returns split-K partial sums, which the next norm adds to the residual stream.
+        """
         flat_positions = flatten_rows(kernels, positions, positions.ndim)
         rotations = functools.cache(lambda rope: rope.rotation(flat_positions))
         residual = flatten_rows(kernels, embedded, positions.ndim).astype(jnp.float32)

@@ -1,4 +1,4 @@
-"""Differentiable attention over whole texts, for training. It makes no promise about bits."""
+"""Differentiable attention over whole sequences, for training. It is not batch-invariant."""
 
 from typing import NamedTuple
 
@@ -14,24 +14,29 @@ from pallas_kernels.mixed_precision import product
 
 
 class Keys(NamedTuple):
-    """Keys stacked on values, and which of them each query sees.
+    """A set of keys and values, with the mask that says which keys each query attends to.
 
-    A text's queries come in blocks of rows. Its context is shared by all its blocks, and has no
-    `blocks` axis in `entries`.
+    A sequence's queries are grouped into blocks of rows. Keys that all the blocks share (the
+    context) have no `blocks` axis in `entries`. Keys that belong to one block have that axis.
     """
 
     entries: Float[Array, "2 kv_heads batch ... head"]
+    """The keys, stacked on the values."""
     sees: Bool[Array, "batch blocks block_rows _"]
 
 
 def within(first: Array, last: Array, positions: Array) -> Bool[Array, "*rows keys"]:
+    """Return a mask of the `positions` from each row's `first` to its `last`, inclusive."""
     return (positions >= first[..., None]) & (positions <= last[..., None])
 
 
 def masked_attention(
     queries: Queries, scale: float, context: Keys, own: Keys | None = None
 ) -> Float[Array, "rows width"]:
-    """One softmax over a text's context and a block's own keys. Queries are in the order of `sees`."""
+    """Attend to a sequence's `context` and to each block's `own` keys, under a single softmax.
+
+    The query rows are ordered like the leading axes of `sees`: by sequence, block and row.
+    """
     kv_heads, rows, group, head = queries.shape
     dtype = queries.dtype
     queries = queries.reshape(kv_heads, *context.sees.shape[:3], group, head)
@@ -54,18 +59,16 @@ def masked_attention(
 
 
 def causal_attention(
-    queries: Queries,
-    entries: Array,
-    window: int | None,
-    scale: float,
+    queries: Queries, entries: Array, window: int | None, scale: float
 ) -> Float[Array, "rows width"]:
-    """Causal attention over `entries` of shape `[2, kv_heads, batch, time, head]`.
+    """Causal attention over keys and values of shape `[2, kv_heads, batch, time, head]`.
 
-    On Hopper it uses cuDNN, which does not store the scores.
+    On Hopper GPUs, full attention in bfloat16 with heads of 64 or 128 runs in cuDNN, which does not
+    materialise the scores.
     """
     batch, time, head = entries.shape[2:]
-    plain = window is None and queries.dtype == jnp.bfloat16 and head in (64, 128)
-    if plain and device_obstacle(jax.local_devices()[0]) is None:
+    suits_cudnn = window is None and queries.dtype == jnp.bfloat16 and head in (64, 128)
+    if suits_cudnn and device_obstacle(jax.local_devices()[0]) is None:
         out = jax.nn.dot_product_attention(
             queries.swapaxes(0, 1).reshape(batch, time, -1, head),
             *jnp.moveaxis(entries, 1, 3),

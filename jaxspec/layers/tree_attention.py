@@ -1,4 +1,4 @@
-"""Attention for a verify pass, which reads the KV cache and sets the tree's own keys and values aside."""
+"""Attention for a verify pass, which reads the KV cache and does not write to it."""
 
 import functools
 
@@ -14,22 +14,25 @@ from pallas_kernels.attention.reference import Cache, TreeView
 
 
 def first_visible(positions: Array, window: int | None, oldest: int = 0) -> Array:
-    """The first position that a query sees."""
+    """Return the first position that each query attends to, under a sliding window or none."""
     if window is None:
         return jnp.full_like(positions, oldest)
     return jnp.maximum(positions - window + 1, oldest)
 
 
 def flat_rows(path: Int[Array, "batch nodes path"], rows: int) -> Int[Array, "batch nodes path"]:
-    """From rows counted within each sequence to rows counted across the batch."""
+    """Convert row indices within each sequence to indices into the flattened batch."""
     return path + rows * lax.broadcasted_iota(jnp.int32, path.shape, 0)
 
 
 class TreeAttention:
-    """The attention of each layer in one pass over a tree.
+    """The verify pass of attention layers. Each call runs one layer over the tree's nodes.
 
-    A draft that grows its tree a level at a time gives `earlier`: the records so far, and the row at
-    which this level's begin. No position before `oldest` is attended to.
+    A node attends to the KV cache, to its ancestors and to itself, but to no position before
+    `oldest`. The nodes' own keys and values are set aside, and `results` returns them as records.
+
+    A draft that grows its tree one level per pass gives `earlier`: the records of the earlier
+    levels, and the row at which this level's records begin.
     """
 
     def __init__(
@@ -44,14 +47,13 @@ class TreeAttention:
         self._earlier = earlier and (earlier[0]["kv"], earlier[1])
         self._shape, self._new_kv = nodes.tokens.shape, list[Array]()
         last = nodes.positions
-        path = flat_rows(
-            nodes.path, self._shape[1] if earlier is None else earlier[0]["kv"].shape[4]
-        )
-        self._view = functools.cache(
-            lambda window: TreeView(
-                nodes.committed, first_visible(last, window, oldest), last, path
-            )
-        )
+        record_rows = self._shape[1] if earlier is None else earlier[0]["kv"].shape[4]
+        path = flat_rows(nodes.path, record_rows)
+
+        def view(window: int | None) -> TreeView:
+            return TreeView(nodes.committed, first_visible(last, window, oldest), last, path)
+
+        self._view = functools.cache(view)
 
     def __call__(
         self, layer: int, queries: Array, new_kv: Array, window: int | None, scale: float

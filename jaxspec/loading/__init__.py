@@ -1,1 +1,1 @@
-"""From a hub id or a folder to a model. No file of a checkpoint is ever run."""
+"""Loading and saving targets and drafts. No code from a checkpoint is ever run."""

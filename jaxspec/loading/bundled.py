@@ -12,21 +12,25 @@ from jaxspec.loading.source import TRAINING_RECORD
 from jaxspec.protocols import Target
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_PLACE = Path("checkpoints", "smollm2-135m-dspark")
+_RELATIVE_PATH = Path("checkpoints", "smollm2-135m-dspark")
 _SHAPE = {"layers": 30, "hidden_size": 576, "vocab_size": 49152}
 
 
 def _folder() -> Path:
-    """A wheel holds it inside the package, and a checkout beside it."""
+    """Find the draft's folder: inside the package in a wheel, or next to it in a checkout."""
     package = Path(str(resources.files("jaxspec")))
-    for folder in (package / _PLACE, package.parent / _PLACE):
+    for folder in (package / _RELATIVE_PATH, package.parent / _RELATIVE_PATH):
         if (folder / TRAINING_RECORD).is_file():
             return folder
-    raise CheckpointError(f"This installation lacks {_PLACE}. Install jaxspec again.")
+    raise CheckpointError(f"This installation lacks {_RELATIVE_PATH}. Install jaxspec again.")
 
 
 def bundled_folder(target: Target, trained: bool) -> Path:
-    """The draft's files. Its `trained` weights serve only the weights that they learned from."""
+    """Return the bundled draft's folder, after checking that the draft suits `target`.
+
+    The target's shape must always match. If the draft's `trained` weights are wanted, the target
+    must also have the weights that the draft was trained on.
+    """
     folder, problem = _folder(), None
     if any(getattr(target.spec, name) != size for name, size in _SHAPE.items()):
         problem = "another shape"

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from jaxspec.errors import CheckpointError, is_integer
 
 REQUIRED: Any = object()
+"""Pass this as a `default` to make a missing key an error."""
 REFETCH = "Download or copy the file again."
 
 
@@ -22,7 +23,11 @@ def read_text(path: Path) -> str:
 
 
 class Config:
-    """One JSON object. A null value counts as absent."""
+    """A JSON object with typed getters, which raise `CheckpointError` for a missing or bad value.
+
+    A null value counts as absent. Error messages name the file (`origin`) and the key, with
+    `prefix` giving the path to a nested object.
+    """
 
     def __init__(self, values: Mapping[str, Any], origin: str, prefix: str = "") -> None:
         self.as_given = values
@@ -43,6 +48,7 @@ class Config:
         return key in self.values
 
     def refuse(self, key: str, problem: str) -> NoReturn:
+        """Raise a `CheckpointError` that shows the file, the key and its value, then `problem`."""
         shown = f"={json.dumps(self.values[key])[:120]}" if key in self else ""
         raise CheckpointError(f"{self.origin}: {self._prefix}{key}{shown} {problem}")
 
@@ -76,7 +82,7 @@ class Config:
         return self._get(key, default, self.values.get(key) in options, wanted)
 
     def integers(self, key: str, default: Any = REQUIRED) -> list[int]:
-        """A list of whole numbers. A lone one counts as a list of one."""
+        """Read a list of whole numbers. A single number counts as a list of one."""
         value = self.values.get(key)
         if is_integer(value):
             return [self.values[key]]
@@ -89,6 +95,6 @@ class Config:
         return self._get(key, [], valid, "a list of strings")
 
     def section(self, key: str, default: Any = None) -> "Config":
-        """A nested object, empty if it is absent."""
+        """Read a nested object. If it is absent and not `REQUIRED`, the result is empty."""
         values = self._get(key, default, isinstance(self.values.get(key), dict), "an object")
         return Config(values or {}, self.origin, f"{self._prefix}{key}.")

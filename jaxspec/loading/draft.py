@@ -1,4 +1,4 @@
-"""`load_draft`: the draft that a source holds, checked against its target."""
+"""`load_draft`: detecting a draft's kind, loading it, and checking it against its target."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -37,23 +37,29 @@ def load_draft(
     """Load a draft for `target`, in the target's dtype and on its mesh. The format is detected.
 
     Args:
-        source: A hub id or folder that holds a DSpark, DFlash, DFlash2 or EAGLE-3 draft or a smaller
-            plain model; a model from `load_target`; `"ngram"`; `"bundled"` for the DSpark that ships
-            for SmolLM2-135M-Instruct; or `"mtp"` for the target's own MTP head, which
-            `"mtp:<hub id or folder>"` takes from another release.
+        source: One of the following.
+
+            - A hub id or folder that holds a DSpark, DFlash, DFlash2 or EAGLE-3 draft, or a smaller
+              language model.
+            - A smaller model from `load_target`.
+            - `"ngram"`, for prompt lookup.
+            - `"bundled"`, for the DSpark draft for SmolLM2-135M-Instruct that ships with jaxspec.
+            - `"mtp"`, for the target's own MTP head, or `"mtp:<hub id or folder>"` for the head of
+              another release of the same model.
         target: The model that the draft will serve.
         revision: As for `load_target`.
-        taps: The target's residual streams to read, in place of the config's: 0 is the embedding, and
-            `t` the output of the first `t` layers.
+        taps: Which of the target's hidden states the draft reads, overriding its config. 0 is the
+            embedding, and `t` is the output of the first `t` layers.
         confidence_threshold: For a DSpark, cut each chain before its first token whose confidence
-            is below this. 0 keeps every token. Left out, 0, or what the draft was saved with.
+            is below this. 0 keeps every token. The default is the value that the draft was saved
+            with, or else 0.
         weights: As for `load_target`.
         seed: As for `load_target`.
         progress: As for `load_target`.
 
     Raises:
         CheckpointError: The draft cannot be found, read or run, or was made for another target.
-        PlanError: The target's mesh does not divide the draft.
+        PlanError: The draft cannot be sharded evenly over the target's mesh.
 
     Example:
         >>> draft = load_draft("HuggingFaceTB/SmolLM2-135M-Instruct", target)
@@ -117,7 +123,7 @@ def load_draft(
 def draft_maker(
     config: Config, form: formats.DraftFormat, target: Target, threshold: float = 0.0
 ) -> Callable[[Weights], BlockDraft | Eagle3Draft]:
-    """From a supply of weights to the draft that a config describes."""
+    """Read a draft's config, and return a function that builds the draft from a `Weights`."""
     if form.kind == "eagle3":
         eagle = formats.read_eagle3(config, form, target.spec)
         return lambda weights: Eagle3Draft(eagle, weights, target)
@@ -130,12 +136,10 @@ def _is_target(value: object) -> bool:
 
 
 def checked_taps(taps: Sequence[int], target: Target) -> Taps:
+    """Return the user's `taps` as a tuple, after checking them against the target's layer count."""
     layers = target.spec.layers
-    if (
-        not isinstance(taps, Sequence)
-        or not taps
-        or not all(is_integer(t) and 0 <= t <= layers for t in taps)
-    ):
+    listed = isinstance(taps, Sequence) and bool(taps)
+    if not listed or not all(is_integer(tap) and 0 <= tap <= layers for tap in taps):
         raise CheckpointError(
             f"taps={taps!r} is out of bounds. List whole numbers from 0 to {layers}."
         )
@@ -143,7 +147,7 @@ def checked_taps(taps: Sequence[int], target: Target) -> Taps:
 
 
 def _check_tokens(name: str, model: Target, target: Target) -> None:
-    """Vocabularies may be padded differently, but an id must mean the same token in both."""
+    """Check that every id in both vocabularies means the same token. Their padding may differ."""
     advice = "Use a draft model with the target's tokenizer."
     if model.tokenizer is None or target.tokenizer is None:
         if model.spec.vocab_size != target.spec.vocab_size:

@@ -1,4 +1,4 @@
-"""Exporting a draft in the format in which its kind is published."""
+"""Exporting a trained draft as safetensors, in the published format that its config describes."""
 
 import re
 from collections.abc import Iterator
@@ -21,13 +21,18 @@ from pallas_kernels.quantised import take_rows
 
 
 def draft_tensors(draft: BlockDraft | Eagle3Draft) -> Iterator[tuple[str, Any]]:
+    """Yield a draft's tensors by name. A reduced vocabulary is stored in `d2t`, as id offsets."""
     yield from named_tensors(draft)
     if (ids := value(draft.vocabulary.token_map)) is not None:
         yield "d2t", np.asarray(ids, np.int64) - np.arange(len(ids), dtype=np.int64)
 
 
 def export_draft(draft: BlockDraft | Eagle3Draft, target: Target, folder: Path) -> None:
-    """Write the draft in the format of its config, with every tensor that the format requires."""
+    """Write the draft in the format of its config, with every tensor that the format requires.
+
+    That can include copies of the target's embedding and LM head, and the vocabulary maps `d2t`
+    (draft to target) and `t2d` (a mask of the target's tokens that the draft has).
+    """
     meta, full = draft.config.meta, target.spec.vocab_size
     form = detect_format(Config(meta.config, "config.json"))
     assert form is not None
@@ -47,13 +52,15 @@ def export_draft(draft: BlockDraft | Eagle3Draft, target: Target, folder: Path) 
 
 
 def _write_export(folder: Path, arrays: dict[str, np.ndarray], config_text: str) -> None:
+    """Write the weights, and then the config.
+
+    An earlier draft's config is removed just before the new weights appear, so that a crash never
+    leaves the two together.
+    """
     import safetensors.numpy
 
-    config, weights = (
-        folder / "config.json",
-        safetensors.numpy.save(arrays, metadata={"format": "pt"}),
-    )
-    # An earlier draft's config is removed first, so that a crash never pairs it with the new weights.
+    config = folder / "config.json"
+    weights = safetensors.numpy.save(arrays, metadata={"format": "pt"})
     write_bytes(
         folder / "model.safetensors", weights, before_rename=lambda: config.unlink(missing_ok=True)
     )

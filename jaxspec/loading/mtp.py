@@ -1,4 +1,4 @@
-"""Finding a target's MTP head, in its own checkpoint or in another."""
+"""Loading a target's multi-token prediction (MTP) head, from its own checkpoint or another."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -21,6 +21,7 @@ _ELSEWHERE = (
 
 
 def _mtp_tensors(source: Source) -> Tensors:
+    """List the MTP head's tensors, from its own file if it has one, or from the main files."""
     side = source.fetch([SIDE_FILE]) / SIDE_FILE if source.file(MANIFEST) is None else None
     tensors = (
         read_header(side)
@@ -40,9 +41,10 @@ def _mtp_family(values: Mapping[str, Any]) -> Family | None:
 
 
 def _check_release(source: Source, target: Transformer) -> None:
+    """Check that `source` has the target's architecture, so that its MTP head fits the target."""
     if (family := _mtp_family(source.config.values)) is None:
         source.config.refuse("model_type", f"has no MTP head. {_ELSEWHERE}")
-    # `repr` leaves out the RoPE, which may differ: a user can extend the target's context with YaRN.
+    # `repr` omits the RoPE, which may differ: a user can extend the target's context with YaRN.
     if repr(family.read_stack(family.text_config(source.config))) != repr(target.stack.spec):
         raise CheckpointError(
             f"{source.name} has other shapes than the target, so its MTP head does not fit. Pass a "
@@ -51,7 +53,7 @@ def _check_release(source: Source, target: Transformer) -> None:
 
 
 def read_mtp(source: Source | None, target: Target, options: LoadOptions) -> MtpDraft:
-    """Without a `source`, the head is in the checkpoint that the target came from."""
+    """Load the MTP head from `source`, or from the target's own checkpoint if `source` is None."""
     if not isinstance(target, Transformer) or not (family := _mtp_family(target.meta.config)):
         raise CheckpointError(
             "This target has no MTP head: only Qwen3.5 and its successors do. Pass another draft."

@@ -1,4 +1,4 @@
-"""Weights without a checkpoint: shapes alone for planning, and random ones for benchmarks."""
+"""Weights without a checkpoint: abstract ones for planning, and random ones for benchmarks."""
 
 import functools
 import itertools
@@ -27,7 +27,11 @@ def module_name(name: str) -> str:
 
 
 class AbstractWeights:
-    """Shapes and dtypes with no memory behind them: enough to plan, and for `jax.eval_shape`."""
+    """A `Weights` that gives only shapes and dtypes, for planning and for `jax.eval_shape`.
+
+    It is also the base class of the other kinds of `Weights`, which inherit `take_matrix`. `scheme`
+    says how each module is quantised.
+    """
 
     def __init__(
         self, dtype: str, scheme: Expected = lambda _: None, mesh: Mesh | None = None
@@ -44,17 +48,16 @@ class AbstractWeights:
         schemes = [self._scheme(module_name(name)) for name, _ in sources]
         if not any(schemes):
             return self.take(*sources)
-        taken = []
+        segments = []
         for (name, shape), scheme in zip(sources, schemes, strict=True):
             if scheme and scheme.startswith("nvfp4") and shape[1] % FP4_GROUP:
                 raise CheckpointError(
-                    f"{name} is NVFP4 with {shape[1]} columns, which is no multiple of {FP4_GROUP}. "
+                    f"{name} is NVFP4 with {shape[1]} columns, not a multiple of {FP4_GROUP}. "
                     "Use the config and the weights of one checkpoint."
                 )
-            taken.append(
-                self._quantised(scheme, name, shape) if scheme else self.take((name, shape))
-            )
-        return QuantisedMatrix(tuple(taken), _fused_shape(sources))
+            segment = self._quantised(scheme, name, shape) if scheme else self.take((name, shape))
+            segments.append(segment)
+        return QuantisedMatrix(tuple(segments), _fused_shape(sources))
 
     def _quantised(self, scheme: Scheme, name: str, shape: Shape) -> Quantised:
         return quantised.shaped(scheme, shape, jax.ShapeDtypeStruct)
@@ -68,30 +71,34 @@ class AbstractWeights:
 
 @functools.partial(xla_options.jit, static_argnums=(0, 1, 2))
 def _random(shape: Shape, dtype: str, is_norm: bool, seed: Array, index: Array) -> Array:
+    """Draw a uniform weight: close to 1 for a norm, and otherwise with a variance of `1 / fan_in`.
+
+    It is drawn in its own dtype, so that a large weight needs little more memory than its size.
+    """
     key = jax.random.fold_in(jax.random.key(seed, impl="rbg"), index)
-    # Drawn in the weights' own dtype, so that making a large one needs little more than its size.
     noise = jax.random.uniform(key, shape, dtype, -1, 1)
     return 1 + noise / 8 if is_norm else noise * (3 / shape[-1]) ** 0.5
 
 
 @functools.partial(xla_options.jit, static_argnums=(0, 1))
 def _random_quantised(scheme: Scheme, shape: Shape, seed: Array, index: Array) -> Quantised:
+    """Draw random codes and scales, whose dequantised weight has a variance near `1 / fan_in`."""
     key = jax.random.fold_in(jax.random.key(seed, impl="rbg"), index)
 
-    def array(own: Shape, dtype: Any) -> Array:
+    def array(array_shape: Shape, dtype: Any) -> Array:
         if dtype == jnp.uint8:
-            return jax.random.bits(key, own, jnp.uint8)
-        if dtype == jnp.float8_e4m3fn and own == shape:
-            return jax.random.uniform(key, own, jnp.bfloat16, -5, 5).astype(dtype)
-        # Either kind of code has a spread of about 3.
+            return jax.random.bits(key, array_shape, jnp.uint8)
+        if dtype == jnp.float8_e4m3fn and array_shape == shape:
+            return jax.random.uniform(key, array_shape, jnp.bfloat16, -5, 5).astype(dtype)
+        # The rest are scales. Both FP4 and FP8 codes have a standard deviation of about 3.
         size = 1 if dtype == jnp.float8_e4m3fn else shape[1] ** -0.5 / 3
-        return (size * jax.random.uniform(key, own, jnp.float32, 0.5, 1.5)).astype(dtype)
+        return (size * jax.random.uniform(key, array_shape, jnp.float32, 0.5, 1.5)).astype(dtype)
 
     return quantised.shaped(scheme, shape, array)
 
 
 class RandomWeights(AbstractWeights):
-    """Weights made on the device, scaled so that activations keep their size."""
+    """Random weights, drawn on the device and scaled so that activations keep their magnitude."""
 
     def __init__(self, dtype: str, seed: int, scheme: Expected, mesh: Mesh | None) -> None:
         super().__init__(dtype, scheme, mesh)

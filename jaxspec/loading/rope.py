@@ -1,4 +1,7 @@
-"""RoPE from a config: plain, or scaled as in Llama 3 or YaRN. The keys of transformers 4 and 5 both work."""
+"""Reading a RoPE from a config: unscaled, or with Llama 3 or YaRN scaling.
+
+The config keys of both transformers 4 and transformers 5 are accepted.
+"""
 
 import math
 
@@ -11,6 +14,7 @@ LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
 def _rope_settings(config: Config) -> tuple[Config, str]:
+    """Return the config's RoPE section, and the kind of scaling that it names."""
     settings = config.section("rope_scaling")
     if not settings.values:
         settings = config.section("rope_parameters")
@@ -19,7 +23,11 @@ def _rope_settings(config: Config) -> tuple[Config, str]:
 
 
 def read_rope(config: Config, head: int, rotary_share: float | None) -> Rope:
-    """`rotary_share` is the default for a family in which RoPE may turn only part of a head."""
+    """Read the RoPE for heads of width `head`, and apply any scaling to its frequencies.
+
+    `rotary_share` is the default `partial_rotary_factor` of a family whose RoPE may rotate only
+    part of each head. If it is None, the whole head must be rotated.
+    """
     settings, kind = _rope_settings(config)
     for layer_type in LAYER_TYPES:
         if layer_type in settings:
@@ -27,9 +35,8 @@ def read_rope(config: Config, head: int, rotary_share: float | None) -> Rope:
     levels, key = (settings, config.section("rope_parameters"), config), "partial_rotary_factor"
     theta = next((c.number("rope_theta") for c in levels if "rope_theta" in c), 1e4)
     owner = next((c for c in levels if key in c), config)
-    width = int(
-        head * (owner.number(key, rotary_share) if rotary_share else owner.choice(key, (1,), 1))
-    )
+    share = owner.number(key, rotary_share) if rotary_share else owner.choice(key, (1,), 1)
+    width = int(head * share)
     if width % 2 or not 0 < width <= head:
         owner.refuse(key, f"makes RoPE turn {width} of {head} elements. It needs an even number.")
     frequencies = theta ** (-np.arange(0, width, 2) / width)
@@ -46,22 +53,29 @@ def read_rope(config: Config, head: int, rotary_share: float | None) -> Rope:
     return Rope(theta, tuple((frequencies * (unscaled + (1 - unscaled) / factor)).tolist()), gain)
 
 
-def _llama3_ramp(settings: Config, turns: np.ndarray) -> np.ndarray:
-    """How much of each frequency stays unscaled, from its `turns` within the original context."""
+def _llama3_ramp(settings: Config, rotations: np.ndarray) -> np.ndarray:
+    """Return the share of each frequency that Llama 3 leaves unscaled, before clipping to [0, 1].
+
+    `rotations` is the number of full rotations that each frequency makes in the original context.
+    """
     low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
     if high <= low:
         settings.refuse("high_freq_factor", f"must be above low_freq_factor={low}.")
-    return (turns - low) / (high - low)
+    return (rotations - low) / (high - low)
 
 
 def _yarn_ramp(settings: Config, width: int, theta: float, original: int) -> np.ndarray:
-    """The same for YaRN (Peng et al., 2023), whose ramp runs from `beta_fast` turns to `beta_slow`."""
+    """Return the share of each frequency that YaRN leaves unscaled, before clipping to [0, 1].
+
+    The share falls from 1 at `beta_fast` rotations in the original context to 0 at `beta_slow`
+    rotations (Peng et al., 2023).
+    """
     for key in ("mscale", "mscale_all_dim"):
         if key in settings:
             settings.refuse(key, "is not supported. Give YaRN's scale as attention_factor.")
     start, end = (
-        width * math.log(original / (2 * math.pi * turns)) / (2 * math.log(theta))
-        for turns in (settings.number("beta_fast", 32), settings.number("beta_slow", 1))
+        width * math.log(original / (2 * math.pi * rotations)) / (2 * math.log(theta))
+        for rotations in (settings.number("beta_fast", 32), settings.number("beta_slow", 1))
     )
     if settings.flag("truncate", True):
         start, end = math.floor(start), math.ceil(end)
@@ -70,7 +84,7 @@ def _yarn_ramp(settings: Config, width: int, theta: float, original: int) -> np.
 
 
 def read_max_context(config: Config) -> int:
-    """`max_position_embeddings`, or more where YaRN stretches the context beyond it."""
+    """Return `max_position_embeddings`, or the longer context to which YaRN extends the model."""
     limit = config.integer("max_position_embeddings")
     settings, kind = _rope_settings(config)
     if kind != "yarn":

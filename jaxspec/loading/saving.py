@@ -36,13 +36,15 @@ Tensors = Iterable[tuple[str, Any]]
 def save(model: Target | Draft, folder: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
     """Write a target or a draft as an Orbax checkpoint, which `load_target` or `load_draft` opens.
 
-    The folder holds the weights as they are in memory, the config, the tokenizer, and a draft's taps
-    and confidence threshold. It appears only when it is whole. A mesh leaves no trace in it.
+    The folder holds the weights in their current dtype and quantisation, the config, the tokenizer,
+    and a draft's taps and confidence threshold. It appears only once it is complete. Sharded
+    weights are gathered first, so the checkpoint does not depend on the mesh.
 
     Args:
-        model: From `load_target`, `load_draft` or `train_draft`.
+        model: A model from `load_target`, `load_draft` or `train_draft`.
         folder: A new or empty folder.
-        overwrite: Whether a checkpoint that `save` wrote there is replaced. Other files never are.
+        overwrite: Whether to replace a checkpoint that `save` wrote to the folder before. Other
+            files are never replaced.
 
     Returns:
         The folder's absolute path.
@@ -71,12 +73,14 @@ def save(model: Target | Draft, folder: str | os.PathLike[str], *, overwrite: bo
 
 
 def _exhaust(tensors: Tensors) -> None:
+    """Consume the remaining tensors, so that this process takes part in their all-gathers."""
     collections.deque(tensors, maxlen=0)
 
 
 def _write(
     path: Path, manifest: Manifest, files: dict[str, str], tensors: Tensors, overwrite: bool
 ) -> None:
+    """Write the checkpoint to a temporary folder next to `path`, then rename it into place."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f"{path.name}.partial-", dir=path.parent) as scratch:
         new, old = Path(scratch, "new"), Path(scratch, "old")
@@ -94,6 +98,7 @@ def _write(
 
 
 def _contents(model: Any) -> tuple[Kind, dict[str, str], Tensors]:
+    """Return what to save for a model: its kind, the text of its small files, and its tensors."""
     if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(model)):
         raise CheckpointError("Abstract weights cannot be saved. Load without weights='abstract'.")
     if isinstance(model, NgramDraft | MtpDraft):  # their shapes follow from the target
@@ -111,6 +116,7 @@ def _contents(model: Any) -> tuple[Kind, dict[str, str], Tensors]:
 
 
 def _shards(tensors: Tensors) -> Iterator[dict[str, Any]]:
+    """Group tensors into shards of at most `SHARD_BYTES`. A larger tensor gets its own shard."""
     shard: dict[str, Any] = {}
     for name, array in tensors:
         if shard and sum(x.nbytes for x in shard.values()) + array.nbytes > SHARD_BYTES:
@@ -122,6 +128,7 @@ def _shards(tensors: Tensors) -> Iterator[dict[str, Any]]:
 
 
 def _check_free(path: Path, overwrite: bool) -> None:
+    """Raise unless `path` is new, is empty, or holds only a checkpoint that may be overwritten."""
     if path.exists() and (
         path.is_mount() or path.samefile(".") or not os.access(path.parent, os.W_OK)
     ):
@@ -131,9 +138,8 @@ def _check_free(path: Path, overwrite: bool) -> None:
         )
     names = sorted(entry.name for entry in path.iterdir()) if path.exists() else []
     ours = (MANIFEST, "config.json", *COMPANIONS)
-    others = [
-        n for n in names if MANIFEST not in names or not (n in ours or re.fullmatch(SHARD, n))
-    ]
+    saved = MANIFEST in names
+    others = [n for n in names if not saved or not (n in ours or re.fullmatch(SHARD, n))]
     if others:
         raise CheckpointError(
             f"{path} holds {others[0]}, which jaxspec.save did not write. Pass a new or empty folder."
@@ -145,7 +151,7 @@ def _check_free(path: Path, overwrite: bool) -> None:
 
 
 def _move_in(new: Path, path: Path, old: Path) -> None:
-    """Put a folder in the place of another, which comes back if that fails."""
+    """Rename `new` to `path`. An existing folder is moved to `old`, and restored on failure."""
     try:
         if path.exists():
             path.rename(old)

@@ -1,4 +1,4 @@
-"""Where a checkpoint's files are: in a folder, or on the Hugging Face Hub."""
+"""Finding a checkpoint's files, in a local folder or on the Hugging Face Hub."""
 
 import os
 import re
@@ -27,7 +27,11 @@ _SMALL_FILES = ["config.json", *COMPANIONS, INDEX, MANIFEST]
 
 
 class Source:
-    """A checkpoint's config, and its other files on request. Weights are downloaded last."""
+    """A checkpoint's config and files, given as a hub id, a folder, a config file or a config dict.
+
+    For a hub id, the constructor downloads only the small files. Weights are downloaded by `fetch`,
+    so a config that is not supported is refused before any large download.
+    """
 
     def __init__(self, source: SourceLike, revision: str | None = None) -> None:
         self.folder: Path | None = None
@@ -61,31 +65,32 @@ class Source:
         self.config = Config.read(path)
 
     def file(self, name: str) -> Path | None:
-        """A small file, if the checkpoint has it."""
+        """Return the path of one of the small files, or None if the checkpoint lacks it."""
         return self.folder / name if self.folder and (self.folder / name).exists() else None
 
     def json(self, name: str) -> Config:
-        """A small JSON file, empty if the checkpoint has none."""
+        """Read one of the small JSON files. The result is empty if the checkpoint lacks it."""
         path = self.file(name)
         return Config.read(path) if path else Config({}, name)
 
     def companions(self) -> tuple[tuple[str, str], ...]:
-        """The text of the files beside the config that make a target what it is."""
+        """Return the name and text of each tokenizer, generation and quantisation file present."""
         return tuple((name, read_text(path)) for name in COMPANIONS if (path := self.file(name)))
 
     def fetch(self, names: list[str]) -> Path:
-        """The folder, once those of the named files that exist are in it."""
+        """Download the named files if needed, and return the folder. Missing files are no error."""
         if self.folder is None:
             raise CheckpointError(
                 f"{self.name} is a config alone, with no weights. Pass the checkpoint's folder, "
                 "or weights='random' (--random-weights on the command line)."
             )
         if self.hub_id and not all((self.folder / name).is_file() for name in names):
-            _download(self.hub_id, self.folder.name, names)  # the folder is named for its commit
+            _download(self.hub_id, self.folder.name, names)  # the folder's name is the commit
         return self.folder
 
 
 def _download(hub_id: str, revision: str | None, names: list[str]) -> Path:
+    """Download the named files into the hub's cache, and return the snapshot's folder."""
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils import tqdm
 
@@ -93,7 +98,7 @@ def _download(hub_id: str, revision: str | None, names: list[str]) -> Path:
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **options | {"disable": True})
 
-    bar = Silent if names is _SMALL_FILES else None  # they are checked on every load
+    bar = Silent if names is _SMALL_FILES else None  # every load checks these, so show no bar
     try:
         return Path(
             snapshot_download(hub_id, revision=revision, allow_patterns=names, tqdm_class=bar)

@@ -1,4 +1,4 @@
-"""`load_target`: which family a config describes, and the model for it."""
+"""`load_target`: reading a checkpoint's config, tokenizer and weights into a target model."""
 
 import functools
 
@@ -32,25 +32,28 @@ def load_target(
     progress: bool = True,
     mesh: Mesh | None = None,
 ) -> Target:
-    """Load a Llama or Qwen model onto the default device or a mesh, with its tokenizer if it has one.
+    """Load a Llama or Qwen model, with its tokenizer if it has one, onto a device or a mesh.
 
-    NVFP4 and FP8 weights stay packed, and `dtype` is then that of the rest and of the activations.
+    NVFP4 and FP8 weights stay quantised in memory. `dtype` then applies to the other weights and to
+    the activations.
 
     Args:
-        source: A hub id, or a folder as published or from `save`. Without the checkpoint's weights,
-            also a config's path or dict.
-        dtype: `"bfloat16"` or `"float32"`. Left out, bfloat16 if the config says so, else float32.
+        source: A hub id, or a folder that holds a published checkpoint or one from `save`. With
+            random or abstract weights, it can also be a config's path or a config dict.
+        dtype: `"bfloat16"` or `"float32"`. The default is bfloat16 if the config says so, and
+            float32 otherwise.
         revision: A branch, tag or commit on the hub.
-        weights: `"random"` makes weights on the device from `seed`, for benchmarks. `"abstract"`
-            gives shapes alone, for `make_plan` and `jax.eval_shape`.
-        seed: See `weights`.
-        progress: Whether a terminal or notebook shows a bar while the tensors load.
-        mesh: Devices along the axes `"data"`, which divides the batch, and `"model"`, which divides the
-            heads, the MLP and the vocabulary. Drafts, decoding and training follow the target.
+        weights: `"checkpoint"` reads the weights. `"random"` generates them on the device, for
+            benchmarks. `"abstract"` gives only their shapes, for `make_plan` and `jax.eval_shape`.
+        seed: The seed of random weights.
+        progress: Whether to show a progress bar in a terminal or notebook while the tensors load.
+        mesh: The devices to use in place of the default device. The `"data"` axis shards the batch.
+            The `"model"` axis is tensor parallel, and shards the heads, the MLP and the vocabulary.
+            Drafts, decoding and training use the target's mesh.
 
     Raises:
         CheckpointError: The checkpoint cannot be found, read or run.
-        PlanError: The mesh does not divide the model.
+        PlanError: The model cannot be sharded evenly over the mesh.
 
     Example:
         >>> target = load_target("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="bfloat16")
@@ -60,10 +63,10 @@ def load_target(
 
 
 def read_target(source: Source, dtype: DTypeLike | None, options: LoadOptions) -> Transformer:
+    """Build the model that a `Source` holds. `load_draft` also uses this, for a smaller model."""
     tokenizer, family = load_tokenizer(source), family_of(source.config)
-    make = functools.partial(
-        Transformer, _read_config(source, family, tokenizer), tokenizer=tokenizer
-    )
+    config = _read_config(source, family, tokenizer)
+    make = functools.partial(Transformer, config, tokenizer=tokenizer)
     find = functools.partial(list_tensors, rename=family.tensor_name)
     return build(make, source, _dtype_name(source.config, family, dtype), options, find)
 
@@ -85,6 +88,10 @@ def _dtype_name(config: Config, family: Family, dtype: DTypeLike | None) -> str:
 def _stop_ids(
     source: Source, family: Family, tokenizer: Tokenizer | None, vocab_size: int
 ) -> tuple[int, ...]:
+    """Return the stop tokens: `eos_token_id` from the generation config, or else from the model's.
+
+    In the second case, some families also stop at the tokenizer's end tokens.
+    """
     key, owners, found = "eos_token_id", [source.json("generation_config.json")], set()
     if key not in owners[0]:
         owners = [source.config, family.text_config(source.config)]
@@ -98,10 +105,13 @@ def _stop_ids(
 
 
 def _read_config(source: Source, family: Family, tokenizer: Tokenizer | None) -> TransformerConfig:
+    """Read the model's architecture, limits and metadata.
+
+    The checkpoint's folder is recorded only if an MTP head may be loaded from it later. It is
+    static data, so it stops equal models from different folders from sharing compiled programs.
+    """
     config = family.text_config(source.config)
     stack, vocab_size = family.read_stack(config), config.integer("vocab_size")
-    # The folder is needed only to find an MTP head later. It is static data, so recording it would
-    # stop equal models from different folders from sharing compiled programs.
     folder = source.folder.absolute() if source.folder and family.has_mtp else None
     return TransformerConfig(
         stack=stack,

@@ -6,7 +6,8 @@ from jaxspec.loading.source import Source
 from jaxspec.text.tokenizer import Tokenizer
 
 
-def _template(source: Source, config: Config) -> str | None:
+def _chat_template(source: Source, config: Config) -> str | None:
+    """Read the chat template from its own file, or else from `tokenizer_config.json`."""
     if path := source.file("chat_template.jinja"):
         return read_text(path)
     stored = config.values.get("chat_template")
@@ -29,7 +30,7 @@ def load_tokenizer(source: Source) -> Tokenizer | None:
         token = token.get("content") if isinstance(token, dict) else token
         if key.endswith("_token") and isinstance(token, str):
             special[key] = token
-    definition, template = read_text(path), _template(source, config)
+    definition, template = read_text(path), _chat_template(source, config)
     try:
         return Tokenizer(definition, template, special)
     except Exception as error:  # tokenizers raises a bare Exception

@@ -45,8 +45,11 @@ _FLOATS = ("BF16", "F16", "F32", "F64")
 _PROBLEMS_SHOWN = 4
 
 
-class _Audit(AbstractWeights):
-    """A dry run that compares a model's needs with the files, before any weight is read."""
+class _DryRun(AbstractWeights):
+    """Abstract weights that compare each tensor a model asks for with the checkpoint's headers.
+
+    No weight is read. Mismatches are collected, so that `report` can raise them together.
+    """
 
     def __init__(self, dtype: str, tensors: Tensors, mesh: Mesh | None) -> None:
         super().__init__(dtype, lambda module: quantised.stored_scheme(module, tensors), mesh)
@@ -85,10 +88,15 @@ class _Audit(AbstractWeights):
         return super().take_token_map(size, vocab_size)
 
     def report(self, source: Source) -> None:
-        def redundant(name: str) -> bool:  # the first three follow from the config, or from d2t
-            return name in ("d2t", "t2d") or name.endswith(
-                ("rotary_emb.inv_freq", *quantised.ACTIVATION_SCALES)
-            )
+        """Raise a `CheckpointError` if any tensor is missing, has the wrong form, or is unused.
+
+        A few tensors may go unused: the RoPE frequencies, which follow from the config, the
+        vocabulary maps, and the activation scales.
+        """
+
+        def redundant(name: str) -> bool:
+            suffixes = ("rotary_emb.inv_freq", *quantised.ACTIVATION_SCALES)
+            return name in ("d2t", "t2d") or name.endswith(suffixes)
 
         extra = [name for name in self._tensors if name not in self._used and not redundant(name)]
         problems = self._problems + [f"{name} is not part of this model" for name in extra]
@@ -102,7 +110,10 @@ class _Audit(AbstractWeights):
 
 
 class _FileWeights(AbstractWeights):
-    """Audited tensors, each moved to the device before the next is read."""
+    """Weights read from files that have passed the dry run.
+
+    Each parameter is moved to the device before the next is read, which keeps host memory low.
+    """
 
     def __init__(
         self, dtype: str, tensors: Tensors, mesh: Mesh | None, advance: Callable[[int], None]
@@ -114,22 +125,19 @@ class _FileWeights(AbstractWeights):
         return name in self._tensors
 
     def _read(self, name: str) -> np.ndarray:
-        """On a mesh the file is only mapped, so that a host reads no more than its devices' parts."""
+        """Read a tensor. On a mesh it is memory-mapped, so a host reads only its own shards."""
         tensor = self._tensors[name]
         self._advance(tensor.bytes)
         return tensor.mapped() if self.mesh and tensor.mapped else tensor.read()
 
     def take(self, *sources: tuple[str, Shape]) -> Any:
-        joined = FusedTensor([self._read(name) for name, _ in sources], jnp.dtype(self.dtype))
-        return joined if self.mesh else jax.device_put(joined[:]).block_until_ready()
+        fused = FusedTensor([self._read(name) for name, _ in sources], jnp.dtype(self.dtype))
+        return fused if self.mesh else jax.device_put(fused[:]).block_until_ready()
 
     def _quantised(self, scheme: Scheme, name: str, shape: Shape) -> Quantised:
-        arrays = (
-            self._read(f"{module_name(name)}.{suffix}")
-            for suffix in quantised.layout(scheme, shape)
-        )
-        part = quantised.assemble(scheme, *arrays)
-        return part if self.mesh else jax.block_until_ready(jax.device_put(part))
+        names = [f"{module_name(name)}.{suffix}" for suffix in quantised.layout(scheme, shape)]
+        segment = quantised.assemble(scheme, *map(self._read, names))
+        return segment if self.mesh else jax.block_until_ready(jax.device_put(segment))
 
     def repeats(self, weight: Array, twin: Matrix) -> bool:
         return isinstance(twin, Array) and bool(jnp.array_equal(weight, twin))
@@ -145,13 +153,16 @@ class _FileWeights(AbstractWeights):
 
 
 def list_tensors(source: Source, rename: Rename = lambda name: name) -> Tensors:
-    """A checkpoint's tensors, but for those that `rename` gives no name."""
+    """List a checkpoint's tensors under the names from `rename`, which returns None to skip one."""
     renamed = ((rename(name), tensor) for name, tensor in _stored_tensors(source, rename).items())
     return {name: tensor for name, tensor in renamed if name is not None}
 
 
 def _stored_tensors(source: Source, rename: Rename) -> Tensors:
-    """Safetensors files are preferred to a pickle."""
+    """List the tensors under their stored names, from the first format that the checkpoint has.
+
+    The order is jaxspec's own format, one safetensors file, safetensors shards, a PyTorch pickle.
+    """
     if manifest := read_manifest(source):
         return saved_tensors(source, manifest)
     if source.file(INDEX) and not source.file("model.safetensors"):
@@ -177,7 +188,12 @@ def _check_memory(source: Source, abstract_model: Any) -> None:
 def build(
     make: Callable[[Weights], Model], source: Source, dtype: str, options: LoadOptions, find: Find
 ) -> Model:
-    """Make a model from the chosen supply of weights. `find` lists the tensors in the files."""
+    """Build a model with checkpoint, random or abstract weights, as `options` says.
+
+    `make` constructs the model from a `Weights`, and `find` lists the checkpoint's tensors. For a
+    checkpoint, `make` runs three times: on abstract weights to check that the model fits in memory,
+    as a dry run against the files' headers, and finally to read the weights.
+    """
     mode, seed, progress, mesh = options
     if mode not in ("checkpoint", "random", "abstract"):
         raise CheckpointError(
@@ -192,10 +208,10 @@ def build(
         return make(RandomWeights(dtype, whole_number("seed", seed, 0, 2**32 - 1), scheme, mesh))
 
     tensors = find(source)
-    audit = _Audit(dtype, tensors, mesh)
-    stored = make(audit)
-    audit.report(source)
-    _check_memory(source, stored)  # the files may be quantised otherwise than the config says
+    dry_run = _DryRun(dtype, tensors, mesh)
+    stored = make(dry_run)
+    dry_run.report(source)
+    _check_memory(source, stored)  # the files' quantisation may differ from the config's
     read, total = 0, sum(tensor.bytes for tensor in tensors.values())
     with progress_bar(f"Loading {source.name}", progress, transient=True) as show:
 

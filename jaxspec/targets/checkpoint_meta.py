@@ -1,4 +1,4 @@
-"""What a model keeps of its checkpoint besides the weights, so that it can be written again."""
+"""The metadata that a model keeps from its checkpoint, so that it can be saved again."""
 
 import dataclasses
 import json
@@ -9,14 +9,17 @@ from typing import Any
 import numpy as np
 
 
-def _plain(value: Any) -> Any:
-    """A config given as a dict may hold more than JSON does."""
+def _json_fallback(value: Any) -> Any:
+    """Convert a value that JSON cannot encode, which a config passed as a dict may contain."""
     return value.tolist() if isinstance(value, np.generic | np.ndarray) else str(value)
 
 
 @dataclasses.dataclass(frozen=True)
 class CheckpointMeta:
-    """A config and the small files beside it, as text, so that it can be a module's static data."""
+    """A checkpoint's config, its other small files (`companions`), and where it came from.
+
+    The files are kept as text, so that this object is hashable and can be a module's static data.
+    """
 
     config_text: str = dataclasses.field(repr=False)
     companions: tuple[tuple[str, str], ...] = dataclasses.field(default=(), repr=False)
@@ -25,13 +28,16 @@ class CheckpointMeta:
 
     @classmethod
     def of(cls, config: Mapping[str, Any], *rest: Any) -> "CheckpointMeta":
-        return cls(json.dumps(dict(config), default=_plain), *rest)
+        return cls(json.dumps(dict(config), default=_json_fallback), *rest)
 
     def address(self) -> tuple[Any, str | None]:
-        """The source and the revision from which more of the checkpoint can be read."""
+        """Return the source and revision from which more of the checkpoint can be read.
+
+        If no folder was recorded, the source is the config alone.
+        """
         if self.folder is None:
             return self.config, None
-        # A download's folder is named for its commit.
+        # The hub's cache names a snapshot's folder after its commit, which serves as the revision.
         return (self.hub_id, self.folder.name) if self.hub_id else (self.folder, None)
 
     @property
@@ -39,7 +45,7 @@ class CheckpointMeta:
         return json.loads(self.config_text)
 
     def files(self, dtype: str) -> dict[str, str]:
-        """The text of each file, for weights that are now in `dtype`."""
+        """Return the text of each file to save, by name, with the config's dtype set to `dtype`."""
         config = self.config | {"dtype": dtype}
         config.pop("auto_map", None)  # it names Python files, which are never copied
         if "torch_dtype" in config:

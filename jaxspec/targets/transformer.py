@@ -32,13 +32,17 @@ class TransformerConfig:
 
 
 class Transformer(nnx.Module):
-    """A `jaxspec.protocols.Target`. It holds weights only, and a tied LM head is stored once."""
+    """The model that `load_target` returns. `jaxspec.protocols.Target` documents its methods.
+
+    The module holds only weights, and the caller passes in the cache. A tied LM head is stored
+    once.
+    """
 
     def __init__(
         self, config: TransformerConfig, weights: Weights, tokenizer: Tokenizer | None = None
     ) -> None:
         stack, dtype = config.stack, weights.dtype
-        stack.check_mesh(weights.mesh)  # before the embedding, whose refusal helps less
+        stack.check_mesh(weights.mesh)  # first, because the embedding's error is less helpful
         table = (config.vocab_size, stack.hidden)
         self.tokenizer, self.meta, self.stop_ids = tokenizer, config.meta, config.stop_ids
         self.embed_tokens = param(weights, "model.embed_tokens.weight", *table, parallel="vocab")
@@ -97,17 +101,16 @@ class Transformer(nnx.Module):
         taps: Taps = (),
         earlier: Earlier = None,
     ) -> tuple[Activations, Arrays]:
-        passes = [
-            g.cache.verify_pass(
-                kernels, g.own(cache), nodes, earlier and (g.own(earlier[0]), earlier[1])
-            )
-            for g in self._groups
-        ]
+        passes = []
+        for group in self._groups:
+            own_earlier = earlier and (group.own(earlier[0]), earlier[1])
+            passes.append(group.cache.verify_pass(kernels, group.own(cache), nodes, own_earlier))
         return self._run(kernels, nodes, passes, taps)
 
     def _run(
         self, kernels: Kernels, rows: Chunk | Nodes, passes: Sequence[Any], taps: Taps
     ) -> tuple[Activations, Arrays]:
+        """Run the stack, and merge every group's results: the new cache, or a verify's records."""
         out = self.stack(kernels, lookup(self.embedding, rows.tokens), rows.positions, passes, taps)
         results: Arrays = {}
         for group, cache_pass in zip(self._groups, passes, strict=True):

@@ -1,4 +1,8 @@
-"""The families of target models. Each is one file, which turns a config into specs and names its tensors."""
+"""The supported families of target models.
+
+Each family is one file, which turns a config into layer specs and maps the checkpoint's tensor
+names to jaxspec's.
+"""
 
 from jaxspec.loading.config import Config
 from jaxspec.loading.families import llama, qwen2, qwen3, qwen3_5
@@ -13,7 +17,7 @@ ARCHITECTURES = [family.architectures[model_type] for model_type, family in FAMI
 
 
 def family_of(config: Config) -> Family:
-    """The family of a checkpoint, or a `CheckpointError` that lists the supported ones."""
+    """Return a config's family, or raise a `CheckpointError` that lists the supported ones."""
     model_type = str(config.values.get("model_type"))
     advice = f"Targets are {', '.join(ARCHITECTURES)}; a draft loads with load_draft."
     if (family := FAMILIES.get(model_type)) is None:

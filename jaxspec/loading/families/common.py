@@ -1,4 +1,4 @@
-"""What the families share: `Family` itself, and readers for the config keys that transformers 4 and 5 use."""
+"""The `Family` type, and the config readers that families share (for transformers 4 and 5)."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
@@ -17,24 +17,28 @@ class Family(NamedTuple):
     """How to read the checkpoints of one family of models."""
 
     architectures: Mapping[str, str]
-    """For each `model_type` of the family, the class name that its config lists under `architectures`."""
+    """Maps each `model_type` of the family to the class name in its config's `architectures`."""
     read_stack: Callable[[Config], StackSpec]
-    """From the language model's config to a spec for each layer."""
+    """Reads the architecture of every layer from the language model's config."""
     text_config: Callable[[Config], Config] = lambda config: config
     """Finds the language model's config, which a multimodal checkpoint nests."""
     tensor_name: Callable[[str], str | None] = lambda stored: stored
-    """From a tensor's name in the checkpoint to its name in Llama's layout, or None to skip it.
+    """Maps a tensor's name in the checkpoint to its name in Llama's layout, or to None to skip it.
 
-    `save` stores the new names, so this must leave those as they are.
+    `save` stores the mapped names, so this function must return a mapped name unchanged.
     """
     stops_at_eos_token: bool = False
-    """Whether the tokenizer's `eos_token` is a stop token too, when there is no generation config."""
+    """Whether the tokenizer's `eos_token` is a stop token, if no generation config lists any."""
     has_mtp: bool = False
-    """Whether its checkpoints may hold a multi-token prediction head, in tensors named `mtp.*`."""
+    """Whether checkpoints may hold a multi-token prediction head, in tensors named `mtp.*`."""
 
 
 def read_windows(config: Config, first_sliding: int | None = None) -> tuple[int | None, ...]:
-    """Each layer's window. Without `layer_types`, the layers from `first_sliding` on slide."""
+    """Return each layer's sliding window, or None for a layer with full attention.
+
+    The config's `layer_types` says which layers have a window. If it is absent, the layers from
+    index `first_sliding` on have one.
+    """
     layers = config.integer("num_hidden_layers")
     sliding = [first_sliding is not None and i >= first_sliding for i in range(layers)]
     if "layer_types" in config:
@@ -55,7 +59,7 @@ def read_attention(
     rotary_share: float | None = None,
     **fields: Any,
 ) -> AttentionSpec:
-    """The heads and the RoPE. `fields` are the fields of `AttentionSpec` that depend on the family."""
+    """Read the head counts, head size and RoPE. `fields` sets the rest of the `AttentionSpec`."""
     hidden, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
     kv_heads = config.integer("num_key_value_heads", heads)
     if heads % kv_heads:
@@ -74,7 +78,7 @@ def with_windows(attention: AttentionSpec, windows: Iterable[int | None]) -> lis
 def swiglu_stack(
     config: Config, mixers: Iterable[MixerSpec], norm: NormSpec, mlp_bias: bool = False
 ) -> StackSpec:
-    """A layer for each mixer, all with the same norms and the same SwiGLU MLP."""
+    """Build a stack with one layer for each mixer, all with the same norms and SwiGLU MLP."""
     config.choice("hidden_act", ("silu", "swish"), "silu")
     mlp = MlpSpec(config.integer("intermediate_size"), mlp_bias)
     layers = tuple(LayerSpec(mixer, mlp, norm, norm) for mixer in mixers)

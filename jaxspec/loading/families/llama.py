@@ -7,9 +7,8 @@ from jaxspec.loading.families import common
 
 def read_stack(config: Config) -> StackSpec:
     bias = config.flag("attention_bias")
-    mixers = [common.read_attention(config, qkv_bias=bias, out_bias=bias)] * config.integer(
-        "num_hidden_layers"
-    )
+    attention = common.read_attention(config, qkv_bias=bias, out_bias=bias)
+    mixers = [attention] * config.integer("num_hidden_layers")
     return common.swiglu_stack(config, mixers, common.read_norm(config), config.flag("mlp_bias"))
 
 

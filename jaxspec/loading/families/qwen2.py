@@ -1,4 +1,4 @@
-"""Qwen2 and Qwen2.5, which have a bias on Q, K and V, and may use a sliding window in later layers."""
+"""Qwen2 and Qwen2.5, which have a QKV bias and may use a sliding window in their later layers."""
 
 from jaxspec.layers.stack import StackSpec
 from jaxspec.loading.config import Config
@@ -12,9 +12,8 @@ def read_qwen_windows(config: Config) -> tuple[int | None, ...]:
 
 
 def read_stack(config: Config) -> StackSpec:
-    mixers = common.with_windows(
-        common.read_attention(config, qkv_bias=True), read_qwen_windows(config)
-    )
+    attention = common.read_attention(config, qkv_bias=True)
+    mixers = common.with_windows(attention, read_qwen_windows(config))
     return common.swiglu_stack(config, mixers, common.read_norm(config))
 
 

@@ -9,9 +9,8 @@ from jaxspec.loading.families.qwen2 import read_qwen_windows
 def read_stack(config: Config) -> StackSpec:
     norm, bias = common.read_norm(config), config.flag("attention_bias")
     attention = common.read_attention(config, 128, qk_norm=norm, qkv_bias=bias, out_bias=bias)
-    return common.swiglu_stack(
-        config, common.with_windows(attention, read_qwen_windows(config)), norm
-    )
+    mixers = common.with_windows(attention, read_qwen_windows(config))
+    return common.swiglu_stack(config, mixers, norm)
 
 
 FAMILY = common.Family({"qwen3": "Qwen3ForCausalLM"}, read_stack)

@@ -1,4 +1,4 @@
-"""The dense Qwen3.5, 3.6 and 3.8, text only. Gated DeltaNet layers stand between their attention layers."""
+"""The dense Qwen3.5, 3.6 and 3.8 (text only): hybrids of Gated DeltaNet and attention layers."""
 
 from jaxspec.layers.block import MixerSpec
 from jaxspec.layers.deltanet import DeltaNetSpec
@@ -20,7 +20,7 @@ def text_config(config: Config) -> Config:
 
 
 def tensor_name(stored: str) -> str | None:
-    """The vision tower is skipped, and so is the MTP head, which loads as a draft."""
+    """Map a name to Llama's layout. Skip the vision tower, and the MTP head, which is a draft."""
     if stored.startswith(("model.visual.", "mtp.")):
         return None
     return stored.replace("model.language_model.", "model.", 1)
@@ -40,7 +40,7 @@ def _layer_types(config: Config) -> list[str]:
 
 
 def read_stack(config: Config) -> StackSpec:
-    # The names mislead: attention's gate is a sigmoid, and the swish gate is the DeltaNet's.
+    # Despite its name, `output_gate_type` is the DeltaNet's gate. Attention's gate is a sigmoid.
     config.choice("attn_output_gate", (True,), True)
     config.choice("output_gate_type", ("swish", "silu"), "swish")
     config.choice("attention_bias", (False,), False)
@@ -54,12 +54,9 @@ def read_stack(config: Config) -> StackSpec:
     if state.heads % state.key_heads:
         config.refuse("linear_num_key_heads", f"must divide linear_num_value_heads={state.heads}.")
     norm, head_dim = common.read_norm(config, zero_centred=True), config.integer("head_dim")
-    mixers: dict[str, MixerSpec] = {
-        "full_attention": common.read_attention(
-            config, head_dim, 0.25, qk_norm=norm, output_gate=True
-        ),
-        "linear_attention": DeltaNetSpec(state, norm.eps),
-    }
+    attention = common.read_attention(config, head_dim, 0.25, qk_norm=norm, output_gate=True)
+    deltanet = DeltaNetSpec(state, norm.eps)
+    mixers: dict[str, MixerSpec] = {"full_attention": attention, "linear_attention": deltanet}
     return common.swiglu_stack(config, [mixers[kind] for kind in _layer_types(config)], norm)
 
 

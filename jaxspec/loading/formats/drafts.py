@@ -25,6 +25,8 @@ _UNSUPPORTED_FLAGS = ("use_swa", "attention_sink", "attention_sinks", "attention
 
 
 class DraftFormat(NamedTuple):
+    """A published draft format: the project that defined the layout, and the kind of draft."""
+
     writer: Literal["speculators", "deepspec", "z-lab", "flat"]
     """The project whose layout the files follow. SpecForge writes any of the last three."""
     kind: Literal["block", "dflash2", "eagle3"]
@@ -42,13 +44,13 @@ _ARCHITECTURES = {
 
 
 def draft_tensor_name(stored: str) -> str:
-    """The one name for a tensor that formats spell differently."""
+    """Map a stored tensor name to jaxspec's name, since the formats spell some differently."""
     name = re.sub(r"^midlayer\.", "layers.0.", stored.removeprefix("logit_head."))
     return re.sub(r"_codebook\.weight$", "_codebook", name)
 
 
 def flatten_sections(config: Config) -> Config:
-    """Lift the nested draft settings to the top level. Copies of one setting must agree."""
+    """Lift the nested draft settings to the top level. Duplicates of a setting must agree."""
     values = dict(config.values)
     for name in _SECTIONS:
         section = config.section(name)
@@ -61,7 +63,7 @@ def flatten_sections(config: Config) -> Config:
 
 
 def detect_format(config: Config) -> DraftFormat | None:
-    """The format of a config, or None for a plain model."""
+    """Detect a draft's format from its config. Return None for an ordinary language model."""
     config = flatten_sections(config)
     names = config.strings("architectures")
     if "speculators_model_type" in config:
@@ -73,9 +75,8 @@ def detect_format(config: Config) -> DraftFormat | None:
         return _ARCHITECTURES[names[0]]
     if names == ["LlamaForCausalLM"] and "draft_vocab_size" in config:
         return DraftFormat("flat", "eagle3")
-    if "draft_vocab_size" in config or not all(
-        name.endswith("ForCausalLM") or name in ARCHITECTURES for name in names
-    ):
+    plain_model = all(name.endswith("ForCausalLM") or name in ARCHITECTURES for name in names)
+    if "draft_vocab_size" in config or not plain_model:
         config.refuse(
             "architectures",
             "is not supported. A draft is a DSpark, a DFlash, a DFlash2, an EAGLE-3 or a plain model.",
@@ -84,7 +85,7 @@ def detect_format(config: Config) -> DraftFormat | None:
 
 
 def stores_copies(values: Mapping[str, Any], form: DraftFormat) -> tuple[str, ...]:
-    """The tables that files of a format hold even where they equal the target's."""
+    """Name the embedding and LM head tensors that a format stores even if they are the target's."""
     specforge = any(name in values for name in _SECTIONS)
     if form.writer == "deepspec" and not specforge:
         return ("embed_tokens.weight", "lm_head.weight")
@@ -97,7 +98,7 @@ def _layer_config(config: Config, form: DraftFormat) -> Config:
 
 
 def _read_stack(config: Config, layers: Config, target: TargetSpec, qk_norm: bool) -> StackSpec:
-    """The draft's layers, once the config is known to suit the target."""
+    """Check that the draft suits the target and is supported, then read its architecture."""
     for owner, key, expected, default in (
         (layers, "hidden_size", target.hidden_size, REQUIRED),
         (layers, "vocab_size", target.vocab_size, REQUIRED),
@@ -115,13 +116,15 @@ def _read_stack(config: Config, layers: Config, target: TargetSpec, qk_norm: boo
     attention = common.read_attention(
         layers, qk_norm=norm if qk_norm else None, qkv_bias=bias, out_bias=bias
     )
-    return common.swiglu_stack(
-        layers, common.with_windows(attention, common.read_windows(layers)), norm
-    )
+    mixers = common.with_windows(attention, common.read_windows(layers))
+    return common.swiglu_stack(layers, mixers, norm)
 
 
 def _taps(config: Config, key: str, offset: int, target: TargetSpec) -> Taps:
-    """Some formats count a layer's output and some its input, so `offset` is 1 or 0."""
+    """Read the layer ids under `key`, and convert them to taps by adding `offset`.
+
+    The offset is 1 for a format whose ids mean a layer's output, and 0 if they mean its input.
+    """
     if key not in config:
         config.refuse(key, "is missing. Add it, or pass taps to load_draft.")
     taps = tuple(index + offset for index in config.integers(key))
@@ -150,7 +153,7 @@ def _dflash2(config: Config, hidden: int, vocab_size: int) -> DFlash2Config:
 
 
 def with_taps(stored: Config, form: DraftFormat, taps: Taps) -> Config:
-    """A config as stored, with these taps written wherever its format keeps them."""
+    """Return a copy of a stored config, with `taps` written wherever its format keeps them."""
     values, ids = copy.deepcopy(dict(stored.as_given)), [tap - 1 for tap in taps]
     if form.writer == "speculators" and form.kind != "eagle3":
         values["aux_hidden_state_layer_ids"] = list(taps)
@@ -168,6 +171,7 @@ def with_taps(stored: Config, form: DraftFormat, taps: Taps) -> Config:
 def read_block(
     stored: Config, form: DraftFormat, target: TargetSpec, threshold: float
 ) -> BlockConfig:
+    """Read the config of a DFlash, DFlash2 or DSpark draft, in any of the supported formats."""
     config = flatten_sections(stored)
     speculators, layers = form.writer == "speculators", _layer_config(config, form)
     vocab_size = config.integer("draft_vocab_size", target.vocab_size, most=target.vocab_size)
@@ -182,15 +186,13 @@ def read_block(
     if threshold and not confident:
         config.refuse("enable_confidence_head", "is off. Leave out confidence_threshold.")
     joint = config.flag("confidence_head_with_markov")
-    forced = config.flag("is_causal", config.flag("causal", None))
+    causal_override = config.flag("is_causal", config.flag("causal", None))
     sliding_is_causal = not config.flag("sliding_window_non_causal")
     key, offset = ("aux_hidden_state_layer_ids", 0) if speculators else ("target_layer_ids", 1)
+    causal = (layer.attention.window is not None and sliding_is_causal for layer in stack.layers)
     return BlockConfig(
         stack=stack,
-        causal=tuple(
-            layer.attention.window is not None and sliding_is_causal if forced is None else forced
-            for layer in stack.layers
-        ),
+        causal=tuple(usual if causal_override is None else causal_override for usual in causal),
         block_size=config.integer("block_size", least=1 if next_token else 2, most=MAX_DEPTH + 1),
         layout="next-token" if next_token else "in-place",
         mask_token=config.integer("mask_token_id", least=0, most=target.vocab_size - 1),
@@ -206,6 +208,7 @@ def read_block(
 
 
 def _eagle_taps(config: Config, form: DraftFormat, target: TargetSpec) -> Taps:
+    """Read an EAGLE-3 draft's taps. The default is an early, a middle and a late layer."""
     key, nested = _EAGLE_TAPS, config.section("eagle_config")
     if form.writer == "deepspec":
         return _taps(config, "target_layer_ids", 1, target)
@@ -218,6 +221,7 @@ def _eagle_taps(config: Config, form: DraftFormat, target: TargetSpec) -> Taps:
 
 
 def _eagle_depth(config: Config) -> int:
+    """Read the default depth: the config's number of speculative tokens, or its training depth."""
     methods = config.section("speculators_config").values.get("proposal_methods")
     if isinstance(methods, list) and methods and isinstance(methods[0], dict):
         return Config(methods[0], config.origin).integer("speculative_tokens", _EAGLE_DEPTH)
@@ -225,6 +229,7 @@ def _eagle_depth(config: Config) -> int:
 
 
 def read_eagle3(stored: Config, form: DraftFormat, target: TargetSpec) -> Eagle3Config:
+    """Read the config of an EAGLE-3 draft, in any of the supported formats."""
     config = flatten_sections(stored)
     speculators, layers = form.writer == "speculators", _layer_config(config, form)
     layers.choice("num_hidden_layers", (1,))
@@ -235,16 +240,15 @@ def read_eagle3(stored: Config, form: DraftFormat, target: TargetSpec) -> Eagle3
             "norm_output",
             "has another meaning outside speculators files, and is not supported. Use a draft without it.",
         )
+    # Engines disagree on this default for a speculators file, so such a file must state the value.
+    residual_default = REQUIRED if speculators else False
     return Eagle3Config(
         stack=_read_stack(config, layers, target, layers.values.get("model_type") == "qwen3"),
         taps=_eagle_taps(config, form, target),
         vocab_size=config.integer("draft_vocab_size", target.vocab_size, most=target.vocab_size),
         default_depth=_eagle_depth(config),
         meta=CheckpointMeta.of(stored.as_given),
-        # Engines disagree on the default for a speculators file, so it must say.
-        norm_before_residual=config.flag(
-            "norm_before_residual", REQUIRED if speculators else False
-        ),
+        norm_before_residual=config.flag("norm_before_residual", residual_default),
         norm_before_fc=config.flag("norm_before_fc"),
         norm_each_tap=config.flag("fc_norm"),
         norm_output=config.flag("norm_output"),

@@ -1,6 +1,7 @@
-"""The folder that `jaxspec.save` writes: its manifest, and its tensors in Orbax shards.
+"""The format that `jaxspec.save` writes: a JSON manifest, and the tensors in Orbax shards.
 
-Tensors are stored under their published names, so the format does not depend on how a module joins them.
+Tensors are stored under their published names, so the format does not depend on how a module fuses
+them.
 """
 
 import functools
@@ -26,6 +27,8 @@ _CODES = {np.dtype(dtype): code for code, dtype in DTYPES.items()}
 
 
 class Manifest(NamedTuple):
+    """The contents of `jaxspec.json`: the kind of model, and the tensors in each shard."""
+
     kind: Kind
     shards: dict[str, Entries]
     confidence_threshold: float = 0.0
@@ -52,7 +55,7 @@ def _entry(entry: Config) -> jax.ShapeDtypeStruct:
 
 
 def read_manifest(source: Source) -> Manifest | None:
-    """The manifest, or None for a checkpoint in a published format."""
+    """Read and validate the manifest. Return None for a checkpoint in a published format."""
     if source.file(MANIFEST) is None:
         return None
     record = source.json(MANIFEST)
@@ -70,7 +73,7 @@ def read_manifest(source: Source) -> Manifest | None:
 
 
 def saved_tensors(source: Source, manifest: Manifest) -> dict[str, StoredTensor]:
-    """Every tensor. At most two shards are in host memory at a time."""
+    """List the saved tensors. Reading them keeps at most two shards in host memory at a time."""
     folder = source.fetch([f"{shard}/" for shard in manifest.shards]).absolute()
 
     @functools.lru_cache(maxsize=1)
@@ -90,27 +93,28 @@ def saved_tensors(source: Source, manifest: Manifest) -> dict[str, StoredTensor]
 
 
 def check_version(record: Config, name: str, newest: int) -> None:
-    """Refuse a file of another format, or of a version that is yet to come."""
+    """Raise unless `record` has the format `name`, in a version no later than `newest`."""
     record.choice("format", (name,))
     if record.integer("version") > newest:
         record.refuse("version", f"is newer than {newest}, which this jaxspec reads. Upgrade it.")
 
 
-def _alone() -> dict[str, Any]:
-    """Options without which Orbax waits for every process of `jax.distributed` to join in."""
+def _single_process_options() -> dict[str, Any]:
+    """Return the options that stop Orbax from waiting for every process of `jax.distributed`."""
     return {"primary_host": jax.process_index(), "active_processes": {jax.process_index()}}
 
 
 def save_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
-    """Write a new Orbax checkpoint from process 0 alone. Its folder appears when it is whole."""
+    """Write a new Orbax checkpoint from process 0 alone. The folder appears once it is complete."""
     import orbax.checkpoint as older
     from orbax.checkpoint import v1 as orbax
 
     on_host = jax.device_get(dict(arrays))
     if jax.process_count() == 1:
         return orbax.save(path, on_host)
-    # `orbax.save` compares its path with every other process's, whatever the options say.
-    options = {"multiprocessing_options": older.options.MultiprocessingOptions(**_alone())}
+    # The v1 `save` compares its path with every other process's, whatever the options say.
+    single_process = older.options.MultiprocessingOptions(**_single_process_options())
+    options = {"multiprocessing_options": single_process}
     with older.Checkpointer(older.PyTreeCheckpointHandler(**options), **options) as writer:
         writer.save(path, on_host)
 
@@ -120,14 +124,14 @@ def load_arrays(path: Path, like: Mapping[str, Any]) -> dict[str, np.ndarray]:
     from orbax.checkpoint import v1 as orbax
 
     context = orbax.Context()
-    for name, option in _alone().items() if jax.process_count() > 1 else ():
+    for name, option in _single_process_options().items() if jax.process_count() > 1 else ():
         setattr(context.multiprocessing, name, option)
     try:
         with context:
             return orbax.load(path, {name: np.empty(x.shape, x.dtype) for name, x in like.items()})
     except MemoryError:
         raise
-    except Exception as error:  # Orbax and TensorStore raise many kinds, a bare Exception too
+    except Exception as error:  # Orbax and TensorStore raise many types, even bare Exception
         reason = str(error).strip().partition("\n")[0][:200]
         raise CheckpointError(
             f"{path} is damaged or incomplete ({reason}). Copy the whole folder again."

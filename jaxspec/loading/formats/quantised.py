@@ -1,7 +1,7 @@
-"""Quantised checkpoints: which tensors make up a module, and which modules a config says are quantised.
+"""Quantised checkpoints: the tensors of each scheme, and which modules use which scheme.
 
-A checkpoint's own tensors decide, module by module, since configs overlap and change between revisions.
-The config decides only where there are no tensors, for random and abstract weights.
+When there are weight files, the tensors that they hold decide each module's scheme, because configs
+overlap and change between revisions. The config decides only for random and abstract weights.
 """
 
 import fnmatch
@@ -18,17 +18,18 @@ from pallas_kernels.quantised import FP4_GROUP, FP8_BLOCK, Fp4, Fp8, Fp8Blocks, 
 
 Scheme = Literal["nvfp4", "nvfp4-packed", "fp8", "fp8-blocks"]
 Expected = Callable[[str], Scheme | None]
-"""From a module's name to its scheme, or None if it is not quantised."""
+"""Maps a module's name to its quantisation scheme, or to None if it is not quantised."""
 
 ACTIVATION_SCALES = (".input_scale", ".input_global_scale", ".k_scale", ".v_scale")
-"""Activations and the cache are never quantised here, so these tensors are skipped."""
+"""Tensors that are skipped, because jaxspec never quantises activations or the KV cache."""
 SUPPORTED = "Use NVFP4 or FP8 weights, or an unquantised checkpoint."
-_NEVER = r"(^|\.)in_proj_[ab]$"
+_NEVER_QUANTISED = re.compile(r"(^|\.)in_proj_[ab]$")  # DeltaNet's decay and beta projections
 _FLOATS = ("BF16", "F16", "F32")
 _ALGORITHMS: dict[str, Scheme] = {"NVFP4": "nvfp4", "W4A16_NVFP4": "nvfp4", "FP8": "fp8"}
 
 
 def stored_scheme(module: str, names: Container[str]) -> Scheme | None:
+    """Infer a module's scheme from the checkpoint's tensor names. None means not quantised."""
     marks: dict[str, Scheme] = {
         "weight_packed": "nvfp4-packed",
         "weight_scale_2": "nvfp4",
@@ -39,18 +40,19 @@ def stored_scheme(module: str, names: Container[str]) -> Scheme | None:
 
 
 def layout(scheme: Scheme, shape: Shape) -> dict[str, tuple[tuple[str, ...], tuple[Shape, ...]]]:
-    """Each tensor's suffix, with the dtypes and the shapes that it may have. The codes come first."""
+    """Map the suffix of each of a scheme's tensors to the dtypes and shapes that it may have.
+
+    `shape` is that of the dequantised weight. The order is the one that `assemble` takes: the
+    codes, the scales and, for NVFP4, the global scale.
+    """
     n, k = shape
     if scheme == "fp8":
         return {"weight": (("F8_E4M3",), (shape,)), "weight_scale": (_FLOATS, ((n, 1), (), (1,)))}
     if scheme == "fp8-blocks":
         blocks = (-(-n // FP8_BLOCK), -(-k // FP8_BLOCK))
         return {"weight": (("F8_E4M3",), (shape,)), "weight_scale_inv": (_FLOATS, (blocks,))}
-    codes, factor = (
-        ("weight", "weight_scale_2")
-        if scheme == "nvfp4"
-        else ("weight_packed", "weight_global_scale")
-    )
+    codes = "weight" if scheme == "nvfp4" else "weight_packed"
+    factor = "weight_scale_2" if scheme == "nvfp4" else "weight_global_scale"
     return {
         codes: (("U8",), ((n, k // 2),)),
         "weight_scale": (("F8_E4M3",), ((n, k // FP4_GROUP),)),
@@ -59,7 +61,7 @@ def layout(scheme: Scheme, shape: Shape) -> dict[str, tuple[tuple[str, ...], tup
 
 
 def assemble(scheme: Scheme, codes: np.ndarray, scales: np.ndarray, *factor: np.ndarray) -> Any:
-    """From the tensors of `layout` to the form in memory."""
+    """Build an `Fp4`, `Fp8` or `Fp8Blocks` weight from the tensors that `layout` lists."""
     if scheme == "fp8":
         return Fp8(codes, np.broadcast_to(scales.astype(np.float32), (len(codes), 1)))  # type: ignore[arg-type]
     if scheme == "fp8-blocks":
@@ -70,7 +72,7 @@ def assemble(scheme: Scheme, codes: np.ndarray, scales: np.ndarray, *factor: np.
 
 
 def shaped(scheme: Scheme, shape: Shape, array: Callable[[Shape, Any], Any]) -> Quantised:
-    """The form in memory, from a maker of arrays."""
+    """Build a quantised weight whose arrays come from `array(shape, dtype)`, not from a file."""
     shapes = [options[0] for _, options in layout(scheme, shape).values()]
     if scheme.startswith("nvfp4"):
         return Fp4(*map(array, shapes, (jnp.uint8, jnp.float8_e4m3fn, jnp.float32)))
@@ -79,7 +81,11 @@ def shaped(scheme: Scheme, shape: Shape, array: Callable[[Shape, Any], Any]) -> 
 
 
 def _matcher(owner: Config, *keys: str) -> Callable[[str], bool]:
-    """Whether a module is in any of these lists of names, wildcards and, after `re:`, expressions."""
+    """Return a function that tests whether a module matches any pattern listed under `keys`.
+
+    A pattern is a name, a shell wildcard, or a regular expression after `re:`. The pattern "Linear"
+    matches every module.
+    """
     patterns = []
     for key in keys:
         for pattern in owner.strings(key):
@@ -87,7 +93,7 @@ def _matcher(owner: Config, *keys: str) -> Callable[[str], bool]:
             try:
                 patterns.append(re.compile("" if pattern == "Linear" else regex))
             except re.error:
-                owner.refuse(key, f"holds {pattern!r}, which is no regular expression. Mend it.")
+                owner.refuse(key, f"holds {pattern!r}, which is no regular expression. Fix it.")
 
     def matches(module: str) -> bool:
         spellings = (module, module.replace("model.", "model.language_model.", 1))
@@ -97,6 +103,7 @@ def _matcher(owner: Config, *keys: str) -> Callable[[str], bool]:
 
 
 def _group_scheme(group: Config) -> Scheme:
+    """Read the scheme of one of a compressed-tensors config's `config_groups`."""
     weights = group.section("weights")
     form = tuple(weights.values.get(key) for key in ("type", "num_bits"))
     if form == ("float", 4) and weights.values.get("group_size") == FP4_GROUP:
@@ -107,6 +114,8 @@ def _group_scheme(group: Config) -> Scheme:
 
 
 def _modelopt(settings: Config) -> Expected:
+    """Read a ModelOpt config, which gives one scheme for the model or one for each module."""
+
     def scheme(owner: Config) -> Scheme:
         if owner.values.get("quant_algo") not in tuple(_ALGORITHMS):
             owner.refuse("quant_algo", f"is not supported. {SUPPORTED}")
@@ -116,13 +125,16 @@ def _modelopt(settings: Config) -> Expected:
         everywhere = scheme(settings)
         return lambda _: everywhere
     layers = settings.section("quantized_layers")
-    return {
-        name.replace("language_model.", ""): scheme(layers.section(name)) for name in layers.values
-    }.get
+    schemes = {name: scheme(layers.section(name)) for name in layers.values}
+    return {name.replace("language_model.", ""): found for name, found in schemes.items()}.get
 
 
 def expected_schemes(config: Config, modelopt_file: Config) -> Expected:
-    """What the configs declare. A method that is not supported is refused by name."""
+    """Return a function that gives each module's scheme, as the checkpoint's configs declare it.
+
+    The methods "modelopt", "fp8" and "compressed-tensors" are supported. Any other raises a
+    `CheckpointError` that names it.
+    """
     settings = config.section("quantization_config")
     if not settings.values:
         settings = modelopt_file.section("quantization")
@@ -155,4 +167,4 @@ def expected_schemes(config: Config, modelopt_file: Config) -> Expected:
         settings.refuse("quant_method", f"is not supported. {SUPPORTED}")
 
     ignored = _matcher(settings, "ignore", "exclude_modules", "modules_to_not_convert")
-    return lambda module: None if re.search(_NEVER, module) or ignored(module) else declared(module)
+    return lambda name: None if _NEVER_QUANTISED.search(name) or ignored(name) else declared(name)

@@ -1,7 +1,7 @@
-"""Safetensors files, read one tensor at a time.
+"""Reading safetensors files, one tensor at a time.
 
-The container is parsed here because the `safetensors` package cannot hand FP8 tensors to NumPy, and
-because its memory maps count the whole file against the process.
+The format is parsed here because the `safetensors` package cannot hand FP8 tensors to NumPy, and
+because its memory maps count the whole file towards the process's memory.
 """
 
 import functools
@@ -21,16 +21,16 @@ _LARGEST_HEADER = 100_000_000
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:
-    """The tensors of one file, each checked to lie whole within it."""
+    """List the tensors of one file, after checking that each lies entirely within the file."""
     try:
         size = path.stat().st_size
         with path.open("rb") as file:
-            opening = file.read(8)
-            length = int.from_bytes(opening, "little")
+            first_bytes = file.read(8)
+            length = int.from_bytes(first_bytes, "little")
             header = file.read(min(length, size, _LARGEST_HEADER))
     except OSError as error:
         raise CheckpointError(f"{path} cannot be read: {error.strerror}. {REFETCH}") from None
-    if opening == b"version ":
+    if first_bytes == b"version ":
         raise CheckpointError(f"{path} is a Git LFS pointer, not weights. Run `git lfs pull`.")
     try:
         entries = {n: e for n, e in json.loads(header).items() if n != "__metadata__"}
@@ -39,11 +39,12 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
         raise
     except (ValueError, TypeError, KeyError, AttributeError):
         raise CheckpointError(
-            f"{path} is truncated, or no safetensors file: its header cannot be read. {REFETCH}"
+            f"{path} is truncated, or is not a safetensors file: its header cannot be read. {REFETCH}"
         ) from None
 
 
 def _locate(path: Path, name: str, entry: Any, start: int, size: int) -> StoredTensor:
+    """Check a header entry, and return its tensor. `start` is the offset of the file's data."""
     if entry["dtype"] not in DTYPES:
         raise CheckpointError(
             f"{path}: {name} has the dtype {entry['dtype']}, which is not supported. "
@@ -73,7 +74,7 @@ def _locate(path: Path, name: str, entry: Any, start: int, size: int) -> StoredT
 
 
 def read_shards(source: Source, wanted: Callable[[str], bool]) -> dict[str, StoredTensor]:
-    """The tensors of the shards that a checkpoint's index names. Only those with a wanted one are read."""
+    """List the tensors of a sharded checkpoint. Only shards with a `wanted` tensor are fetched."""
     index = source.json(INDEX).section("weight_map")
     for name, shard in index.values.items():
         if not isinstance(shard, str) or Path(shard).name != shard:

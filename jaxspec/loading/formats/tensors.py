@@ -1,4 +1,4 @@
-"""A tensor in a checkpoint file of any format, before it is read."""
+"""Lazy handles to the tensors of a checkpoint, which are the same for every file format."""
 
 import math
 from collections.abc import Callable
@@ -25,6 +25,8 @@ DTYPES = {
 
 
 class StoredTensor(NamedTuple):
+    """A tensor in a checkpoint file. Its data is not read until `read` or `mapped` is called."""
+
     path: Path
     shape: tuple[int, ...]
     dtype: str
@@ -39,7 +41,10 @@ class StoredTensor(NamedTuple):
 
 
 class FusedTensor:
-    """Arrays joined along their first axis and converted, but only where they are sliced."""
+    """A lazy concatenation of arrays along their first axis, in a given dtype.
+
+    Slicing it reads and converts only the requested part, so a host can load just its own shards.
+    """
 
     def __init__(self, arrays: list[np.ndarray], dtype: np.dtype) -> None:
         self._arrays, self.dtype, self.ndim = arrays, dtype, arrays[0].ndim

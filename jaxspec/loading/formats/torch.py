@@ -1,4 +1,8 @@
-"""`pytorch_model.bin` without PyTorch: a zip archive whose pickle may name only a few things."""
+"""Reading `pytorch_model.bin` without PyTorch.
+
+The file is a zip archive that holds a pickle and the tensors' raw data. A pickle can run arbitrary
+code, so the unpickler accepts only the few names that a state dict needs.
+"""
 
 import collections
 import functools
@@ -28,7 +32,7 @@ _STORAGES = {
 
 
 def _read(path: Path, member: str, dtype: str, offset: int, shape: Any, strides: Any) -> np.ndarray:
-    """A strided view of one member of the archive. The offset and the strides count elements."""
+    """Read a tensor as a view of an archive member. `offset` and `strides` count elements."""
     size = np.dtype(DTYPES[dtype]).itemsize
     try:
         with zipfile.ZipFile(path) as archive:
@@ -40,7 +44,7 @@ def _read(path: Path, member: str, dtype: str, offset: int, shape: Any, strides:
 
 
 class _Unpickler(pickle.Unpickler):
-    """Every name resolves to inert data or to a function of ours. Nothing is imported."""
+    """An unpickler that imports nothing. A name resolves to inert data or to our own function."""
 
     def __init__(self, archive: zipfile.ZipFile, member: str, path: Path) -> None:
         super().__init__(archive.open(member))
@@ -59,7 +63,10 @@ class _Unpickler(pickle.Unpickler):
         )
 
     def _tensor(self, storage: Any, offset: int, shape: Any, strides: Any, *_: Any) -> Any:
-        """None for a malformed tensor, which `read_pickle` then refuses."""
+        """Stand in for PyTorch's `_rebuild_tensor_v2`, and return a `StoredTensor`.
+
+        A malformed tensor gives None, which `read_pickle` then refuses.
+        """
         (member, dtype), shape, strides = storage, tuple(shape), tuple(strides)
         sizes = (offset, *shape, *strides)
         if dtype not in _STORAGES.values() or not all(is_integer(n) and n >= 0 for n in sizes):
@@ -77,6 +84,7 @@ def _is_tensor(name: object, tensor: object) -> bool:
 
 
 def read_pickle(path: Path) -> dict[str, StoredTensor]:
+    """List the tensors of a PyTorch state dict, without reading their data."""
     try:
         with zipfile.ZipFile(path) as archive:
             (member,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
