@@ -345,7 +345,7 @@ class Plan:
 
     def check_models(self, target: HasSpec[TargetSpec], draft: HasSpec[DraftSpec] | None) -> None:
         """Raise `PlanError` unless the models have the specs that the plan was made for."""
-        check_roles(target, draft)
+        check_model_types(target, draft)
         draft_spec = None if draft is None else draft.spec
         specs = {"target": (target.spec, self.target), "draft": (draft_spec, self.draft)}
         for role, (given, planned) in specs.items():
@@ -396,7 +396,7 @@ def _differences(given: Any, planned: Any) -> str:
     return "; ".join(notes)
 
 
-def check_roles(target: object, draft: object) -> None:
+def check_model_types(target: object, draft: object) -> None:
     """Raise `PlanError` unless `target` and `draft` are loaded models, not names or paths.
 
     This also refuses JAX's 64-bit mode, which would make arrays wider than their planned dtypes.
@@ -512,7 +512,7 @@ def default_tree(draft: DraftSpec | None, batch: int, chain: bool = False) -> Tr
 def _fill_tree(tree: Tree, draft: DraftSpec | None) -> tuple[int, int, int]:
     """Return the tree's depth, top-k and node count, with defaults for those that are unset."""
     if not isinstance(tree, Tree):
-        raise PlanError(f"tree={tree!r} is no Tree. Pass, for example, Tree(depth=4).")
+        raise PlanError(f"tree={tree!r} is not a Tree. Pass, for example, Tree(depth=4).")
     depth = min(draft.default_depth, MAX_DEPTH) if draft else 0
     depth = depth if tree.depth is None else tree.depth
     nodes = depth + 1
@@ -551,7 +551,7 @@ def make_plan(
     Example:
         >>> print(make_plan(target, draft, Tree(depth=6), batch=4, max_context=2048))
     """
-    check_roles(target, draft)
+    check_model_types(target, draft)
     draft_spec = None if draft is None else draft.spec
     batch = whole_number("batch", batch, 1, MAX_BATCH)
     if tree is None:

@@ -104,7 +104,7 @@ def test_bench_reports_consistent_figures(command, tiny):
         "on random weights",
         "compile time",
         "first token",
-        "memory limit",
+        "bandwidth limit",
         "breaks even",
     ):
         assert phrase in text

@@ -173,7 +173,7 @@ def test_nonsense_trees_are_refused(tree, message):
         ({"max_context": 257}, "target's limit of 256"),
         ({"max_context": 2**21 + 1}, "2,097,152"),
         ({"tree": Tree(depth=3)}, "needs a draft"),
-        ({"tree": 3}, "is no Tree"),
+        ({"tree": 3}, "is not a Tree"),
         ({"backend": "triton"}, "unknown"),
         ({"backend": "pallas"}, "cannot run here"),
         ({"memory_limit": 50_000}, r"does not fit in 50.00 kB.*target\.kv.*Lower batch=1"),

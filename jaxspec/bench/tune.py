@@ -14,7 +14,7 @@ from jaxspec.sampling.parameters import Sampling
 from jaxspec.text.prompts import Prompt
 from pallas_kernels import Kernels
 
-WORTHWHILE = 1.01
+MIN_SPEEDUP = 1.01
 """The speed-up that a tree needs for the search to move to it. A smaller gain is noise."""
 
 
@@ -131,7 +131,7 @@ def climb(
 ) -> tuple[Tree, float]:
     """Hill-climb from `start` over at most `trials` trees, and return the fastest with its speed.
 
-    The search moves to the first neighbour that is faster by the factor `WORTHWHILE`. A move that
+    The search moves to the first neighbour that is faster by the factor `MIN_SPEEDUP`. A move that
     fails goes to the back of the queue.
     """
     speeds, here, failed_at = {start: speed(start)}, start, dict[str, int]()
@@ -142,7 +142,7 @@ def climb(
             break
         move, tree = untried[0]
         speeds[tree] = speed(tree)
-        if speeds[tree] > WORTHWHILE * speeds[here]:
+        if speeds[tree] > MIN_SPEEDUP * speeds[here]:
             here = tree
         else:
             failed_at[move] = len(speeds)

@@ -168,7 +168,7 @@ _BENCH_ROWS = (
     ("round, ms", "round_ms", ".2f"),
     ("tokens a second", "tokens_per_second", ".1f"),
     ("accepted length", "accepted_length", ".2f"),
-    ("share of the memory limit", "share_of_limit", ".0%"),
+    ("share of the bandwidth limit", "share_of_limit", ".0%"),
 )
 """The rows of the table that `bench` prints: a label, the result's key and a format spec."""
 

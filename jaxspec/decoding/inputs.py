@@ -120,7 +120,7 @@ def check_sampling(plan: Plan, sampling: Sampling | None) -> None:
     if sampling is None:
         return
     if not isinstance(sampling, Sampling):
-        raise PlanError(f"sampling={sampling!r} is no Sampling. Pass Sampling(temperature=...).")
+        raise PlanError(f"sampling={sampling!r} is not a Sampling. Pass Sampling(temperature=...).")
     if sampling.rule == "rejection" and plan.topk > 1:
         raise PlanError(
             f"rule='rejection' needs a chain, but the tree has topk={plan.topk}: a tree's "

@@ -135,7 +135,7 @@ def _append_output(
         tokens=appended(state.tokens, new_tokens),
         logprobs=appended(state.logprobs, logprobs),
         drafted=jnp.where(is_new, offset < length[:, None] - 1, state.drafted),
-        sampler=sampler.remember(state.sampler, new_tokens, emitted),
+        sampler=sampler.update_history(state.sampler, new_tokens, emitted),
         lengths=state.lengths + count,
         stopped=state.stopped | (emitted & stops).any(-1),
         failed=state.failed | (wanted & non_finite).any(-1),

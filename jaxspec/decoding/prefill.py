@@ -15,7 +15,7 @@ from jaxspec.plan import Plan
 from jaxspec.protocols import Chunk, Committed, Draft, Target
 from jaxspec.runtime import xla_options
 from jaxspec.sampling.parameters import Sampling
-from jaxspec.sampling.sampler import log_probability, make_guide, remember
+from jaxspec.sampling.sampler import log_probability, make_guide, update_history
 from jaxspec.specs import Arrays
 
 _Carry = tuple[Array, Arrays, Arrays]
@@ -107,10 +107,12 @@ def first_state(
     inputs: SamplingInputs,
 ) -> State:
     """Run `prefill` on arguments that are already checked and padded."""
-    return begin(plan, tokens, lengths, inputs, functools.partial(run_prompts, plan, target, draft))
+    return initial_state(
+        plan, tokens, lengths, inputs, functools.partial(run_prompts, plan, target, draft)
+    )
 
 
-def begin(
+def initial_state(
     plan: Plan,
     tokens: Array,
     lengths: Array,
@@ -140,7 +142,7 @@ def begin(
     logprobs = log_probability(logits, first)
     failed = ~(valid & jnp.isfinite(logprobs))
     first_position = (rows, lengths)
-    history = remember(history, first[:, None], ~failed[:, None])
+    history = update_history(history, first[:, None], ~failed[:, None])
     state = State(plan, cache, draft_state, inputs.sampling, history, **plan.allocate("loop"))
     return state.replace(
         tokens=tokens.at[first_position].set(first),

@@ -13,7 +13,7 @@ from jaxtyping import Bool, Int
 
 from jaxspec.decoding.inputs import SamplingInputs
 from jaxspec.decoding.loop import count_sequences, counted_rounds
-from jaxspec.decoding.prefill import begin, run_prompts
+from jaxspec.decoding.prefill import initial_state, run_prompts
 from jaxspec.decoding.sharded import result_specs, sharded, state_specs
 from jaxspec.decoding.state import State, without_caches
 from jaxspec.parallel.mesh import BATCH_SHARDED, REPLICATED
@@ -83,7 +83,7 @@ def run_refilling(
         def prefill_admitted(tokens: Array, lengths: Array) -> tuple[Array, Arrays, Arrays]:
             return run_prompts(plan, target, draft, tokens, lengths * admitted, used)
 
-        prefilled = begin(plan, tokens, lengths, inputs, prefill_admitted)
+        prefilled = initial_state(plan, tokens, lengths, inputs, prefill_admitted)
         prefilled = prefilled.replace(budgets=jnp.full_like(allowed, budget))
         ended = _merge(plan, admitted, without_caches(now.state), now.ended)
         return Refilled(_merge(plan, admitted, prefilled, now.state), now.started | admitted, ended)

@@ -6,7 +6,7 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from jaxspec.decoding.trees import TokenTree
-from jaxspec.sampling.filters import likelihoods, normalised
+from jaxspec.sampling.filters import normalised, relative_probabilities
 from jaxspec.sampling.sampler import ACCEPT_STREAM, Guide, position_keys
 
 
@@ -30,7 +30,7 @@ def rejection_choices(
     sampling = guide.sampling
     assert sampling is not None
     proposed, live = tree.tokens[:, 1:, None], tree.live[:, 1:]
-    p, q = (normalised(likelihoods(x, sampling)) for x in (logits[:, :-1], draft_logits))
+    p, q = (normalised(relative_probabilities(x, sampling)) for x in (logits[:, :-1], draft_logits))
     keys = position_keys(guide.history["seeds"], first, live.shape[1], ACCEPT_STREAM)
     uniforms = jax.vmap(jax.vmap(lambda key: jax.random.uniform(key, (), jnp.float32)))(keys)
     p_proposed, q_proposed = (jnp.take_along_axis(x, proposed, -1)[..., 0] for x in (p, q))

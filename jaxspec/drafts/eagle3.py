@@ -48,7 +48,7 @@ class Eagle3Draft(StepwiseDraft):
         hidden, (layer,), self.norm_spec = c.stack.hidden, c.stack.layers, c.stack.final_norm
         # Configs do not say reliably whether there is a QK norm, so the tensors decide.
         declared = bool(layer.attention.qk_norm)
-        normed = weights.has("layers.0.self_attn.q_norm.weight", usual=declared)
+        normed = weights.has("layers.0.self_attn.q_norm.weight", default=declared)
         mixer = dataclasses.replace(layer.attention, qk_norm=self.norm_spec if normed else None)
         layer, width = dataclasses.replace(layer, mixer=mixer), len(c.taps) * hidden
         self.fc = param(weights, "fc.weight", hidden, width)

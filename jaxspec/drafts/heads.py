@@ -9,7 +9,7 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from jaxspec.layers.linear import linear, lookup
-from jaxspec.layers.params import Weights, param, table_unless, value
+from jaxspec.layers.params import Weights, param, untied_table, value
 from jaxspec.protocols import Target
 from pallas_kernels import Kernels
 from pallas_kernels.batch_invariant import no_fma, ordered_sum, round_to
@@ -28,12 +28,12 @@ class Vocabulary(nnx.Module):
     def __init__(self, weights: Weights, target: Target, size: int) -> None:
         full, hidden = target.spec.vocab_size, target.spec.hidden_size
         self.size = size
-        self.own_embedding = table_unless(weights, "embed_tokens.weight", target.embedding)
+        self.own_embedding = untied_table(weights, "embed_tokens.weight", target.embedding)
         reduced = size < full
         self.own_head = (
             param(weights, "lm_head.weight", size, hidden, parallel="vocab")
             if reduced
-            else table_unless(weights, "lm_head.weight", target.head)
+            else untied_table(weights, "lm_head.weight", target.head)
         )
         self.token_map = nnx.Variable(weights.take_token_map(size, full)) if reduced else None
 

@@ -77,8 +77,8 @@ class Frontier(NamedTuple):
 class Children(NamedTuple):
     """The output of `expand`: the next-token logits of the frontier's nodes."""
 
-    logits: Float[Array, "batch rows columns"]
-    """One row for each node of the frontier, or a single row that applies to all of them."""
+    logits: Float[Array, "... columns"]
+    """`[batch, rows, columns]`: a row for each node of the frontier, or one for all of them."""
     ids: Int[Array, "*batch columns"] | None = None
     """The target's token id for each column, or None if a column's index is its token id."""
     memory: Any = None
@@ -93,7 +93,7 @@ class Children(NamedTuple):
         return self._replace(logits=self.shared[:, None] + self.logits, shared=None)
 
 
-class Grown(NamedTuple):
+class SearchResult(NamedTuple):
     """The result of the search: the proposal, and the draft's scratch after the last level."""
 
     proposal: Proposal
@@ -174,7 +174,7 @@ def grow(
     memory: Any = None,
     scratch: Any = None,
     filtered: bool = False,
-) -> Grown:
+) -> SearchResult:
     """Run the search that this module's docstring describes, and return the plan's chain or tree.
 
     The draft's logits get the target's penalties and sampling noise from `context.guide` before
@@ -271,9 +271,9 @@ def grow(
             levels = [_row_major(x) for x in levels]
         slots = jnp.minimum(jnp.arange(plan.nodes), plan.depth - 1) * stride
         proposal = Proposal(levels[0], logits=levels[1])
-        return Grown(proposal, scratch, jnp.broadcast_to(slots, (batch, plan.nodes)))
+        return SearchResult(proposal, scratch, jnp.broadcast_to(slots, (batch, plan.nodes)))
     proposal, slots = _select(plan, *(x.reshape(batch, -1) for x in levels))
-    return Grown(proposal, scratch, slots)
+    return SearchResult(proposal, scratch, slots)
 
 
 def _select(plan: Plan, tokens: Array, scores: Array, expanded: Array) -> tuple[Proposal, Array]:

@@ -6,7 +6,15 @@ from typing import Any
 
 from jaxspec.errors import PlanError, whole_number
 from jaxspec.parallel.mesh import DATA, axis_size
-from jaxspec.plan import MAX_BATCH, MAX_CONTEXT, Plan, Tree, check_roles, default_tree, make_plan
+from jaxspec.plan import (
+    MAX_BATCH,
+    MAX_CONTEXT,
+    Plan,
+    Tree,
+    check_model_types,
+    default_tree,
+    make_plan,
+)
 from jaxspec.protocols import Draft, Target
 from jaxspec.sampling.parameters import Sampling
 from jaxspec.text.prompts import Prompt, encode_prompts
@@ -34,7 +42,7 @@ def prompt_ids(
 
     `template` holds the chat template arguments of `encode_prompts`.
     """
-    check_roles(target, draft)
+    check_model_types(target, draft)
     return encode_prompts(target, [prompts] if isinstance(prompts, str) else prompts, *template)
 
 

@@ -91,7 +91,7 @@ class _Output:
         if update.completion is not None:
             self._text.finish(update.completion.text or "")
         elif self._strings is not None:
-            held = self._strings.begun(self._text.text)
+            held = self._strings.partial_match(self._text.text)
         start, self._characters = self._characters, len(self._text.text) - held
         spans = self._text.spans(start, self._characters)
         text = "".join(span.text for span in spans)

@@ -52,8 +52,8 @@ class Weights(Protocol):
         """
         ...
 
-    def has(self, name: str, usual: bool) -> bool:
-        """Whether an optional tensor exists. Random and abstract weights return `usual`."""
+    def has(self, name: str, default: bool) -> bool:
+        """Whether an optional tensor exists. Random and abstract weights return `default`."""
         ...
 
     def take(self, *sources: tuple[str, Shape]) -> Array:
@@ -64,8 +64,8 @@ class Weights(Protocol):
         """Like `take`, but for the weights of linear layers, which may be quantised."""
         ...
 
-    def repeats(self, weight: Array, twin: Matrix) -> bool:
-        """Whether `weight` is a duplicate of `twin`, so that only `twin` needs to be kept."""
+    def is_tied(self, weight: Array, shared: Matrix) -> bool:
+        """Whether `weight` is a duplicate of `shared`, so that only `shared` needs to be kept."""
         ...
 
     def take_token_map(self, size: int, vocab_size: int) -> Array:
@@ -106,12 +106,12 @@ def param(
     return fused_param(weights, (name, shape), parallel=parallel)
 
 
-def table_unless(weights: Weights, name: str, twin: Matrix) -> nnx.Param | None:
-    """Load an optional embedding or LM head. Return None if it is absent or duplicates `twin`."""
-    if not weights.has(name, usual=False):
+def untied_table(weights: Weights, name: str, shared: Matrix) -> nnx.Param | None:
+    """Load an optional embedding or LM head. Return None if it is absent or duplicates `shared`."""
+    if not weights.has(name, default=False):
         return None
-    table = param(weights, name, *twin.shape, parallel="vocab")
-    return None if weights.repeats(table.get_value(), twin) else table
+    table = param(weights, name, *shared.shape, parallel="vocab")
+    return None if weights.is_tied(table.get_value(), shared) else table
 
 
 def named_tensors(model: object) -> Iterator[tuple[str, Array]]:

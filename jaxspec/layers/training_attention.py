@@ -22,7 +22,7 @@ class Keys(NamedTuple):
 
     entries: Float[Array, "2 kv_heads batch ... head"]
     """The keys, stacked on the values."""
-    sees: Bool[Array, "batch blocks block_rows _"]
+    mask: Bool[Array, "batch blocks block_rows _"]
 
 
 def within(first: Array, last: Array, positions: Array) -> Bool[Array, "*rows keys"]:
@@ -35,15 +35,15 @@ def masked_attention(
 ) -> Float[Array, "rows width"]:
     """Attend to a sequence's `context` and to each block's `own` keys, under a single softmax.
 
-    The query rows are ordered like the leading axes of `sees`: by sequence, block and row.
+    The query rows are ordered like the leading axes of `mask`: by sequence, block and row.
     """
     kv_heads, rows, group, head = queries.shape
     dtype = queries.dtype
-    queries = queries.reshape(kv_heads, *context.sees.shape[:3], group, head)
+    queries = queries.reshape(kv_heads, *context.mask.shape[:3], group, head)
     sources = [("hbkd", context)] + ([] if own is None else [("hbakd", own)])
     scores = [
         jnp.where(
-            keys.sees[None, ..., None, :],
+            keys.mask[None, ..., None, :],
             product(f"hbargd,{axes}->hbargk", queries, keys.entries[0], dtype) * scale,
             MASKED_SCORE,
         )
@@ -78,5 +78,5 @@ def causal_attention(
         )
         return out.reshape(batch * time, -1)
     positions = jnp.broadcast_to(jnp.arange(time)[None, :, None], (batch, time, 1))
-    sees = within(first_visible(positions, window), positions, jnp.arange(time))
-    return masked_attention(queries, scale, Keys(entries, sees))
+    mask = within(first_visible(positions, window), positions, jnp.arange(time))
+    return masked_attention(queries, scale, Keys(entries, mask))

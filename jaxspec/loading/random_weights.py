@@ -38,8 +38,8 @@ class AbstractWeights:
     ) -> None:
         self.dtype, self._scheme, self.mesh = dtype, scheme, mesh
 
-    def has(self, name: str, usual: bool) -> bool:
-        return usual
+    def has(self, name: str, default: bool) -> bool:
+        return default
 
     def take(self, *sources: tuple[str, Shape]) -> Any:
         return jax.ShapeDtypeStruct(_fused_shape(sources), jnp.dtype(self.dtype))
@@ -62,7 +62,7 @@ class AbstractWeights:
     def _quantised(self, scheme: Scheme, name: str, shape: Shape) -> Quantised:
         return quantised.shaped(scheme, shape, jax.ShapeDtypeStruct)
 
-    def repeats(self, weight: Array, twin: Matrix) -> bool:
+    def is_tied(self, weight: Array, shared: Matrix) -> bool:
         return True
 
     def take_token_map(self, size: int, vocab_size: int) -> Any:

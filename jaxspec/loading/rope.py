@@ -22,10 +22,10 @@ def _rope_settings(config: Config) -> tuple[Config, str]:
     return settings, settings.choice(key, ("default", "llama3", "yarn"), "default")
 
 
-def read_rope(config: Config, head: int, rotary_share: float | None) -> Rope:
+def read_rope(config: Config, head: int, rotary_fraction: float | None) -> Rope:
     """Read the RoPE for heads of width `head`, and apply any scaling to its frequencies.
 
-    `rotary_share` is the default `partial_rotary_factor` of a family whose RoPE may rotate only
+    `rotary_fraction` is the default `partial_rotary_factor` of a family whose RoPE may rotate only
     part of each head. If it is None, the whole head must be rotated.
     """
     settings, kind = _rope_settings(config)
@@ -35,7 +35,7 @@ def read_rope(config: Config, head: int, rotary_share: float | None) -> Rope:
     levels, key = (settings, config.section("rope_parameters"), config), "partial_rotary_factor"
     theta = next((c.number("rope_theta") for c in levels if "rope_theta" in c), 1e4)
     owner = next((c for c in levels if key in c), config)
-    share = owner.number(key, rotary_share) if rotary_share else owner.choice(key, (1,), 1)
+    share = owner.number(key, rotary_fraction) if rotary_fraction else owner.choice(key, (1,), 1)
     width = int(head * share)
     if width % 2 or not 0 < width <= head:
         owner.refuse(key, f"makes RoPE turn {width} of {head} elements. It needs an even number.")

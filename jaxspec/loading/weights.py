@@ -56,7 +56,7 @@ class _DryRun(AbstractWeights):
         self._tensors, self._used = tensors, set[str]()
         self._problems: list[str] = []
 
-    def has(self, name: str, usual: bool) -> bool:
+    def has(self, name: str, default: bool) -> bool:
         return name in self._tensors
 
     def _expect(self, name: str, dtypes: tuple[str, ...], shapes: tuple[Shape, ...]) -> None:
@@ -121,7 +121,7 @@ class _FileWeights(AbstractWeights):
         super().__init__(dtype, lambda module: quantised.stored_scheme(module, tensors), mesh)
         self._tensors, self._advance = tensors, advance
 
-    def has(self, name: str, usual: bool) -> bool:
+    def has(self, name: str, default: bool) -> bool:
         return name in self._tensors
 
     def _read(self, name: str) -> np.ndarray:
@@ -139,8 +139,8 @@ class _FileWeights(AbstractWeights):
         segment = quantised.assemble(scheme, *map(self._read, names))
         return segment if self.mesh else jax.block_until_ready(jax.device_put(segment))
 
-    def repeats(self, weight: Array, twin: Matrix) -> bool:
-        return isinstance(twin, Array) and bool(jnp.array_equal(weight, twin))
+    def is_tied(self, weight: Array, shared: Matrix) -> bool:
+        return isinstance(shared, Array) and bool(jnp.array_equal(weight, shared))
 
     def take_token_map(self, size: int, vocab_size: int) -> Array:
         ids = np.arange(size) + self._read("d2t")  # the file holds offsets

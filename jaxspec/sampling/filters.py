@@ -57,7 +57,7 @@ def _cutoff(
     return jnp.where(enabled, found, 0)[..., None]
 
 
-def likelihoods(logits: Array, sampling: Sampling) -> Array:
+def relative_probabilities(logits: Array, sampling: Sampling) -> Array:
     """Return each token's probability at the temperature, relative to that of the top token."""
     temperature = jnp.where(sampling.temperature > 0, sampling.temperature, 1)
     return jnp.exp((logits - logits.max(-1, keepdims=True)) / temperature)
@@ -69,7 +69,7 @@ def normalised(weights: Array) -> Array:
 
 def apply_filters(logits: Float[Array, "*rows vocab"], sampling: Sampling) -> Array:
     """Apply top-k, top-p and min-p in turn. A dropped token's logit becomes minus infinity."""
-    keys, relative = _sortable(logits), likelihoods(logits, sampling)
+    keys, relative = _sortable(logits), relative_probabilities(logits, sampling)
     wanted = jnp.full(keys.shape[:-1], sampling.top_k)
     ones = jnp.ones(keys.shape, jnp.int32)
     keep = keys >= _cutoff(keys, ones, wanted, jnp.asarray(sampling.top_k > 0))

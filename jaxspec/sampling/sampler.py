@@ -149,7 +149,7 @@ def make_guide(
     return Guide(sampling, history, produced, stop_mask, noise)
 
 
-def remember(history: Arrays, tokens: Int[Array, "batch steps"], emitted: Array) -> Arrays:
+def update_history(history: Arrays, tokens: Int[Array, "batch steps"], emitted: Array) -> Arrays:
     """Add the `emitted` tokens to the penalties' token counts. Greedy decoding keeps no counts."""
     if not history:
         return history

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxspec.layers.cache_groups import CacheGroup
 from jaxspec.layers.linear import linear, lookup
-from jaxspec.layers.params import Weights, matrix, param, table_unless
+from jaxspec.layers.params import Weights, matrix, param, untied_table
 from jaxspec.layers.stack import DecoderStack, StackSpec
 from jaxspec.protocols import Activations, Chunk, Earlier, Nodes, Taps
 from jaxspec.runtime.devices import array_bytes
@@ -48,8 +48,8 @@ class Transformer(nnx.Module):
         self.embed_tokens = param(weights, "model.embed_tokens.weight", *table, parallel="vocab")
         self.stack = DecoderStack(stack, weights, "model.")
         self.lm_head = (
-            table_unless(weights, "lm_head.weight", self.embedding)
-            if config.tied and not weights.has("lm_head.weight_scale", usual=False)
+            untied_table(weights, "lm_head.weight", self.embedding)
+            if config.tied and not weights.has("lm_head.weight_scale", default=False)
             else matrix(weights, ("lm_head.weight", table), parallel="vocab")
         )
         self.spec = TargetSpec(

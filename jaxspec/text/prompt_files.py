@@ -101,4 +101,4 @@ def _prompt(place: str, record: Any) -> Prompt:
             raise ValueError(
                 f'{place}: a message has no text. Give each a string as its "content".'
             )
-    raise ValueError(f"{place}: {json.dumps(record)[:60]} is no prompt. {_FORMS}")
+    raise ValueError(f"{place}: {json.dumps(record)[:60]} is not a prompt. {_FORMS}")

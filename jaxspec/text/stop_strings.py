@@ -48,7 +48,7 @@ class StopStrings:
                     "shows. Pass that token's id in stop_ids."
                 )
 
-    def begun(self, text: str) -> int:
+    def partial_match(self, text: str) -> int:
         """Count the characters at the end of `text` that may be the start of a stop string."""
         starts = (n for s in self._strings for n in range(1, len(s)) if text.endswith(s[:n]))
         return max(starts, default=0)

@@ -194,13 +194,13 @@ class _CopiedWeights(AbstractWeights):
         self._tensors = {name: to_host(x) for name, x in named_tensors(draft)}
         self._ids = to_host(value(draft.vocabulary.token_map))
 
-    def has(self, name: str, usual: bool) -> bool:
+    def has(self, name: str, default: bool) -> bool:
         return name in self._tensors
 
     def take(self, *sources: tuple[str, Shape]) -> Array:
         return jnp.asarray(np.concatenate([self._tensors[name] for name, _ in sources]))
 
-    def repeats(self, weight: Array, twin: Matrix) -> bool:
+    def is_tied(self, weight: Array, shared: Matrix) -> bool:
         return False
 
     def take_token_map(self, size: int, vocab_size: int) -> Array:

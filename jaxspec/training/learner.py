@@ -114,7 +114,7 @@ def count_rounds(texts: Texts, guesses: np.ndarray) -> tuple[int, int]:
     return tokens, rounds
 
 
-def conversations_each(target: Target, recipe: Recipe) -> int:
+def per_device_batch(target: Target, recipe: Recipe) -> int:
     """The number of conversations in a batch that each device trains on."""
     count = 1 if target.spec.mesh is None else target.spec.mesh.size
     if recipe.batch % count:
@@ -133,7 +133,7 @@ def _microbatch_size(target: Target, draft: Trainable, recipe: Recipe, rows: int
     heads = sum(layer.attention.heads for layer in draft.config.stack.layers)
     widest = max(target.spec.vocab_size, heads * recipe.length)
     most = (2**26 if devices.on_cpu() else 2**29) // (max(rows, recipe.length) * widest)
-    per_device = conversations_each(target, recipe)
+    per_device = per_device_batch(target, recipe)
     return max(n for n in range(1, max(most, 1) + 1)[:per_device] if per_device % n == 0)
 
 

@@ -68,12 +68,12 @@ class Job:
 
 
 def generate_conversations(
-    job: Job, plan: Plan, sampling: Sampling, wanted: float, meanwhile: Callable[[], object]
+    job: Job, plan: Plan, sampling: Sampling, wanted: float, while_compiling: Callable[[], object]
 ) -> None:
     """Generate data until the corpus has `wanted` conversations or the phase's time is used up.
 
     The phase may exceed its share of the time to produce the held-out conversations and one batch.
-    `meanwhile` is called once while the generation program compiles, so that the caller can start
+    `while_compiling` is called once while the generation program compiles, so that the caller can start
     compiling other programs in the background.
     """
     corpus, clock = job.corpus, job.clock
@@ -83,7 +83,7 @@ def generate_conversations(
     started = saved = clock.seconds
     with progress_bar("Generating", job.progress) as show, contextlib.closing(polls):
         first = next(polls)
-        meanwhile()
+        while_compiling()
         for conversations, tokens in itertools.chain([first], polls):
             corpus.append(conversations)
             done = max(corpus.count / wanted, clock.seconds / (GENERATION_SHARE * clock.budget))

@@ -8,7 +8,7 @@ from typing import Any
 from jaxspec.errors import PlanError, is_integer, whole_number
 from jaxspec.plan import MAX_BATCH, MAX_CONTEXT, MAX_DEPTH
 
-SHAPE = ("layers", "block_size", "markov_rank", "intermediate_size", "vocab_size", "taps")
+SHAPE_FIELDS = ("layers", "block_size", "markov_rank", "intermediate_size", "vocab_size", "taps")
 """The fields that set a new draft's architecture. A fine-tuned draft keeps its own."""
 OPTIMISERS = ("adam", "muon")
 
@@ -62,7 +62,7 @@ class Recipe:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             given = getattr(self, field.name)
-            if "range" in field.metadata and not (given is None and field.name in SHAPE):
+            if "range" in field.metadata and not (given is None and field.name in SHAPE_FIELDS):
                 number = whole_number(field.name, given, *field.metadata["range"])
                 object.__setattr__(self, field.name, number)
         object.__setattr__(self, "learning_rate", positive("learning_rate", self.learning_rate))

@@ -21,18 +21,18 @@ from jaxspec.loading.draft import load_draft
 from jaxspec.loading.export import export_draft
 from jaxspec.parallel.mesh import DATA, axis_size, no_ambient_mesh
 from jaxspec.parallel.multihost import check_writer, is_leader, leader_proxy
-from jaxspec.plan import check_pair, check_roles, make_plan
+from jaxspec.plan import check_model_types, check_pair, make_plan
 from jaxspec.protocols import Draft, Target
 from jaxspec.runtime.files import folder_path
 from jaxspec.sampling.parameters import Sampling
 from jaxspec.targets.transformer import Transformer
 from jaxspec.training.data.corpus import Corpus
 from jaxspec.training.data.generation import plan_slots
-from jaxspec.training.data.prompts import GivenPrompts, InventedPrompts, Prompts, Style
+from jaxspec.training.data.prompts import AnswerSettings, GivenPrompts, InventedPrompts, Prompts
 from jaxspec.training.init import KINDS, Trainable, complete_recipe, init_draft, unsharded
-from jaxspec.training.learner import Learner, check_memory, conversations_each
+from jaxspec.training.learner import Learner, check_memory, per_device_batch
 from jaxspec.training.phases import Job, generate_conversations, learn
-from jaxspec.training.recipe import SHAPE, Recipe, positive
+from jaxspec.training.recipe import SHAPE_FIELDS, Recipe, positive
 from jaxspec.training.run_folder import STATE, RunFolder, open_run, refusal
 from jaxspec.training.schedule import Clock
 from pallas_kernels import Kernels
@@ -120,11 +120,13 @@ def train_draft(
     if not isinstance(template_variables, Mapping | None):
         raise PlanError(f"template_variables={template_variables!r:.80} is unusable. Pass a dict.")
     variables = dict(template_variables or {})
-    style = Style(recipe.length, float(sampling.temperature), seed, bool(chat_template), variables)
+    answering = AnswerSettings(
+        recipe.length, float(sampling.temperature), seed, bool(chat_template), variables
+    )
     source = (
-        InventedPrompts(target, style, recipe.held_out)
+        InventedPrompts(target, answering, recipe.held_out)
         if prompts is None
-        else GivenPrompts(target, prompts, style, recipe.held_out)
+        else GivenPrompts(target, prompts, answering, recipe.held_out)
     )
     asked = conversations or source.natural_count
     enough_for_steps = steps and -(-steps * recipe.batch // DEFAULT_EPOCHS)
@@ -138,7 +140,7 @@ def train_draft(
         "steps": steps,
         "conversations": conversations,
         "seed": seed,
-        "chat_template": style.chat_template,
+        "chat_template": answering.chat_template,
         "template_variables": {name: repr(x) for name, x in variables.items()},
         **{name: np.asarray(getattr(sampling, name)).item() for name in _FILTERS},
         **dataclasses.asdict(recipe),
@@ -160,7 +162,7 @@ def train_draft(
             job = Job(model, source, recipe, seed, path, run, corpus, clock, save_seconds, progress)
             learner = functools.cache(functools.partial(Learner, target, initial, recipe))
             if "conversations" not in run.record:
-                generate_conversations(job, plan, sampling, wanted, meanwhile=learner)
+                generate_conversations(job, plan, sampling, wanted, while_compiling=learner)
             start = draft if isinstance(draft, str) else initial
             _train_and_export(job, learner(), start, steps, asked)
     return load_draft(path, target, progress=False)
@@ -199,7 +201,7 @@ def _train_and_export(
 
 
 def _checked_target(target: Target) -> Transformer:
-    check_roles(target, None)
+    check_model_types(target, None)
     if not isinstance(target, Transformer) or not isinstance(target.embedding, jax.Array):
         raise PlanError("The target has no weights. Use load_target, without weights='abstract'.")
     return target
@@ -212,12 +214,12 @@ def _checked_recipe(target: Transformer, draft: Any, recipe: Recipe) -> tuple[Re
     at this point, because its vocabulary depends on the generated data.
     """
     if not isinstance(recipe, Recipe):
-        raise PlanError(f"recipe={recipe!r:.80} is no Recipe. Pass, for example, Recipe(layers=2).")
+        raise PlanError(f"recipe={recipe!r:.80} is not a Recipe. Pass one like Recipe(layers=2).")
     if isinstance(draft, str) and draft in KINDS:
         recipe = complete_recipe(recipe, draft, target)
         draft = init_draft(draft, recipe, target, None)
     elif isinstance(draft, Eagle3Draft) or (isinstance(draft, BlockDraft) and not draft.selector):
-        recipe.refuse(SHAPE, "a loaded draft keeps its shape")
+        recipe.refuse(SHAPE_FIELDS, "a loaded draft keeps its shape")
         if not isinstance(draft.fc.get_value(), jax.Array):
             raise PlanError("The draft has no weights. Load it without weights='abstract'.")
         check_pair(target.spec, draft.spec)
@@ -233,7 +235,7 @@ def _checked_recipe(target: Transformer, draft: Any, recipe: Recipe) -> tuple[Re
     else:
         recipe.refuse(("unroll",), "a block draft runs once")
     whole_number("length", recipe.length, 4, target.spec.max_context)
-    conversations_each(target, recipe)
+    per_device_batch(target, recipe)
     least = axis_size(target.spec.mesh, DATA)
     make_plan(target, draft, batch=least, max_context=recipe.length, backend="xla")
     check_memory(target, draft, recipe)

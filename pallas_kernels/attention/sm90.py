@@ -35,10 +35,10 @@ from pallas_kernels.attention.sm90_merge import Partial, merge_splits
 from pallas_kernels.attention.sm90_softmax import (
     BY_QUERY,
     Softmax,
-    Sums,
-    clear_dead,
+    SoftmaxState,
     slab_rows,
     slab_slots,
+    zero_unused,
 )
 from pallas_kernels.batch_invariant import pad_axis, round_up
 from pallas_kernels.mosaic import Launcher, load
@@ -159,20 +159,20 @@ def _attend_far(
             slot = lax.rem(step, stages)
             block.fetch(sequence, start_of(step), kv_smem.at[slot], slot)
 
-        def add_block(step: Array, sums: Sums) -> Sums:
+        def add_block(step: Array, state: SoftmaxState) -> SoftmaxState:
             slot, start = lax.rem(step, stages), start_of(step)
             first, last = limits or read_limits()
             plgpu.barrier_wait(block.ready.at[slot])
-            clear_dead(kv_smem.at[slot, 1], end - start)  # `softmax.fold` commits this write
-            sums = softmax.fold(sums, kv_smem.at[slot], first - start, last - start)
+            zero_unused(kv_smem.at[slot, 1], end - start)  # `softmax.fold` commits this write
+            state = softmax.fold(state, kv_smem.at[slot], first - start, last - start)
             pl.when(step + stages < steps)(lambda: fetch(step + stages))
-            return sums
+            return state
 
         @pl.when(steps > 0)
         def _() -> None:
             pl.loop(0, jnp.minimum(steps, stages))(fetch)
-            sums = lax.fori_loop(0, steps, add_block, softmax.begin())
-            softmax.finish(sums, out.results.at[at], out.lse.at[at])
+            state = lax.fori_loop(0, steps, add_block, softmax.begin())
+            softmax.finish(state, out.results.at[at], out.lse.at[at])
 
         pl.when(steps <= 0)(lambda: softmax.skip(out.lse.at[at]))
 
@@ -212,10 +212,10 @@ def _attend_near(
                 new_kv = load(path_kv.at[slab_rows(slab - lowest), which], SLAB)
                 rows[...] = jnp.where(slab_slots(slab, head) < committed, load(rows, SLAB), new_kv)
 
-        clear_dead(kv.at[1], last + 1)
+        zero_unused(kv.at[1], last + 1)
         plgpu.commit_smem()
-        sums = softmax.fold(softmax.begin(), kv, first, last)
-        softmax.finish(sums, *(ref.at[block.kv_head, node] for ref in out))
+        state = softmax.fold(softmax.begin(), kv, first, last)
+        softmax.finish(state, *(ref.at[block.kv_head, node] for ref in out))
 
     path_kv = plgpu.SMEM((round_up(len(path) + ROWS - 1, ROWS), 2, head), block.cache.dtype)
     block.with_softmax(node * group, count, 1, work, path_kv)

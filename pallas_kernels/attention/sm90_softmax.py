@@ -22,12 +22,12 @@ BY_QUERY = WGMMA.reduce(0)
 """The register layout of a vector with one element for each query."""
 
 
-class Sums(NamedTuple):
+class SoftmaxState(NamedTuple):
     """The running state of the online softmax, held in registers."""
 
-    peak: Array
+    row_max: Array
     """The running maximum, `[queries]`. It starts finite, so a masked key gets a weight of zero."""
-    mass: Array
+    row_sum: Array
     """The denominator, `[keys, queries]`. Summing over keys crosses warps, so `finish` does it."""
     out: tuple[Array, ...]
     """The unnormalised output, as a `[64, queries]` array for each 64 elements of the head."""
@@ -51,7 +51,7 @@ def slab_slots(slab: Array, head: int) -> Array:
     return slab * ROWS + plgpu.broadcasted_iota(jnp.int32, (ROWS, head), 0, layout=SLAB)
 
 
-def clear_dead(values: Any, live: Array) -> None:
+def zero_unused(values: Any, live: Array) -> None:
     """Zero a KV block's values from slot `live` on. A zero weight would not cancel a NaN there."""
 
     @pl.loop(lax.div(live, ROWS), KEY_BLOCK // ROWS)
@@ -82,18 +82,18 @@ class Softmax:
         self.queries[...] = load(source.at[pl.ds(row, self.queries.shape[0])], SLAB)
         plgpu.commit_smem()
 
-    def begin(self) -> Sums:
+    def begin(self) -> SoftmaxState:
         count, head = self.queries.shape
         zeros = plgpu.layout_cast(jnp.zeros((TILE, count), jnp.float32), WGMMA)
-        return Sums(_for_each_query(MASKED_SCORE, count), zeros, (zeros,) * (head // TILE))
+        return SoftmaxState(_for_each_query(MASKED_SCORE, count), zeros, (zeros,) * (head // TILE))
 
-    def fold(self, sums: Sums, pair: Any, first: Array, last: Array) -> Sums:
+    def fold(self, state: SoftmaxState, pair: Any, first: Array, last: Array) -> SoftmaxState:
         """Add one KV block to the running sums. `pair` holds its keys stacked on its values.
 
         A query attends to the block's slots `first` to `last`, both included. Each limit is a
         scalar for all the queries, or a vector with an element for each.
         """
-        shape = sums.mass.shape
+        shape = state.row_sum.shape
         accumulator = plgpu.ACC(shape, jnp.float32)
 
         def score(total: Any) -> Array:
@@ -110,22 +110,22 @@ class Softmax:
         first, last = (_for_each_key(x) if x.ndim else x for x in (first, last))
         mask = (slot >= first) & (slot <= last)
         scores = jnp.where(mask, pl.run_scoped(score, accumulator), -jnp.inf)
-        new_max = jnp.maximum(sums.peak, scores.max(axis=0))
+        new_max = jnp.maximum(state.row_max, scores.max(axis=0))
         weights = jnp.exp2((scores - _for_each_key(new_max)) * self._log2_scale)
-        rescale = _for_each_key(jnp.exp2((sums.peak - new_max) * self._log2_scale))
+        rescale = _for_each_key(jnp.exp2((state.row_max - new_max) * self._log2_scale))
         store_transposed(self.weights, weights)
         plgpu.commit_smem()
-        weighted = pl.run_scoped(weigh_values, *[accumulator] * len(sums.out))
-        out = tuple(old * rescale + new for old, new in zip(sums.out, weighted, strict=True))
-        return Sums(new_max, sums.mass * rescale + weights, out)
+        weighted = pl.run_scoped(weigh_values, *[accumulator] * len(state.out))
+        out = tuple(old * rescale + new for old, new in zip(state.out, weighted, strict=True))
+        return SoftmaxState(new_max, state.row_sum * rescale + weights, out)
 
-    def finish(self, sums: Sums, results: Any, lse: Any) -> None:
+    def finish(self, state: SoftmaxState, results: Any, lse: Any) -> None:
         """Store each query's normalised result, and its log-sum-exp in base 2."""
-        mass = jnp.maximum(sums.mass.sum(axis=0), 1)  # below 1 only if every key was masked
-        normaliser = _for_each_key(1 / mass)
-        for chunk, out in enumerate(sums.out):
+        row_sum = jnp.maximum(state.row_sum.sum(axis=0), 1)  # below 1 only if every key was masked
+        normaliser = _for_each_key(1 / row_sum)
+        for chunk, out in enumerate(state.out):
             store_transposed(results.at[:, pl.ds(chunk * TILE, TILE)], out * normaliser)
-        store(lse, sums.peak * self._log2_scale + jnp.log2(mass))
+        store(lse, state.row_max * self._log2_scale + jnp.log2(row_sum))
 
     def skip(self, lse: Any) -> None:
         """Mark a split as empty, so that the merge ignores its unwritten results."""

@@ -19,7 +19,7 @@ from pallas_kernels.batch_invariant import pad_axis, round_up
 from pallas_kernels.mosaic import Launcher, broadcast, load
 from pallas_kernels.quantised import FP4_GROUP, FP8_BLOCK, Fp4, Fp8, Fp8Blocks, Quantised
 from pallas_kernels.sm90.bitcast import QUARTERS, by_quarters, to_pairs, to_words
-from pallas_kernels.sm90.fp4_order import as_unpacked
+from pallas_kernels.sm90.fp4_order import to_fp4_order
 from pallas_kernels.sm90.layouts import NUM_SMS, ROWS, SWIZZLED, TILE, WGMMA, store_transposed
 
 CODE_BYTES = 128
@@ -68,7 +68,7 @@ def _scale(launch: Launcher, x: Array, factor: Array) -> Array:
 
 
 def _unpack_fp4(launch: Launcher, codes_ref: Any, scales_ref: Any) -> Array:
-    """Dequantise a tile to `code * scale / 256`, with its columns in the order of `as_unpacked`.
+    """Dequantise a tile to `code * scale / 256`, with its columns in the order of `to_fp4_order`.
 
     bfloat16 holds these values exactly. A thread takes whole groups, so that it converts a scale
     once for 16 weights. A code's sign bit moves to a bfloat16's sign, and its other three bits to
@@ -113,7 +113,7 @@ def quantised_matmul(
     starts = list(itertools.accumulate((len(segment.codes) for segment in segments), initial=0))
     row_tile = round_up(pl.cdiv(rows, pl.cdiv(rows, MAX_ROW_TILE)), ROWS)
     x = pad_axis(pad_axis(x, 0, row_tile), 1, columns)
-    x = as_unpacked(x) if four_bits else x
+    x = to_fp4_order(x) if four_bits else x
     k_splits = count_k_splits(starts[-1] // TILE, x.shape[1] // columns) if split_k else 1
     steps = x.shape[1] // columns // k_splits
     stages, groups = min(STAGES, steps), columns // FP4_GROUP
@@ -186,7 +186,7 @@ def quantised_matmul(
     code_dtype = segments[0].codes.dtype
     out = launch(
         body,
-        "packed_matmul",
+        "quantised_matmul",
         out_type=jax.ShapeDtypeStruct((k_splits, len(x), starts[-1]), jnp.float32),
         grid=(k_splits, starts[-1] // TILE, len(x) // row_tile),
         grid_names=("split", "n", "rows"),

@@ -25,7 +25,7 @@ def _within_runs(x: Array, order: tuple[int, ...]) -> Array:
     return x.transpose(0, 1, *(2 + axis for axis in order)).reshape(len(x), -1)
 
 
-def as_unpacked(x: Array) -> Array:
+def to_fp4_order(x: Array) -> Array:
     """Permute the columns of the activations `x` into the NVFP4 matmul's order."""
     return _within_runs(x.reshape(len(x), -1, *_STORED), _UNPACKED)
 
@@ -35,7 +35,7 @@ class Output(NamedTuple):
 
     With `for_fp4`, and a width that is a multiple of `RUN`, the kernel writes permuted columns, and
     `result` restores their order with an XLA transpose. XLA cancels that transpose against the
-    matmul's `as_unpacked`, which saves a kernel launch.
+    matmul's `to_fp4_order`, which saves a kernel launch.
     """
 
     rows: int

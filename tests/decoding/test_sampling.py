@@ -186,7 +186,7 @@ def test_nonsense_is_refused(setting):
     ("options", "message"),
     [
         ({"sampling": Sampling(top_k=65)}, "top_k=65.*0 to 64"),
-        ({"sampling": {"temperature": 1}}, "is no Sampling"),
+        ({"sampling": {"temperature": 1}}, "is not a Sampling"),
         ({"sampling": Sampling(min_new_tokens=9)}, "Pass min_new_tokens=8 or less"),
         ({"sampling": Sampling(rule="rejection"), "tree": Tree(2, 2)}, "needs a chain"),
         ({"seed": jax.random.key(7)}, "PRNG key"),

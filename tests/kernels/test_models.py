@@ -85,7 +85,7 @@ def test_a_quantised_hybrid_lowers_for_cuda_at_the_27b_widths(settings, devices)
     draft = jaxspec.load_draft("mtp", target, weights="abstract")
     options = {"batch": 1, "max_context": 256, "backend": pallas_kernels.pallas()}
     module = lowered_for_cuda(jaxspec.make_plan(target, draft, Tree(2), **options), target, draft)
-    for kernel in ("packed_matmul", "delta_verify", "delta_commit"):
+    for kernel in ("quantised_matmul", "delta_verify", "delta_commit"):
         assert kernel in module
 
 

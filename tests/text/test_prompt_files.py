@@ -30,8 +30,8 @@ def test_files_as_people_save_them(tmp_path, encoding, newline):
     [
         ("a.jsonl", b'"a"\n\n{"prompt": \n', "line 3: not valid JSON"),
         ("a.jsonl", b'"a"\n{"question": "b"}', r"line 2: the record has the keys \['question'\]"),
-        ("a.jsonl", b'{"prompt": ""}', "line 1: .* is no prompt"),
-        ("a.json", b'["a", 5]', "line 1, record 2: 5 is no prompt"),
+        ("a.jsonl", b'{"prompt": ""}', "line 1: .* is not a prompt"),
+        ("a.json", b'["a", 5]', "line 1, record 2: 5 is not a prompt"),
         ("a.json", b'\n[\n [1,\n 2],\n "],[\\n",\n\n {}\n]', "line 7, record 3: the record has"),
         ("a.json", b" [ ] ", "holds no prompt"),
         ("a.txt", b"ok\ncaf\xe9", "line 2: this is not UTF-8"),

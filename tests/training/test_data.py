@@ -11,15 +11,22 @@ import jaxspec
 from jaxspec import PlanError, Sampling
 from jaxspec.training.data.corpus import Corpus, read_texts, shuffled
 from jaxspec.training.data.generation import Continuation, plan_slots, run_scripts
-from jaxspec.training.data.prompts import Conversation, GivenPrompts, InventedPrompts, Style
+from jaxspec.training.data.prompts import (
+    AnswerSettings,
+    Conversation,
+    GivenPrompts,
+    InventedPrompts,
+)
 from jaxspec.training.data.seed_prompts import draw_seed_prompt
 from tests.support import add_tokenizer, golden_copy, plain, prompt, slow, tiny_target
 
-STYLE = Style(length=40, temperature=0.7, seed=0, chat_template=True, template_variables={})
+SETTINGS = AnswerSettings(
+    length=40, temperature=0.7, seed=0, chat_template=True, template_variables={}
+)
 
 
 def written(target, scripts, slots, sampling=None):
-    plan = plan_slots(target, STYLE.length, slots, "auto")
+    plan = plan_slots(target, SETTINGS.length, slots, "auto")
     stretches = run_scripts(plan, target, sampling or Sampling(), iter(scripts))
     return [result for results, _ in stretches for result in results]
 
@@ -53,8 +60,8 @@ def test_reused_slots_write_what_generate_does(sampling):
 
 @pytest.mark.slow
 def test_invented_prompts_fill_the_template_and_do_not_depend_on_the_slots(chatty):
-    style = STYLE._replace(template_variables={"mood": "w9"})
-    source = InventedPrompts(chatty, style, held_out=2)
+    answer_settings = SETTINGS._replace(template_variables={"mood": "w9"})
+    source = InventedPrompts(chatty, answer_settings, held_out=2)
     texts = written(chatty, map(source.script, range(24)), 5)
     prompts = [chatty.tokenizer.decode(c.tokens[: c.answer_start].tolist(), False) for c in texts]
     for text in prompts:
@@ -77,7 +84,7 @@ def test_seed_prompts_cover_chat_code_and_arithmetic():
 
 
 def test_held_out_prompts_are_never_trained_on():
-    source = GivenPrompts(tiny_target(), [[i % 30, 1] for i in range(90)], STYLE, held_out=32)
+    source = GivenPrompts(tiny_target(), [[i % 30, 1] for i in range(90)], SETTINGS, held_out=32)
     requests = [next(source.script(index)) for index in range(300)]
     held, rest = ({tuple(r.tokens) for r in part} for part in (requests[:3], requests[3:]))
     assert (source.held_out, source.natural_count, len(held), len(rest)) == (3, 81, 3, 27)
@@ -89,13 +96,13 @@ def test_held_out_prompts_are_never_trained_on():
 def test_a_recorded_answer_is_left_out(chatty):
     chats = [[{"role": "user", "content": word}] for word in ("w7", "w8")]
     answered = [[*chat, {"role": "assistant", "content": "w20"}] for chat in chats]
-    assert len({GivenPrompts(chatty, p, STYLE, 1).identity for p in (chats, answered)}) == 1
+    assert len({GivenPrompts(chatty, p, SETTINGS, 1).identity for p in (chats, answered)}) == 1
 
 
 def test_a_prompt_that_is_too_long_is_named_by_its_line(tmp_path):
     (tmp_path / "a.jsonl").write_text(f"[1]\n\n{[1] * 45}\n{[1] * 39}\n{[1] * 38}")
     with pytest.raises(PlanError, match=r"2 of the prompts .*length=40.*line 3, has 45 tokens"):
-        GivenPrompts(tiny_target(), tmp_path / "a.jsonl", STYLE, 1)
+        GivenPrompts(tiny_target(), tmp_path / "a.jsonl", SETTINGS, 1)
 
 
 @pytest.mark.parametrize("tail", [b"\x07" * 13, b"\0" * 40, b"\xff" * 100])
@@ -123,7 +130,7 @@ def test_without_a_template_no_held_out_seed_prompt_is_trained_on(chatty, monkey
         "jaxspec.training.data.prompts.draw_seed_prompt",
         lambda random: f"w{random.integers(5, 15)}",
     )
-    source = InventedPrompts(chatty, STYLE._replace(chat_template=False), held_out=4)
+    source = InventedPrompts(chatty, SETTINGS._replace(chat_template=False), held_out=4)
     prompts = [tuple(next(source.script(index)).tokens) for index in range(100)]
     assert len(set(prompts)) == 10
     assert not set(prompts[:4]) & set(prompts[4:])

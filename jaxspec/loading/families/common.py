@@ -56,7 +56,7 @@ def read_norm(config: Config, zero_centred: bool = False) -> NormSpec:
 def read_attention(
     config: Config,
     default_head_dim: int | None = None,
-    rotary_share: float | None = None,
+    rotary_fraction: float | None = None,
     **fields: Any,
 ) -> AttentionSpec:
     """Read the head counts, head size and RoPE. `fields` sets the rest of the `AttentionSpec`."""
@@ -67,7 +67,7 @@ def read_attention(
     head = config.integer("head_dim", default_head_dim or hidden // heads)
     if head % 2 or head == 0:
         config.refuse("head_dim", f"gives heads of width {head}. RoPE needs an even width.")
-    rope = read_rope(config, head, rotary_share)
+    rope = read_rope(config, head, rotary_fraction)
     return AttentionSpec(heads, kv_heads, head, rope, **{"scale": head**-0.5} | fields)
 
 

@@ -33,7 +33,7 @@ class Conversation(NamedTuple):
     answer_start: int
 
 
-class Style(NamedTuple):
+class AnswerSettings(NamedTuple):
     """The generation settings that all conversations share."""
 
     length: int
@@ -57,15 +57,17 @@ class GivenPrompts:
     number of training conversations that answers each prompt once.
     """
 
-    def __init__(self, target: Target, prompts: Prompts, style: Style, held_out: int) -> None:
+    def __init__(
+        self, target: Target, prompts: Prompts, shared: AnswerSettings, held_out: int
+    ) -> None:
         records = (
             read_prompts(prompts) if isinstance(prompts, str | os.PathLike) else labelled(prompts)
         )
-        ids = [_encode(target, record, style) for record in records]
-        _check_lengths([place for place, _ in records], ids, style.length)
+        ids = [_encode(target, record, shared) for record in records]
+        _check_lengths([place for place, _ in records], ids, shared.length)
         serialised = b"".join(len(x).to_bytes(4) + x.tobytes() for x in ids)
         self.identity: str | None = hashlib.sha256(serialised).hexdigest()
-        ids = [ids[i] for i in np.random.default_rng(style.seed).permutation(len(ids))]
+        ids = [ids[i] for i in np.random.default_rng(shared.seed).permutation(len(ids))]
         distinct = list(dict.fromkeys(x.tobytes() for x in ids))
         if len(distinct) < 2:
             raise PlanError(
@@ -75,27 +77,27 @@ class GivenPrompts:
         held = dict.fromkeys(distinct[: min(held_out, max(1, len(distinct) // 10))])
         self._held = [np.frombuffer(x, np.int32) for x in held]
         self._rest = [x for x in ids if x.tobytes() not in held]
-        self._style, self.held_out = style, len(held)
+        self._shared, self.held_out = shared, len(held)
         self.natural_count: int | None = len(self._rest)
 
     def script(self, index: int) -> Script:
         if index < self.held_out:
-            return self._style.answer(self._held[index], index, greedy=True)
+            return self._shared.answer(self._held[index], index, greedy=True)
         prompt = self._rest[(index - self.held_out) % len(self._rest)]
-        return self._style.answer(prompt, index, greedy=False)
+        return self._shared.answer(prompt, index, greedy=False)
 
 
 def _is_assistant_message(message: object) -> bool:
     return isinstance(message, Mapping) and message.get("role") == "assistant"
 
 
-def _encode(target: Target, record: LabelledPrompt, style: Style) -> np.ndarray:
+def _encode(target: Target, record: LabelledPrompt, shared: AnswerSettings) -> np.ndarray:
     """Tokenise a prompt without its trailing assistant messages, which the target regenerates."""
     place, prompt = record
     if isinstance(prompt, list | tuple):
         while len(prompt) > 1 and _is_assistant_message(prompt[-1]):
             prompt = prompt[:-1]
-    options = (style.chat_template, style.template_variables)
+    options = (shared.chat_template, shared.template_variables)
     return np.array(encode_prompts(target, [LabelledPrompt(place, prompt)], *options)[0], np.int32)
 
 
@@ -121,7 +123,7 @@ class InventedPrompts:
     identity: str | None = None
     natural_count: int | None = None
 
-    def __init__(self, target: Target, style: Style, held_out: int) -> None:
+    def __init__(self, target: Target, shared: AnswerSettings, held_out: int) -> None:
         """Split the chat template around a user message, and work out how long that may be.
 
         `_before` is the template's text before the message, and `_frame` is its length in tokens.
@@ -133,12 +135,12 @@ class InventedPrompts:
                 "lists of token ids."
             )
         self._target, self._tokenizer = target, target.tokenizer
-        self._style, self.held_out = style, held_out
-        self._chat = style.chat_template and target.tokenizer.template is not None
+        self._shared, self.held_out = shared, held_out
+        self._chat = shared.chat_template and target.tokenizer.template is not None
         self._before, self._closing = "", []
         if self._chat:
             turn = [{"role": "user", "content": _MARK}]
-            parts = target.tokenizer.render_chat(turn, **style.template_variables).split(_MARK)
+            parts = target.tokenizer.render_chat(turn, **shared.template_variables).split(_MARK)
             if len(parts) != 2:
                 raise PlanError(
                     "The chat template does not render a user message exactly once, so the target "
@@ -148,11 +150,11 @@ class InventedPrompts:
             self._closing = target.tokenizer.encode(parts[1], add_special_tokens=False)
         self._frame = len(self._encode(""))
         # An invented user turn may take a third of the tokens that the template leaves free.
-        self._question = (style.length - self._frame - len(self._closing)) // 3
+        self._question = (shared.length - self._frame - len(self._closing)) // 3
         if self._question < 2:
             least = self._frame + len(self._closing) + 6
             raise PlanError(
-                f"length={style.length} leaves no room beside the chat template. Pass a length well "
+                f"length={shared.length} leaves no room beside the chat template. Pass a length well "
                 f"above {least}."
             )
         # Without a template a seed prompt is the whole prompt, so training avoids held-out ones.
@@ -167,7 +169,7 @@ class InventedPrompts:
         return tuple(self._encode(draw_seed_prompt(random))[: self._frame + self._question - 1])
 
     def _random(self, index: int) -> np.random.Generator:
-        return np.random.default_rng([self._style.seed, index])
+        return np.random.default_rng([self._shared.seed, index])
 
     def script(self, index: int) -> Script:
         """The script that invents the prompt of conversation `index`, and then answers it."""
@@ -176,7 +178,7 @@ class InventedPrompts:
         seed_prompts = (self._seed_prompt(random) for _ in range(_MAX_DRAWS))
         if (seed_prompt := next((ids for ids in seed_prompts if ids not in avoided), None)) is None:
             raise PlanError(
-                f"Too few distinct seed prompts fit in length={self._style.length} to hold out "
+                f"Too few distinct seed prompts fit in length={self._shared.length} to hold out "
                 f"{self.held_out}. Pass prompts, a larger length or a smaller held_out."
             )
         prompt = np.array(seed_prompt, np.int32)
@@ -187,4 +189,4 @@ class InventedPrompts:
             if self._closing and prompt[-1] in (until, *self._target.stop_ids):
                 prompt = prompt[:-1]
             prompt = np.concatenate([prompt, np.array(self._closing, np.int32)])
-        return (yield from self._style.answer(prompt, index, greedy=index < self.held_out))
+        return (yield from self._shared.answer(prompt, index, greedy=index < self.held_out))
