@@ -73,7 +73,7 @@ def generate_conversations(
     """Generate data until the corpus has `wanted` conversations or the phase's time is used up.
 
     The phase may exceed its share of the time to produce the held-out conversations and one batch.
-    `while_compiling` is called once while the generation program compiles, so that the caller can start
+    `while_compiling` is called once while the generation program compiles, so the caller can start
     compiling other programs in the background.
     """
     corpus, clock = job.corpus, job.clock
