@@ -88,8 +88,8 @@ def _unpack_fp4(launch: Launcher, codes_ref: Any, scales_ref: Any) -> Array:
     return jnp.concatenate([_scale(launch, to_pairs(launch, x), scales) for x in moved], axis=1)
 
 
-def _padded(segment: Quantised, columns: int) -> Quantised:
-    """Pad a segment to whole panels and pipeline steps, in shapes that the kernel can read."""
+def _padded(segment: Quantised, columns: int) -> Any:
+    """Pad a segment to whole panels and pipeline steps, in the kernel's shapes, not the format's."""
     codes = pad_axis(pad_axis(segment.codes, 0, TILE), 1, CODE_BYTES)
     if isinstance(segment, Fp4):
         scales = pad_axis(pad_axis(segment.scales, 0, TILE), 1, columns // FP4_GROUP)

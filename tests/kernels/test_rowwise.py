@@ -65,7 +65,7 @@ def rms(x, weight):
 
 
 @pytest.mark.parametrize(
-    ("width", "parts", "centred"), [(576, 3, False), (1024, 1, True), (384, 0, False)]
+    ("width", "parts", "zero_centred"), [(576, 3, False), (1024, 1, True), (384, 0, False)]
 )
 def test_add_norm(kernels, width, parts, zero_centred):
     """At a width of 1,024, one block writes each of 33 rows, two each of 17, and four a single row."""
