@@ -20,7 +20,7 @@ def checked_pallas():
 @pytest.fixture(params=["xla", pytest.param("pallas", marks=needs_kernels)])
 def kernels(request, capfd):
     if request.param == "xla" and jax.default_backend() != "cpu":
-        pytest.skip("the twins promise equal bits on the CPU only")
+        pytest.skip("the references promise equal bits on the CPU only")
     yield pallas_kernels.XLA if request.param == "xla" else checked_pallas()
     jax.effects_barrier()
     printed = capfd.readouterr().out  # jax 0.11.2 only prints a race

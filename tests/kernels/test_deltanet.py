@@ -67,7 +67,7 @@ def test_verify_and_commit_follow_the_rule(kernels):
 
 
 @pytest.mark.skipif(
-    jax.default_backend() != "cpu", reason="the twins promise equal bits on the CPU only"
+    jax.default_backend() != "cpu", reason="the references promise equal bits on the CPU only"
 )
 @pytest.mark.parametrize("heads", [3, 6, 14])
 def test_the_twin_decays_alike_inside_and_outside_a_loop(heads):

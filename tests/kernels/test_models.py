@@ -118,8 +118,8 @@ def test_a_tree_gives_the_plain_bits(capfd, changes):
     target = jaxspec.load_target(TINY | SMALLEST | changes, weights="random")
     ids, options = prompt(62), {"backend": checked_pallas()}
     reference = plain(target, ids, 4, **options)
-    twin = plain(target, ids, 1, backend="xla")
-    assert reference.logprobs[0] == pytest.approx(twin.logprobs[0], abs=0.02)
+    on_xla = plain(target, ids, 1, backend="xla")
+    assert reference.logprobs[0] == pytest.approx(on_xla.logprobs[0], abs=0.02)
     draft = ScriptedDraft([ids + reference.tokens], [0, 0, 2, 2], [2, 4])
     out = plain(target, ids, 4, draft=draft, tree=Tree(2, 2, 5), **options)
     assert (bits(out), out.num_rounds) == (bits(reference), 1)

@@ -101,30 +101,31 @@ def test_a_norm_for_nvfp4_has_the_same_bits(kernels, rows, width):
         (256, 32, 2, False, True),
     ],
 )
-def test_split_heads(kernels, head, half, group, biased, normed):
+def test_qkv_rope(kernels, head, half, group, biased, normed):
     rows, width = 10, (group + 2) * 2 * head
     parts, angles = normal(0, 2, rows, width, dtype=jnp.float32), wide(normal(1, rows, half))
     bias, norms = normal(2, width) if biased else None, normal(3, 2, head) if normed else None
 
     def run(start, skip=0):
         turn = Rotation(*(jnp.float32(f(angles[start:])) for f in (np.cos, np.sin)))
-        options = {"kv_heads": 2, "eps": 1e-6, "dtype": jnp.bfloat16, "unturned": head - 2 * half}
+        options = {"kv_heads": 2, "eps": 1e-6, "dtype": jnp.bfloat16}
+        options["pass_through_dims"] = head - 2 * half
         own_bias = bias[skip:] if biased else None
         return kernels.qkv_rope(parts[:, start:, skip:], own_bias, norms, turn, **options)
 
-    def turned(x, which):
+    def rotated(x, which):
         x = rms(x, norms[which]) if normed else x
         z = (x[..., :half] + 1j * x[..., half : 2 * half]) * np.exp(1j * angles)[:, None]
         return np.concatenate([z.real, z.imag, x[..., 2 * half :]], -1)
 
     x = (wide(parts).sum(0) + (wide(bias) if biased else 0)).reshape(rows, -1, head)
     queries, new_kv = run(0)
-    expected = turned(x[:, :-4], 0).reshape(rows, 2, group, head).swapaxes(0, 1)
+    expected = rotated(x[:, :-4], 0).reshape(rows, 2, group, head).swapaxes(0, 1)
     assert_close(queries[:, :rows], expected, 4e-3)
-    assert_close(new_kv, np.stack([turned(x[:, -4:-2], 1), x[:, -2:]]).swapaxes(1, 2), 4e-3)
-    last_query, last_fresh = run(9)
+    assert_close(new_kv, np.stack([rotated(x[:, -4:-2], 1), x[:, -2:]]).swapaxes(1, 2), 4e-3)
+    last_query, last_kv = run(9)
     assert_same_bits(last_query[:, 0], queries[:, 9])
-    assert_same_bits(last_fresh[:, :, 0], new_kv[:, :, 9])
+    assert_same_bits(last_kv[:, :, 0], new_kv[:, :, 9])
     assert_same_bits(run(0, skip=2 * group * head)[1], new_kv)
 
 
