@@ -119,6 +119,7 @@ def jax_has_kernels() -> bool:
 
 
 def device_obstacle(device: Any) -> str | None:
+    """Return why the Hopper kernels cannot run on this device, or None if they can."""
     if device.platform != "gpu" or getattr(device, "compute_capability", None) != "9.0":
         return f"they need a Hopper GPU (H100 or H200), and the device is {device.device_kind}"
     if not jax_has_kernels():

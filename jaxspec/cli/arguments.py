@@ -9,7 +9,7 @@ from jaxspec.loading import bundled
 from jaxspec.runtime.backends import BACKENDS
 from jaxspec.training.recipe import Recipe
 
-_FILTERS = (
+_FILTER_FLAGS = (
     ("top-k", int, "sample from the k most probable tokens (a tree's width is --topk)"),
     ("top-p", float, "sample from the most probable tokens whose probabilities sum to this"),
     ("min-p", float, "drop tokens whose probability is below this fraction of the top token's"),
@@ -47,7 +47,7 @@ def _add_decoding(command: argparse.ArgumentParser, max_new_tokens: int) -> Call
     add = command.add_argument_group("sampling", note).add_argument
     for name, kind, meaning in (
         ("temperature", float, "0 is greedy"),
-        *_FILTERS,
+        *_FILTER_FLAGS,
         ("repetition-penalty", float, "penalise tokens in the prompt or the output by this factor"),
         ("presence-penalty", float, "subtract this from the logit of each token in the output"),
         ("frequency-penalty", float, "subtract this from a logit each time its token is output"),
@@ -73,7 +73,7 @@ def _add_training(command: argparse.ArgumentParser) -> None:
     add("--save-seconds", type=float, default=120, help="checkpoint interval (default: 120)")
     add = command.add_argument_group("sampling for data generation").add_argument
     add("--temperature", type=float, default=0.7, help="default: %(default)s")
-    for name, kind, meaning in _FILTERS:
+    for name, kind, meaning in _FILTER_FLAGS:
         add(f"--{name}", type=kind, help=meaning)
     note = "The architecture defaults to the published one for the kind of draft."
     add = command.add_argument_group("recipe", note).add_argument

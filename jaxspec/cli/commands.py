@@ -25,6 +25,7 @@ from jaxspec.loading.source import TRAINING_RECORD
 from jaxspec.loading.weights import WeightsMode
 from jaxspec.plan import MAX_BATCH, MAX_CONTEXT
 from jaxspec.protocols import Draft, Target
+from jaxspec.sampling.parameters import FILTERS
 from jaxspec.text.prompt_files import read_prompts
 from jaxspec.text.prompts import LabelledPrompt, Prompt, encode_prompts
 from jaxspec.training.init import KINDS
@@ -59,7 +60,7 @@ def _sampling(args: Namespace) -> jaxspec.Sampling | None:
     if not given:
         return None
     # A filter or a rule implies sampling. Penalties and a minimum length also suit greedy decoding.
-    given.setdefault("temperature", float(bool(given.keys() & {"top_k", "top_p", "min_p", "rule"})))
+    given.setdefault("temperature", float(bool(given.keys() & {*FILTERS, "rule"})))
     return jaxspec.Sampling(**given)
 
 

@@ -34,6 +34,8 @@ _RANGES = {
     "frequency_penalty": _PENALTY,
     "min_new_tokens": _COUNT,
 }
+FILTERS = ("top_k", "top_p", "min_p")
+"""The settings that remove tokens before sampling. At its default, each keeps every token."""
 
 
 @jax.tree_util.register_pytree_node_class

@@ -19,9 +19,10 @@ from jaxspec.loading.config import REQUIRED, Config
 from jaxspec.loading.formats.orbax import check_version, load_arrays, save_arrays
 from jaxspec.loading.source import TRAINING_RECORD
 from jaxspec.runtime.files import PARTIAL, write_json
+from jaxspec.sampling.parameters import FILTERS, Sampling
 
 FORMAT, VERSION = "jaxspec-training", 1
-_DEFAULT_SETTINGS = {"optimiser": "adam"}
+_DEFAULT_SETTINGS = {"optimiser": "adam"} | {name: getattr(Sampling, name) for name in FILTERS}
 """The values assumed for settings that an older `training.json` lacks."""
 STATE, _LOCK = "state", ".lock"
 _RESTART = "pass another folder, or overwrite=True (--overwrite) to discard the run"

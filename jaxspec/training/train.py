@@ -24,7 +24,7 @@ from jaxspec.parallel.multihost import check_writer, is_leader, leader_proxy
 from jaxspec.plan import check_model_types, check_pair, make_plan
 from jaxspec.protocols import Draft, Target
 from jaxspec.runtime.files import folder_path
-from jaxspec.sampling.parameters import Sampling
+from jaxspec.sampling.parameters import FILTERS, Sampling
 from jaxspec.targets.transformer import Transformer
 from jaxspec.training.data.corpus import Corpus
 from jaxspec.training.data.generation import plan_slots
@@ -40,7 +40,7 @@ from pallas_kernels import Kernels
 DEFAULT_MINUTES = 10
 DEFAULT_TEMPERATURE = 0.7
 DEFAULT_EPOCHS, MAX_EPOCHS = 4, 10
-_FILTERS = ("temperature", "top_k", "top_p", "min_p")
+_SAMPLING_FIELDS = ("temperature", *FILTERS)
 
 
 @no_ambient_mesh()
@@ -142,7 +142,7 @@ def train_draft(
         "seed": seed,
         "chat_template": answering.chat_template,
         "template_variables": {name: repr(x) for name, x in variables.items()},
-        **{name: np.asarray(getattr(sampling, name)).item() for name in _FILTERS},
+        **{name: np.asarray(getattr(sampling, name)).item() for name in _SAMPLING_FIELDS},
         **dataclasses.asdict(recipe),
     }
     with contextlib.ExitStack() as stack:
@@ -247,9 +247,9 @@ def _checked_sampling(target: Target, sampling: Sampling | None) -> Sampling:
     sampling = Sampling(temperature=DEFAULT_TEMPERATURE) if sampling is None else sampling
     plan = make_plan(target, batch=axis_size(target.spec.mesh, DATA), max_context=1)
     make_sampling_inputs(plan, target, sampling)
-    if sampling != Sampling(**{name: getattr(sampling, name) for name in _FILTERS}):
+    if sampling != Sampling(**{name: getattr(sampling, name) for name in _SAMPLING_FIELDS}):
         raise PlanError(
-            f"The answers for training take only {', '.join(_FILTERS)}. Leave out the other "
-            "settings of Sampling."
+            f"The answers for training take only {', '.join(_SAMPLING_FIELDS)}. Leave out "
+            "the other settings of Sampling."
         )
     return sampling

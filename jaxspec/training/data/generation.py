@@ -35,7 +35,7 @@ from jaxspec.protocols import Nodes, Target
 from jaxspec.runtime import devices
 from jaxspec.runtime.program import Layout, Program
 from jaxspec.sampling.filters import apply_filters
-from jaxspec.sampling.parameters import Sampling, with_fixed_dtypes
+from jaxspec.sampling.parameters import FILTERS, Sampling, with_fixed_dtypes
 from jaxspec.sampling.sampler import TARGET_STREAM, gumbel
 from jaxspec.specs import Arrays
 from pallas_kernels import Kernels
@@ -183,7 +183,7 @@ def run_scripts(
     the new results, in the order of the scripts, and the number of tokens generated so far. Where
     decoding is batch-invariant, a result depends on its script alone.
     """
-    filtering = sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0
+    filtering = any(getattr(sampling, name) != getattr(Sampling, name) for name in FILTERS)
     filters = with_fixed_dtypes(sampling) if filtering else None
     slots, weights = _empty_slots(plan), jax.tree.leaves(replicate(plan.mesh, target))
     run_steps, cache = _compile(plan, filters, target, slots)
