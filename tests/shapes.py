@@ -13,7 +13,7 @@ import typing
 import jaxtyping
 from jaxtyping import AbstractArray, jaxtyped
 
-_SKIPPED = ("State",)  # the plan checks these exactly, and the tests need to see it do so
+_SKIPPED = ("State", "Proposal")  # the plan checks these, and the tests need to see it do so
 
 
 @functools.cache
