@@ -1,3 +1,4 @@
+import contextlib
 import os
 import tempfile
 
@@ -33,6 +34,19 @@ def pytest_configure(config):
         os.environ["JAX_COMPILATION_CACHE_DIR"] = folder.name
     jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if os.environ.get("JAXSPEC_TESTS_OWN_THE_MACHINE") and hasattr(config, "workerinput"):
+        yield_to_the_compiler()
+
+
+def yield_to_the_compiler():
+    """Run this thread at idle priority, which makes XLA compile about a quarter faster on busy cores.
+
+    XLA builds a new MLIR context for a fusion unless its thread pool has finished with an earlier one.
+    The pool starts with the first compilation, and keeps its priority.
+    """
+    jax.jit(lambda x: x * os.getpid())(1.0)  # a program that no cache holds
+    with contextlib.suppress(AttributeError, OSError):  # only Linux has this policy
+        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -22,6 +22,7 @@ GOLDEN = Path(__file__).parent / "golden"
 
 VOCAB = 64
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+exhaustive = functools.partial(pytest.param, marks=[pytest.mark.slow, pytest.mark.exhaustive])
 TINY = {
     "model_type": "qwen3",
     "hidden_size": 32,

@@ -51,7 +51,9 @@ def observe(plan, target, draft, state, tokens):
     return seen
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [x if x.startswith("zlab") or x == CASES[0] else slow(x) for x in CASES]
+)
 def test_three_rounds_match_the_reference(case):
     """H2, H3 and H4."""
     assert_rounds_match(case, observe)

@@ -12,6 +12,7 @@ from tests.support import (
     GOLDEN,
     any_draft,
     bits,
+    exhaustive,
     mesh,
     padded,
     plain,
@@ -61,7 +62,13 @@ def test_sampled_and_streamed_output_is_the_plain_one():
 
 
 @pytest.mark.parametrize(
-    "case", ["deepspec-dspark-rnn", "speculators-dflash", "zlab-dflash2", "speculators-eagle3"]
+    "case",
+    [
+        "deepspec-dspark-rnn",
+        exhaustive("speculators-dflash"),
+        exhaustive("zlab-dflash2"),
+        "speculators-eagle3",
+    ],
 )
 def test_a_divided_draft_proposes_what_a_whole_one_does(case):
     def run(mesh):

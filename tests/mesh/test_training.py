@@ -9,12 +9,12 @@ from safetensors.numpy import load_file
 import jaxspec
 from jaxspec import PlanError
 from jaxspec.training.learner import Learner
-from tests.support import GOLDEN, block_draft, mesh, tiny_target
+from tests.support import GOLDEN, block_draft, exhaustive, mesh, tiny_target
 from tests.training.test_runs import OPTIONS, RECIPE, SHAPES, Killed, kill_at, record
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["eagle3", "fine-tuned"])
+@pytest.mark.parametrize("kind", ["eagle3", exhaustive("fine-tuned")])
 def test_a_mesh_learns_what_one_device_does(tmp_path, kind):
     def train(folder, mesh):
         target = (

@@ -22,12 +22,12 @@ from tests.support import (
     ScriptedDraft,
     bits,
     checked_decode,
+    exhaustive,
     padded,
     plain,
     prompt,
     scripted_chain,
     similar_model,
-    slow,
     state_bits,
     tiny_hybrid,
     tiny_target,
@@ -136,7 +136,7 @@ def plain_texts(target, prompts, count):
     return [ids + state_bits(state, 0)[0] for ids, state in zip(prompts, states, strict=True)]
 
 
-@pytest.mark.parametrize("changes", [{}, slow({"dtype": "float32"}), slow(REAL_HEADS)], ids=str)
+@pytest.mark.parametrize("changes", [{}, {"dtype": "float32"}, exhaustive(REAL_HEADS)], ids=str)
 @pytest.mark.slow
 def test_rejection_at_every_position_leaves_the_plain_states(changes):
     """G1. The budget also cuts the last paths short."""
@@ -147,7 +147,7 @@ def test_rejection_at_every_position_leaves_the_plain_states(changes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("changes", [{}, REAL_HEADS], ids=str)
+@pytest.mark.parametrize("changes", [{}, exhaustive(REAL_HEADS)], ids=str)
 def test_every_path_through_a_tree_leaves_the_plain_states(changes):
     """G1. Some nodes follow their parent directly, and some a sibling's subtree."""
     parents, ways = [0, 0, 2, 1, 1, 3, 6, 4, 7, 2], [[]]

@@ -19,7 +19,16 @@ from pallas_kernels.mixed_precision import mixed_precision, product
 from tests.drafts import test_block, test_eagle3
 from tests.kernels.arrays import assert_close, normal, wide
 from tests.kernels.conftest import ON_HOPPER
-from tests.support import GOLDEN, any_draft, expected, golden_copy, golden_target, slow, tiny_target
+from tests.support import (
+    GOLDEN,
+    any_draft,
+    exhaustive,
+    expected,
+    golden_copy,
+    golden_target,
+    slow,
+    tiny_target,
+)
 
 KERNELS = mixed_precision("float32")
 
@@ -89,13 +98,13 @@ def both_passes(target, draft, anchor=17):
         slow("deepspec-dspark-rnn"),
         slow("specforge-dflash-sliding"),
         "speculators-eagle3",
-        slow("deepspec-dspark-gated"),
-        slow("specforge-dspark"),
-        slow("speculators-dspark"),
-        slow("speculators-dflash"),
-        slow("zlab-dflash"),
+        exhaustive("deepspec-dspark-gated"),
+        exhaustive("specforge-dspark"),
+        exhaustive("speculators-dspark"),
+        exhaustive("speculators-dflash"),
+        exhaustive("zlab-dflash"),
         slow("deepspec-eagle3"),
-        slow("safeailab-eagle3"),
+        exhaustive("safeailab-eagle3"),
     ],
 )
 def test_training_and_decoding_give_the_same_logits(case):
@@ -115,7 +124,7 @@ def test_they_do_with_sliding_windows_in_the_target_and_in_eagle(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["dspark", "dflash", "eagle3"])
+@pytest.mark.parametrize("kind", ["dspark", exhaustive("dflash"), exhaustive("eagle3")])
 def test_they_do_in_bfloat16_up_to_rounding(kind):
     trained, decoded = both_passes(tiny_target(), any_draft(kind, tiny_target()))
     assert np.abs(trained - decoded).max() < 0.05 * decoded.std()

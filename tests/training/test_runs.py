@@ -31,6 +31,7 @@ from tests.support import (
     add_tokenizer,
     any_draft,
     edit_json,
+    exhaustive,
     golden_copy,
     golden_target,
     prompt,
@@ -81,8 +82,8 @@ def finished(tmp_path_factory):
     [
         ("dspark", {}),
         slow("dflash", {}),
-        slow("eagle3", {}),
-        slow("dspark", {"vocab_size": 48}),
+        exhaustive("eagle3", {}),
+        exhaustive("dspark", {"vocab_size": 48}),
         slow("eagle3", {"vocab_size": 48}),
     ],
 )
@@ -218,7 +219,7 @@ def test_microbatches_add_up_to_the_whole_batch(tmp_path, finished, monkeypatch)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["deepspec-dspark-rnn", "safeailab-eagle3"])
+@pytest.mark.parametrize("case", ["deepspec-dspark-rnn", exhaustive("safeailab-eagle3")])
 def test_fine_tuning_keeps_the_format_the_embedding_and_the_head(tmp_path, case):
     draft = jaxspec.load_draft(GOLDEN / case, golden_target())
     before = {name: np.array(x) for name, x in named_tensors(draft)}
