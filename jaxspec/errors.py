@@ -1,7 +1,11 @@
 """The errors that jaxspec raises, and the checks that several arguments share."""
 
 import numbers
+import reprlib
 from typing import Any
+
+import numpy as np
+from jax.core import Tracer
 
 
 class PlanError(ValueError):
@@ -22,10 +26,10 @@ def is_integer(value: object) -> bool:
 
 def whole_number(name: str, value: object, least: int, most: int | None = None) -> int:
     """Return `value` as an `int`, or raise a `PlanError` that names the argument and its range."""
-    if isinstance(value, numbers.Integral) and is_integer(value):
-        number = int(value)
-        if number >= least and (most is None or number <= most):
-            return number
+    is_scalar_array = getattr(value, "shape", None) == () and not isinstance(value, Tracer)
+    number: Any = np.asarray(value).item() if is_scalar_array else value
+    if is_integer(number) and number >= least and (most is None or number <= most):
+        return int(number)
     bounds = f"of at least {least}" if most is None else f"from {least} to {most:,}"
     raise PlanError(f"{name}={value!r} is out of bounds. Pass a whole number {bounds}.")
 
@@ -40,6 +44,14 @@ def check_token_ids(owner: str, ids: list[Any], vocab_size: int) -> None:
     for token in ids:
         if not is_integer(token) or not 0 <= token < vocab_size:
             raise PlanError(
-                f"{owner} holds the id {token!r}, which is outside the target's vocabulary. "
+                f"{owner} holds the id {reprlib.repr(token)}, which is outside the target's vocabulary. "
                 f"Pass whole numbers from 0 to {vocab_size - 1}."
             )
+
+
+def listed_problems(*groups: list[str], shown: int = 4) -> str:
+    """Join the first few problems of each group, so that a long group cannot hide another."""
+    listed = []
+    for group in groups:
+        listed += group[:shown] + [f"and {len(group) - shown} more"] * (len(group) > shown)
+    return "; ".join(listed)

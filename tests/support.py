@@ -280,3 +280,9 @@ def add_tokenizer(folder, size=96, stem="w", template=CHAT_TEMPLATE):
     config = {"chat_template": template, "bos_token": {"content": "<s>"}, "eos_token": "</s>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return folder
+
+
+def word_target(tmp_path, template=CHAT_TEMPLATE, weights="abstract"):
+    """A one-layer target with the tokenizer of `add_tokenizer`."""
+    folder = add_tokenizer(golden_copy(tmp_path, "target", num_hidden_layers=1), template=template)
+    return jaxspec.load_target(folder, weights=weights)

@@ -15,6 +15,38 @@ class Span(NamedTuple):
     """Whether the draft proposed the text. If not, the target produced it."""
 
 
+class OutputDecoder:
+    """Decodes an output as the continuation of its prompt.
+
+    A token's text can depend on whether any text precedes it: SentencePiece drops the leading space
+    of the first. So the output is decoded after the prompt's last token that is text on its own.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = ()) -> None:
+        self._tokenizer = tokenizer
+        self._context = list(itertools.islice(filter(self._is_text, reversed(prompt)), 1))
+        self._skipped = len(tokenizer.decode(self._context))
+
+    def _is_text(self, token: int) -> bool:
+        """Whether a token is neither special, nor a byte, nor a part of a character."""
+        tokenizer = self._tokenizer
+        text = tokenizer.decode([token, token])
+        return bool(text) and "\ufffd" not in text and token not in tokenizer.byte_ids
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        return self._tokenizer.decode([*self._context, *ids], skip_special_tokens)[self._skipped :]
+
+    def ends_in_bytes(self, ids: Sequence[int]) -> bool:
+        """Return whether the text of `ids` ends in byte-fallback tokens.
+
+        Such text is not final, because one more byte can make the whole run of bytes invalid UTF-8.
+        """
+        if not (byte_ids := self._tokenizer.byte_ids):
+            return False
+        visible = (token for token in reversed(ids) if token in byte_ids or self.decode([token]))
+        return next(visible, None) in byte_ids
+
+
 class Detokenizer:
     """Decodes a growing list of tokens, a short window at a time.
 
@@ -22,9 +54,9 @@ class Detokenizer:
     settled tokens as context, because a decoder may drop the leading space of what it decodes.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, decoder: OutputDecoder) -> None:
         self.text, self._drafted = "", list[bool]()
-        self._tokenizer, self._window = tokenizer, list[int]()
+        self._decoder, self._window = decoder, list[int]()
         self._settled, self._latest = 0, False
 
     def add(self, tokens: Sequence[int], drafted: Sequence[bool]) -> None:
@@ -37,8 +69,8 @@ class Detokenizer:
     def _settle(self) -> None:
         """Move the window's new text into `text`, unless its last character may still change."""
         window = self._window
-        whole = self._tokenizer.decode(window)
-        if whole.endswith("\ufffd") or self._tokenizer.ends_in_bytes(window):
+        whole = self._decoder.decode(window)
+        if whole.endswith("\ufffd") or self._decoder.ends_in_bytes(window):
             return
         if new := self._after_settled(whole):
             self.text += new
@@ -49,10 +81,10 @@ class Detokenizer:
     @property
     def unsettled(self) -> str:
         """The text that follows `text` so far, which later tokens may still change."""
-        return self._after_settled(self._tokenizer.decode(self._window))
+        return self._after_settled(self._decoder.decode(self._window))
 
     def _after_settled(self, whole: str) -> str:
-        return whole[len(self._tokenizer.decode(self._window[: self._settled])) :]
+        return whole[len(self._decoder.decode(self._window[: self._settled])) :]
 
     def finish(self, text: str) -> None:
         """Replace `text` with the final text, which may be shorter or longer."""

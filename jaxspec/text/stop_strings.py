@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxspec.errors import PlanError
-from jaxspec.text.detokenizer import Detokenizer
+from jaxspec.text.detokenizer import Detokenizer, OutputDecoder
 from jaxspec.text.tokenizer import Tokenizer
 
 POLL_INTERVAL = 8
@@ -23,6 +23,14 @@ class StopMatch(NamedTuple):
     """The text of those tokens, up to the start of the stop string."""
 
 
+def listed_strings(strings: Any) -> list[Any]:
+    """List the argument `stop_strings`, which is one string, any iterable of them, or None."""
+    strings = strings.tolist() if hasattr(strings, "tolist") else strings
+    if isinstance(strings, Iterable) and not isinstance(strings, str | bytes):
+        return list(strings)
+    return [] if strings is None else [strings]
+
+
 class StopStrings:
     """Matches a request's stop strings against its outputs.
 
@@ -31,13 +39,11 @@ class StopStrings:
     """
 
     def __init__(
-        self, strings: str | Iterable[str], tokenizer: Tokenizer | None, min_new_tokens: int
+        self, strings: list[Any], tokenizer: Tokenizer | None, min_new_tokens: int
     ) -> None:
         if tokenizer is None:
             raise PlanError("stop_strings needs a target with a tokenizer.json. Pass stop_ids.")
-        several = isinstance(strings, list | tuple | set)
-        self._strings: list[Any] = list(strings) if several else [strings]
-        self._tokenizer, self._least = tokenizer, min_new_tokens
+        self._strings, self._least = strings, min_new_tokens
         for string in self._strings:
             if not isinstance(string, str) or not string:
                 raise PlanError(f"stop_strings holds {string!r}. Pass strings that are not empty.")
@@ -53,13 +59,13 @@ class StopStrings:
         starts = (n for s in self._strings for n in range(1, len(s)) if text.endswith(s[:n]))
         return max(starts, default=0)
 
-    def watcher(self) -> Callable[[np.ndarray], StopMatch | None]:
+    def watcher(self, decoder: OutputDecoder) -> Callable[[np.ndarray], StopMatch | None]:
         """Return an incremental version of `find`, for one growing output.
 
         The function decodes only the new tokens, and calls `find` on the whole output only once the
         latest text contains a stop string.
         """
-        text, seen = Detokenizer(self._tokenizer), 0
+        text, seen = Detokenizer(decoder), 0
         longest = max(map(len, self._strings), default=0)
 
         def poll(tokens: np.ndarray) -> StopMatch | None:
@@ -68,20 +74,21 @@ class StopStrings:
             new, seen = tokens[seen:].tolist(), len(tokens)
             text.add(new, [False] * len(new))
             tail = text.text[start:] + text.unsettled
-            return self.find(tokens.tolist()) if any(s in tail for s in self._strings) else None
+            seems_done = any(string in tail for string in self._strings)
+            return self.find(decoder, tokens.tolist()) if seems_done else None
 
         return poll
 
-    def find(self, tokens: list[int]) -> StopMatch | None:
+    def find(self, decoder: OutputDecoder, tokens: list[int]) -> StopMatch | None:
         """Return the first stop string in an output, or None if there is none.
 
         A stop string counts only if it ends beyond the text of the first `min_new_tokens` tokens. A
         character that those tokens leave incomplete is not part of that text.
         """
-        exempt = len(self._tokenizer.decode(tokens[: self._least]).rstrip("\ufffd"))
+        exempt = len(decoder.decode(tokens[: self._least]).rstrip("\ufffd"))
 
         def cut_text(count: int) -> str | None:
-            text = self._tokenizer.decode(tokens[:count])
+            text = decoder.decode(tokens[:count])
             starts = (text.find(s, max(exempt - len(s) + 1, 0)) for s in self._strings)
             start = min((start for start in starts if start >= 0), default=None)
             return None if start is None else text[:start]
