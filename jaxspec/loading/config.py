@@ -7,14 +7,19 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from jaxspec.errors import CheckpointError, is_integer
+from jaxspec.text.json_text import NestingError, check_nesting, parse_json
 
 REQUIRED: Any = object()
 """Pass this as a `default` to make a missing key an error."""
 REFETCH = "Download or copy the file again."
+MAX_BYTES = 500 * 10**6
+"""The size of the largest config or tokenizer file."""
 
 
 def read_text(path: Path) -> str:
     try:
+        if path.stat().st_size > MAX_BYTES:
+            raise CheckpointError(f"{path} is beyond the limit of {MAX_BYTES:,} bytes. {REFETCH}")
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise CheckpointError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
@@ -35,10 +40,23 @@ class Config:
         self.origin, self._prefix = origin, prefix
 
     @classmethod
-    def read(cls, path: Path) -> "Config":
+    def of(cls, values: Mapping[str, Any], origin: str) -> "Config":
+        """Wrap a config that the user gave as a dict."""
         try:
-            values = json.loads(read_text(path))
-        except json.JSONDecodeError as error:
+            check_nesting(dict(values))
+        except NestingError as error:
+            raise CheckpointError(f"{origin} {error}. Flatten it.") from None
+        return cls(values, origin)
+
+    @classmethod
+    def read(cls, path: Path) -> "Config":
+        if (text := read_text(path)).startswith("version https://git-lfs"):
+            raise CheckpointError(f"{path} is a Git LFS pointer. Run `git lfs pull`.")
+        try:
+            values = parse_json(text)
+        except NestingError as error:
+            raise CheckpointError(f"{path} {error}. {REFETCH}") from None
+        except ValueError as error:
             raise CheckpointError(f"{path} is not valid JSON: {error}. {REFETCH}") from None
         if not isinstance(values, dict):
             raise CheckpointError(f"{path} holds no JSON object. {REFETCH}")
@@ -47,10 +65,17 @@ class Config:
     def __contains__(self, key: str) -> bool:
         return key in self.values
 
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+        """Fill in the keys that are absent. One that is null stays so, as in transformers."""
+        return Config({**defaults, **self.as_given}, self.origin, self._prefix)
+
+    def describe(self, key: str) -> str:
+        """Show the file, the key and its value, to begin a message."""
+        shown = f"={json.dumps(self.values[key], default=str)[:120]}" if key in self else ""
+        return f"{self.origin}: {self._prefix}{key}{shown}"
+
     def refuse(self, key: str, problem: str) -> NoReturn:
-        """Raise a `CheckpointError` that shows the file, the key and its value, then `problem`."""
-        shown = f"={json.dumps(self.values[key])[:120]}" if key in self else ""
-        raise CheckpointError(f"{self.origin}: {self._prefix}{key}{shown} {problem}")
+        raise CheckpointError(f"{self.describe(key)} {problem}")
 
     def _get(self, key: str, default: Any, valid: bool, wanted: str) -> Any:
         if key not in self:
@@ -88,6 +113,9 @@ class Config:
             return [self.values[key]]
         valid = isinstance(value, list) and all(map(is_integer, value))
         return self._get(key, default, valid, "a list of whole numbers")
+
+    def string(self, key: str, default: Any = REQUIRED) -> Any:
+        return self._get(key, default, isinstance(self.values.get(key), str), "a string")
 
     def strings(self, key: str) -> list[str]:
         value = self.values.get(key)

@@ -12,11 +12,13 @@ from jaxspec.layers.params import Weights, is_quantised
 from jaxspec.loading.bundled import bundled_folder
 from jaxspec.loading.config import Config
 from jaxspec.loading.formats import drafts as formats
+from jaxspec.loading.formats.draft_fields import check_fields
 from jaxspec.loading.formats.orbax import read_manifest
 from jaxspec.loading.mtp import read_mtp
-from jaxspec.loading.source import Source, SourceLike
+from jaxspec.loading.source import MANIFEST, MASK_EMBEDDING, TRAINING_RECORD, Source, SourceLike
 from jaxspec.loading.target import read_target
-from jaxspec.loading.weights import LoadOptions, WeightsMode, build, list_tensors
+from jaxspec.loading.weight_files import list_tensors
+from jaxspec.loading.weights import LoadOptions, WeightsMode, build
 from jaxspec.parallel.mesh import no_ambient_mesh
 from jaxspec.protocols import Draft, Taps, Target
 from jaxspec.specs import TargetSpec
@@ -93,6 +95,7 @@ def load_draft(
             "Only a DSpark has a confidence head. Leave out confidence_threshold."
         )
     if files is not None and form is not None:
+        _check_supported(files, form)
         config = files.config
         if taps is not None:
             config = formats.with_taps(config, form, checked_taps(taps, target))
@@ -120,6 +123,19 @@ def load_draft(
     return ModelDraft(model, target)
 
 
+def _check_supported(source: Source, form: formats.DraftFormat) -> None:
+    """Refuse a trained draft whose config or files ask for arithmetic that jaxspec lacks."""
+    is_ours = bool(source.file(MANIFEST) or source.file(TRAINING_RECORD))
+    check_fields(source.config, form.kind == "dflash2", is_ours)
+    if source.adapter:
+        raise CheckpointError(f"{source.name} is an adapter for a draft. Merge it with PEFT first.")
+    if source.base and form.kind != "eagle3" and source.base.fetched(MASK_EMBEDDING, silent=True):
+        raise CheckpointError(
+            f"{source.name} holds {MASK_EMBEDDING}, a trained embedding of the mask token, which is "
+            "not supported. Use a draft without it."
+        )
+
+
 def draft_maker(
     config: Config, form: formats.DraftFormat, target: Target, threshold: float = 0.0
 ) -> Callable[[Weights], BlockDraft | Eagle3Draft]:
@@ -138,6 +154,7 @@ def _is_target(value: object) -> bool:
 def checked_taps(taps: Sequence[int], target: Target) -> Taps:
     """Return the user's `taps` as a tuple, after checking them against the target's layer count."""
     layers = target.spec.layers
+    taps = taps.tolist() if hasattr(taps, "tolist") else taps
     listed = isinstance(taps, Sequence) and bool(taps)
     if not listed or not all(is_integer(tap) and 0 <= tap <= layers for tap in taps):
         raise CheckpointError(

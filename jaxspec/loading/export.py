@@ -1,6 +1,8 @@
 """Exporting a trained draft as safetensors, in the published format that its config describes."""
 
+import json
 import re
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,11 +14,12 @@ from jaxspec.drafts.block import BlockDraft
 from jaxspec.drafts.eagle3 import Eagle3Draft
 from jaxspec.layers.params import named_tensors, value
 from jaxspec.loading.config import Config
+from jaxspec.loading.export_config import exported_config, obstacles
 from jaxspec.loading.formats.drafts import detect_format, stores_copies
 from jaxspec.parallel.mesh import to_host
 from jaxspec.parallel.multihost import on_leader
-from jaxspec.protocols import Target
 from jaxspec.runtime.files import write_bytes
+from jaxspec.targets.transformer import Transformer
 from pallas_kernels.quantised import take_rows
 
 
@@ -27,11 +30,12 @@ def draft_tensors(draft: BlockDraft | Eagle3Draft) -> Iterator[tuple[str, Any]]:
         yield "d2t", np.asarray(ids, np.int64) - np.arange(len(ids), dtype=np.int64)
 
 
-def export_draft(draft: BlockDraft | Eagle3Draft, target: Target, folder: Path) -> None:
+def export_draft(draft: BlockDraft | Eagle3Draft, target: Transformer, folder: Path) -> None:
     """Write the draft in the format of its config, with every tensor that the format requires.
 
     That can include copies of the target's embedding and LM head, and the vocabulary maps `d2t`
-    (draft to target) and `t2d` (a mask of the target's tokens that the draft has).
+    (draft to target) and `t2d` (a mask of the target's tokens that the draft has). A warning says if
+    vLLM or SGLang cannot run the draft.
     """
     meta, full = draft.config.meta, target.spec.vocab_size
     form = detect_format(Config(meta.config, "config.json"))
@@ -47,8 +51,14 @@ def export_draft(draft: BlockDraft | Eagle3Draft, target: Target, folder: Path) 
     if (offsets := tensors.get("d2t")) is not None:
         tensors["t2d"] = np.isin(np.arange(full), np.arange(len(offsets)) + offsets)
     arrays = {name: np.ascontiguousarray(to_host(x)) for name, x in tensors.items()}
-    config = meta.files(target.spec.dtype)["config.json"]
+    config = json.dumps(exported_config(draft, target), indent=2) + "\n"
     on_leader(target.spec.mesh, lambda: _write_export(folder, arrays, config))
+    if reasons := obstacles(draft, target):
+        warnings.warn(
+            f"The draft in {folder} runs in jaxspec, but not in every other engine: "
+            f"{'; '.join(reasons)}.",
+            stacklevel=5,
+        )
 
 
 def _write_export(folder: Path, arrays: dict[str, np.ndarray], config_text: str) -> None:

@@ -10,7 +10,8 @@ from jaxspec.loading.families.common import Family
 from jaxspec.loading.formats.orbax import read_manifest
 from jaxspec.loading.formats.safetensors import read_header
 from jaxspec.loading.source import MANIFEST, Source
-from jaxspec.loading.weights import LoadOptions, Tensors, build, list_tensors
+from jaxspec.loading.weight_files import Tensors, list_tensors
+from jaxspec.loading.weights import LoadOptions, build
 from jaxspec.protocols import Target
 from jaxspec.targets.transformer import Transformer
 
@@ -22,10 +23,10 @@ _ELSEWHERE = (
 
 def _mtp_tensors(source: Source) -> Tensors:
     """List the MTP head's tensors, from its own file if it has one, or from the main files."""
-    side = source.fetch([SIDE_FILE]) / SIDE_FILE if source.file(MANIFEST) is None else None
+    side = None if source.file(MANIFEST) else source.weights.fetched(SIDE_FILE)
     tensors = (
         read_header(side)
-        if side and side.exists()
+        if side
         else list_tensors(source, lambda name: name if name.startswith("mtp.") else None)
     )
     if not tensors:
@@ -45,7 +46,7 @@ def _check_release(source: Source, target: Transformer) -> None:
     if (family := _mtp_family(source.config.values)) is None:
         source.config.refuse("model_type", f"has no MTP head. {_ELSEWHERE}")
     # `repr` omits the RoPE, which may differ: a user can extend the target's context with YaRN.
-    if repr(family.read_stack(family.text_config(source.config))) != repr(target.stack.spec):
+    if repr(family.read_stack(family.language_config(source.config))) != repr(target.stack.spec):
         raise CheckpointError(
             f"{source.name} has other shapes than the target, so its MTP head does not fit. Pass a "
             "release of the same model."
@@ -59,7 +60,7 @@ def read_mtp(source: Source | None, target: Target, options: LoadOptions) -> Mtp
             "This target has no MTP head: only Qwen3.5 and its successors do. Pass another draft."
         )
     source = source or Source(*target.meta.address())
-    config = family.text_config(source.config)
+    config = family.language_config(source.config)
     manifest = read_manifest(source)
     if not (manifest and manifest.kind == "mtp"):  # a saved head has no config of its own
         _check_release(source, target)

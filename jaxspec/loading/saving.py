@@ -3,8 +3,6 @@
 import collections
 import os
 import re
-import shutil
-import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -24,7 +22,14 @@ from jaxspec.loading.source import COMPANIONS, MANIFEST
 from jaxspec.parallel.mesh import mesh_of, no_ambient_mesh, to_host
 from jaxspec.parallel.multihost import check_writer, is_leader, on_leader
 from jaxspec.protocols import Draft, Target
-from jaxspec.runtime.files import folder_path, write_bytes, write_json
+from jaxspec.runtime.files import (
+    clear_abandoned,
+    folder_path,
+    replacing_folder,
+    write_bytes,
+    write_json,
+    writing_to,
+)
 from jaxspec.targets.checkpoint_meta import CheckpointMeta
 
 SHARD_BYTES = 2**30
@@ -49,6 +54,9 @@ def save(model: Target | Draft, folder: str | os.PathLike[str], *, overwrite: bo
     Returns:
         The folder's absolute path.
 
+    Raises:
+        CheckpointError: The folder is in use, or cannot be written. It is left as it was.
+
     Example:
         >>> target = load_target(save(target, "my-target"))
     """
@@ -56,7 +64,13 @@ def save(model: Target | Draft, folder: str | os.PathLike[str], *, overwrite: bo
     path, mesh = folder_path(folder), mesh_of(model)
     threshold = model.config.confidence_threshold if isinstance(model, BlockDraft) else 0.0
     check_writer(mesh)
-    on_leader(mesh, lambda: _check_free(path, overwrite))
+
+    def prepare() -> None:
+        with writing_to(path):
+            clear_abandoned(path)
+            _check_free(path, overwrite)
+
+    on_leader(mesh, prepare)
     gathered = ((name, to_host(array)) for name, array in tensors)
 
     def write() -> None:
@@ -80,21 +94,17 @@ def _exhaust(tensors: Tensors) -> None:
 def _write(
     path: Path, manifest: Manifest, files: dict[str, str], tensors: Tensors, overwrite: bool
 ) -> None:
-    """Write the checkpoint to a temporary folder next to `path`, then rename it into place."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f"{path.name}.partial-", dir=path.parent) as scratch:
-        new, old = Path(scratch, "new"), Path(scratch, "old")
-        new.mkdir()
+    with writing_to(path), replacing_folder(path) as new:
         shards = {}
         for index, arrays in enumerate(_shards(tensors)):
             shard = f"weights-{index:05}"
             save_arrays(new / shard, arrays)
             shards[shard] = {n: jax.ShapeDtypeStruct(x.shape, x.dtype) for n, x in arrays.items()}
         for name, text in files.items():
+            (new / name).parent.mkdir(exist_ok=True)
             write_bytes(new / name, text.encode())
         write_json(new / MANIFEST, manifest._replace(shards=shards).as_json())
         _check_free(path, overwrite)  # again, since writing may have taken minutes
-        _move_in(new, path, old)
 
 
 def _contents(model: Any) -> tuple[Kind, dict[str, str], Tensors]:
@@ -148,14 +158,3 @@ def _check_free(path: Path, overwrite: bool) -> None:
         raise CheckpointError(
             f"{path} holds a checkpoint. Pass another folder, or overwrite=True to replace it."
         )
-
-
-def _move_in(new: Path, path: Path, old: Path) -> None:
-    """Rename `new` to `path`. An existing folder is moved to `old`, and restored on failure."""
-    try:
-        if path.exists():
-            path.rename(old)
-        new.rename(path)
-    finally:
-        if old.exists() and not path.exists():
-            shutil.move(old, path)

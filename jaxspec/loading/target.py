@@ -7,18 +7,23 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxspec.errors import CheckpointError
-from jaxspec.loading.config import Config
+from jaxspec.loading.config import Config, read_text
 from jaxspec.loading.families import family_of
 from jaxspec.loading.families.common import Family
+from jaxspec.loading.formats import lora
+from jaxspec.loading.location import Location
 from jaxspec.loading.rope import read_max_context
-from jaxspec.loading.source import Source, SourceLike
-from jaxspec.loading.tokenizer import load_tokenizer
-from jaxspec.loading.weights import LoadOptions, WeightsMode, build, list_tensors
+from jaxspec.loading.source import ADAPTER, GENERATION, MANIFEST, MODELOPT, Source, SourceLike
+from jaxspec.loading.tokenizer import Files, load_tokenizer, tokenizer_files
+from jaxspec.loading.weight_files import Tensors, list_tensors, read_file
+from jaxspec.loading.weights import LoadOptions, WeightsMode, build
 from jaxspec.parallel.mesh import checked_mesh, no_ambient_mesh
 from jaxspec.protocols import Target
 from jaxspec.targets.checkpoint_meta import CheckpointMeta
 from jaxspec.targets.transformer import Transformer, TransformerConfig
 from jaxspec.text.tokenizer import Tokenizer
+
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 @no_ambient_mesh()
@@ -38,8 +43,9 @@ def load_target(
     the activations.
 
     Args:
-        source: A hub id, or a folder that holds a published checkpoint or one from `save`. With
-            random or abstract weights, it can also be a config's path or a config dict.
+        source: A hub id, or a folder that holds a published checkpoint or one from `save`. A PEFT
+            LoRA adapter, beside its base or naming it, is merged into the weights. With random or
+            abstract weights, it can also be a config's path or a config dict.
         dtype: `"bfloat16"` or `"float32"`. The default is bfloat16 if the config says so, and
             float32 otherwise.
         revision: A branch, tag or commit on the hub.
@@ -64,11 +70,51 @@ def load_target(
 
 def read_target(source: Source, dtype: DTypeLike | None, options: LoadOptions) -> Transformer:
     """Build the model that a `Source` holds. `load_draft` also uses this, for a smaller model."""
-    tokenizer, family = load_tokenizer(source), family_of(source.config)
-    config = _read_config(source, family, tokenizer)
+    family, files = family_of(source.config), tokenizer_files(source)
+    if source.adapter:
+        lora.check_adapter(source.adapter.json(ADAPTER))
+        _check_unquantised(source, "quantization_config" in source.config or source.file(MODELOPT))
+    tokenizer = load_tokenizer(source, family, files)
+    config = _read_config(source, family, tokenizer, files)
     make = functools.partial(Transformer, config, tokenizer=tokenizer)
-    find = functools.partial(list_tensors, rename=family.tensor_name)
+    find = functools.partial(_tensors, family=family, tied=config.tied)
     return build(make, source, _dtype_name(source.config, family, dtype), options, find)
+
+
+def _check_unquantised(source: Source, quantised: object) -> None:
+    if quantised:
+        raise CheckpointError(
+            f"The adapter {source.name} cannot be merged, because its base model "
+            f"{source.weights.name} is quantised. Set base_model_name_or_path in {ADAPTER} to the "
+            "unquantised model, in a folder that holds no other weights."
+        )
+
+
+def _tensors(source: Source, family: Family, tied: bool) -> Tensors:
+    """List the model's tensors, with any adapter merged in.
+
+    A file may keep either name of a tied table. An adapter may change the two differently.
+    """
+    tensors = dict(list_tensors(source, family.tensor_name))
+    if tied and _EMBEDDING not in tensors and _HEAD in tensors:
+        tensors[_EMBEDDING] = tensors.pop(_HEAD)
+    if source.adapter is None:
+        return tensors
+    _check_unquantised(source, any("weight_scale" in name for name in tensors))
+    if tied and _EMBEDDING in tensors:
+        tensors.setdefault(_HEAD, tensors[_EMBEDDING])
+    adapter, config = _adapter_tensors(source.adapter), source.adapter.json(ADAPTER)
+    return lora.merge(tensors, adapter, config, family.tensor_name)
+
+
+def _adapter_tensors(adapter: Location) -> Tensors:
+    for name in lora.WEIGHT_FILES:
+        if path := adapter.fetched(name):
+            return read_file(path)
+    raise CheckpointError(
+        f"{adapter.name} has {ADAPTER}, but neither {' nor '.join(lora.WEIGHT_FILES)}. Download the "
+        f"adapter's weights, or remove {ADAPTER} if the weights beside it are already merged."
+    )
 
 
 def _dtype_name(config: Config, family: Family, dtype: DTypeLike | None) -> str:
@@ -86,38 +132,51 @@ def _dtype_name(config: Config, family: Family, dtype: DTypeLike | None) -> str:
 
 
 def _stop_ids(
-    source: Source, family: Family, tokenizer: Tokenizer | None, vocab_size: int
+    source: Source, configs: list[Config], tokenizer: Tokenizer | None, vocab_size: int
 ) -> tuple[int, ...]:
-    """Return the stop tokens: `eos_token_id` from the generation config, or else from the model's.
+    """Return vLLM's stop tokens: the tokenizer's `eos_token`, and the checkpoint's `eos_token_id`.
 
-    In the second case, some families also stop at the tokenizer's end tokens.
+    That is read from the generation config. Only without that file, or if nothing else gives a stop
+    token, does the first of `configs` that has it count.
     """
-    key, owners, found = "eos_token_id", [source.json("generation_config.json")], set()
-    if key not in owners[0]:
-        owners = [source.config, family.text_config(source.config)]
-        if tokenizer is not None and family.stops_at_eos_token:
-            found = {token for token in tokenizer.end_ids if token < vocab_size}
-    for owner in owners:
-        found |= set(owner.integers(key, []))
-        if not all(0 <= token < vocab_size for token in found):
-            owner.refuse(key, f"is outside the vocabulary. Use ids below {vocab_size}.")
+    key, end = "eos_token_id", tokenizer.end_id if tokenizer else None
+    found, owner = {end} if end is not None and end < vocab_size else set(), source.json(GENERATION)
+    if key not in owner and not (found and source.file(GENERATION)):
+        owner = next((config for config in configs if key in config), owner)
+    found |= set(owner.integers(key, []))
+    if not all(0 <= token < vocab_size for token in found):
+        owner.refuse(key, f"is outside the vocabulary. Use ids below {vocab_size}.")
     return tuple(sorted(found))
 
 
-def _read_config(source: Source, family: Family, tokenizer: Tokenizer | None) -> TransformerConfig:
-    """Read the model's architecture, limits and metadata.
+def _meta(source: Source, stored: Config, files: Files) -> CheckpointMeta:
+    others = {name: path for name in (MODELOPT, GENERATION) if (path := source.file(name))}
+    companions = tuple((name, read_text(path)) for name, path in (others | files).items())
+    if (base := source.base) is None:
+        return CheckpointMeta.of(stored.as_given)
+    named = source.adapter or base
+    name = named.hub_id or str(named.folder.absolute())
+    return CheckpointMeta.of(stored.as_given, companions, name, base.hub_id, base.folder.absolute())
 
-    The checkpoint's folder is recorded only if an MTP head may be loaded from it later. It is
-    static data, so it stops equal models from different folders from sharing compiled programs.
-    """
-    config = family.text_config(source.config)
+
+def _read_config(
+    source: Source, family: Family, tokenizer: Tokenizer | None, files: Files
+) -> TransformerConfig:
+    """Read the model's architecture, limits and metadata."""
+    stored, config = source.config, family.language_config(source.config)
+    # transformers applies these to every family. Other fields it ignores, and so does jaxspec.
+    config.choice("is_causal", (True,), True)
+    if config.values.get("per_layer_config"):
+        config.refuse("per_layer_config", "is not supported. Use a model whose layers are alike.")
+    # Only a published checkpoint gets its family's default stop token, which `save` then records.
+    if source.base and not source.file(MANIFEST) and "eos_token_id" in family.defaults:
+        stored = stored.with_defaults({"eos_token_id": family.defaults["eos_token_id"]})
     stack, vocab_size = family.read_stack(config), config.integer("vocab_size")
-    folder = source.folder.absolute() if source.folder and family.has_mtp else None
     return TransformerConfig(
         stack=stack,
         vocab_size=vocab_size,
         max_context=read_max_context(config),
-        tied=source.config.flag("tie_word_embeddings", config.flag("tie_word_embeddings")),
-        stop_ids=_stop_ids(source, family, tokenizer, vocab_size),
-        meta=CheckpointMeta.of(source.config.as_given, source.companions(), source.hub_id, folder),
+        tied=stored.flag("tie_word_embeddings", config.flag("tie_word_embeddings")),
+        stop_ids=_stop_ids(source, [stored, family.text_config(stored)], tokenizer, vocab_size),
+        meta=_meta(source, stored, files),
     )

@@ -1,6 +1,6 @@
 """Building a model from a checkpoint's tensors, which are all checked before the first is read."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
@@ -11,24 +11,20 @@ from jax.sharding import Mesh
 
 from jaxspec.display.progress import progress_bar
 from jaxspec.display.tables import format_bytes
-from jaxspec.errors import CheckpointError, whole_number
+from jaxspec.errors import CheckpointError, listed_problems, whole_number
 from jaxspec.layers.params import Shape, Weights
 from jaxspec.loading.formats import quantised
-from jaxspec.loading.formats.orbax import read_manifest, saved_tensors
 from jaxspec.loading.formats.quantised import Scheme
-from jaxspec.loading.formats.safetensors import read_header, read_shards
-from jaxspec.loading.formats.tensors import FusedTensor, StoredTensor
-from jaxspec.loading.formats.torch import read_pickle
+from jaxspec.loading.formats.tensors import FLOATS, FusedTensor
 from jaxspec.loading.random_weights import AbstractWeights, RandomWeights, module_name
-from jaxspec.loading.source import INDEX, MODELOPT, Source
+from jaxspec.loading.source import MODELOPT, Source
+from jaxspec.loading.weight_files import Tensors
 from jaxspec.parallel.weights import device_bytes
 from jaxspec.runtime import devices
 from pallas_kernels.quantised import Matrix, Quantised
 
 WeightsMode = Literal["checkpoint", "random", "abstract"]
 Model = TypeVar("Model")
-Tensors = Mapping[str, StoredTensor]
-Rename = Callable[[str], str | None]
 Find = Callable[[Source], Tensors]
 
 
@@ -39,10 +35,6 @@ class LoadOptions(NamedTuple):
     seed: int
     progress: bool
     mesh: Mesh | None
-
-
-_FLOATS = ("BF16", "F16", "F32", "F64")
-_PROBLEMS_SHOWN = 4
 
 
 class _DryRun(AbstractWeights):
@@ -75,7 +67,7 @@ class _DryRun(AbstractWeights):
 
     def take(self, *sources: tuple[str, Shape]) -> Any:
         for name, shape in sources:
-            self._expect(name, _FLOATS, (shape,))
+            self._expect(name, FLOATS, (shape,))
         return super().take(*sources)
 
     def _quantised(self, scheme: Scheme, name: str, shape: Shape) -> Quantised:
@@ -95,16 +87,15 @@ class _DryRun(AbstractWeights):
         """
 
         def redundant(name: str) -> bool:
-            suffixes = ("rotary_emb.inv_freq", *quantised.ACTIVATION_SCALES)
+            suffixes = ("rotary_emb.inv_freq", "position_ids", *quantised.ACTIVATION_SCALES)
             return name in ("d2t", "t2d") or name.endswith(suffixes)
 
         extra = [name for name in self._tensors if name not in self._used and not redundant(name)]
-        problems = self._problems + [f"{name} is not part of this model" for name in extra]
-        if problems:
-            more = len(problems) - _PROBLEMS_SHOWN
+        if self._problems or extra:
+            unexpected = [f"{name} is not part of this model" for name in extra]
             raise CheckpointError(
                 f"The tensors of {source.name} do not match its config.json: "
-                f"{'; '.join(problems[:_PROBLEMS_SHOWN])}{f'; and {more} more' if more > 0 else ''}."
+                f"{listed_problems(self._problems, unexpected)}."
                 " Use the config and the weights of one complete checkpoint, unquantised or in NVFP4 or FP8."
             )
 
@@ -150,30 +141,6 @@ class _FileWeights(AbstractWeights):
                 f"ids below {vocab_size}, as offsets. Use a draft made for this target."
             )
         return jnp.asarray(ids, jnp.int32)
-
-
-def list_tensors(source: Source, rename: Rename = lambda name: name) -> Tensors:
-    """List a checkpoint's tensors under the names from `rename`, which returns None to skip one."""
-    renamed = ((rename(name), tensor) for name, tensor in _stored_tensors(source, rename).items())
-    return {name: tensor for name, tensor in renamed if name is not None}
-
-
-def _stored_tensors(source: Source, rename: Rename) -> Tensors:
-    """List the tensors under their stored names, from the first format that the checkpoint has.
-
-    The order is jaxspec's own format, one safetensors file, safetensors shards, a PyTorch pickle.
-    """
-    if manifest := read_manifest(source):
-        return saved_tensors(source, manifest)
-    if source.file(INDEX) and not source.file("model.safetensors"):
-        return read_shards(source, lambda name: rename(name) is not None)
-    for name, read in (("model.safetensors", read_header), ("pytorch_model.bin", read_pickle)):
-        if (path := source.fetch([name]) / name).exists():
-            return read(path)
-    raise CheckpointError(
-        f"{source.name} has neither model.safetensors nor {INDEX} nor pytorch_model.bin. "
-        "Download the weights, or convert them to safetensors."
-    )
 
 
 def _check_memory(source: Source, abstract_model: Any) -> None:

@@ -18,13 +18,19 @@ def _json_fallback(value: Any) -> Any:
 class CheckpointMeta:
     """A checkpoint's config, its other small files (`companions`), and where it came from.
 
-    The files are kept as text, so that this object is hashable and can be a module's static data.
+    This is static data of a module, so it is part of the key of every program that takes the model.
+    None of it changes what a program computes, and so any two of these objects are equal.
     """
 
-    config_text: str = dataclasses.field(repr=False)
-    companions: tuple[tuple[str, str], ...] = dataclasses.field(default=(), repr=False)
-    hub_id: str | None = None
-    folder: Path | None = None
+    config_text: str = dataclasses.field(repr=False, compare=False)
+    companions: tuple[tuple[str, str], ...] = dataclasses.field(
+        default=(), repr=False, compare=False
+    )
+    name: str = dataclasses.field(default="", compare=False)
+    """The hub id or the absolute path by which other programs can find the model, if it has one."""
+    hub_id: str | None = dataclasses.field(default=None, compare=False)
+    folder: Path | None = dataclasses.field(default=None, compare=False)
+    """The folder of the weights. For an adapter, this and `hub_id` are those of its base."""
 
     @classmethod
     def of(cls, config: Mapping[str, Any], *rest: Any) -> "CheckpointMeta":
@@ -44,10 +50,14 @@ class CheckpointMeta:
     def config(self) -> dict[str, Any]:
         return json.loads(self.config_text)
 
-    def files(self, dtype: str) -> dict[str, str]:
-        """Return the text of each file to save, by name, with the config's dtype set to `dtype`."""
+    def saved_config(self, dtype: str) -> dict[str, Any]:
+        """Return the config to save beside weights in `dtype`."""
         config = self.config | {"dtype": dtype}
-        config.pop("auto_map", None)  # it names Python files, which are never copied
-        if "torch_dtype" in config:
-            config["torch_dtype"] = dtype
-        return dict(self.companions) | {"config.json": json.dumps(config, indent=2) + "\n"}
+        for key in ("auto_map", "transformers_weights"):  # they name files that are not copied
+            config.pop(key, None)
+        return config | ({"torch_dtype": dtype} if "torch_dtype" in config else {})
+
+    def files(self, dtype: str) -> dict[str, str]:
+        """Return the text of each file to save, by name."""
+        config = json.dumps(self.saved_config(dtype), indent=2) + "\n"
+        return dict(self.companions) | {"config.json": config}

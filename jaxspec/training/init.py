@@ -19,6 +19,7 @@ from jaxspec.loading.random_weights import AbstractWeights
 from jaxspec.parallel.mesh import to_host
 from jaxspec.targets.transformer import Transformer
 from jaxspec.training.recipe import Recipe
+from jaxspec.training.run_folder import VERSION
 from pallas_kernels.quantised import Matrix, take_rows
 
 KINDS = ("dspark", "dflash", "eagle3")
@@ -89,12 +90,12 @@ def _layer_config(kind: str, recipe: Recipe, target: Transformer) -> dict[str, A
     }
 
 
-def _config(kind: str, recipe: Recipe, target: Transformer) -> dict[str, Any]:
+def _config(kind: str, recipe: Recipe, target: Transformer, version: int) -> dict[str, Any]:
     """Build the `config.json` of a new draft.
 
     A block draft with the full vocabulary shares the target's LM head, and takes SpecForge's format
     (DSpark) or z-lab's (DFlash). EAGLE-3, and any draft with a reduced vocabulary, takes the format
-    of the speculators library.
+    of the speculators library. `version` is that of the run's format.
     """
     assert recipe.taps is not None
     layers, taps = _layer_config(kind, recipe, target), list(recipe.taps)
@@ -115,7 +116,10 @@ def _config(kind: str, recipe: Recipe, target: Transformer) -> dict[str, Any]:
         sizes = {"block_size": recipe.block_size, "num_target_layers": target.spec.layers}
         return common | layers | sizes | {"dflash_config": block}
     if recipe.block_size is None:
-        specific = {"eagle_aux_hidden_state_layer_ids": taps, "norm_before_residual": True}
+        # Something must normalise the target's large activations. SGLang has only `fc_norm`.
+        norms = {"fc_norm": True, "norm_output": True} if version > 1 else {}
+        specific = {"eagle_aux_hidden_state_layer_ids": taps, "norm_before_residual": not norms}
+        specific |= norms
         depth = recipe.unroll
     else:
         specific = block | {
@@ -124,12 +128,10 @@ def _config(kind: str, recipe: Recipe, target: Transformer) -> dict[str, Any]:
             "sample_from_anchor": kind == "dspark",
         }
         depth = recipe.block_size - (kind == "dflash")
-    architectures = target.meta.config.get("architectures") or []
     speculators = {
         "algorithm": kind,
         "default_proposal_method": "greedy",
         "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": depth}],
-        "verifier": {"architectures": architectures, "name_or_path": target.meta.hub_id},
     }
     return {
         **common,
@@ -166,7 +168,12 @@ class _InitialWeights(AbstractWeights):
 
 
 def init_draft(
-    kind: str, recipe: Recipe, target: Transformer, counts: np.ndarray | None, seed: int = 0
+    kind: str,
+    recipe: Recipe,
+    target: Transformer,
+    counts: np.ndarray | None,
+    seed: int = 0,
+    version: int = VERSION,
 ) -> Trainable:
     """Create a new draft from a recipe that `complete_recipe` has filled in.
 
@@ -177,7 +184,7 @@ def init_draft(
     if counts is not None:
         by_frequency = np.argsort(-counts, kind="stable")
         weights = _InitialWeights(target, np.sort(by_frequency[: recipe.vocab_size]), seed)
-    config = Config(_config(kind, recipe, target), "The new draft's config")
+    config = Config(_config(kind, recipe, target, version), "The new draft's config")
     form = detect_format(config)
     assert form is not None
     make = draft_maker(config, form, target)

@@ -6,6 +6,7 @@ conversations and the latest Orbax checkpoint. The finished draft is exported be
 
 import contextlib
 import json
+import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping
@@ -21,7 +22,9 @@ from jaxspec.loading.source import TRAINING_RECORD
 from jaxspec.runtime.files import PARTIAL, write_json
 from jaxspec.sampling.parameters import FILTERS, Sampling
 
-FORMAT, VERSION = "jaxspec-training", 1
+FORMAT, VERSION = "jaxspec-training", 2
+"""A run of version 1 resumes as it began. It tokenises with `tokenizer.json` as that file stands,
+and its new EAGLE-3 has `norm_before_residual` in place of a norm for each tap."""
 _DEFAULT_SETTINGS = {"optimiser": "adam"} | {name: getattr(Sampling, name) for name in FILTERS}
 """The values assumed for settings that an older `training.json` lacks."""
 STATE, _LOCK = "state", ".lock"
@@ -90,6 +93,13 @@ def _check_is_run_or_empty(path: Path) -> None:
         raise CheckpointError(
             f"{path} holds {min(names)}, and no training run. Pass a new or empty folder."
         )
+
+
+def version_to_run(path: Path, overwrite: bool) -> int:
+    """Return the version of the run that a call would resume, or the newest for a new run."""
+    if overwrite or not os.path.exists(path / TRAINING_RECORD):
+        return VERSION
+    return Config.read(path / TRAINING_RECORD).integer("version")
 
 
 def _record_to_resume(path: Path, settings: Mapping[str, Any]) -> dict[str, Any]:

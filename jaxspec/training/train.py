@@ -1,10 +1,12 @@
 """`train_draft`, which checks its arguments, generates data, then trains and exports a draft."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import math
 import os
+import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -20,20 +22,29 @@ from jaxspec.layers.params import fingerprint
 from jaxspec.loading.draft import load_draft
 from jaxspec.loading.export import export_draft
 from jaxspec.parallel.mesh import DATA, axis_size, no_ambient_mesh
-from jaxspec.parallel.multihost import check_writer, is_leader, leader_proxy
+from jaxspec.parallel.multihost import check_writer, is_leader, leader_proxy, on_leader
 from jaxspec.plan import check_model_types, check_pair, make_plan
 from jaxspec.protocols import Draft, Target
-from jaxspec.runtime.files import folder_path
+from jaxspec.runtime.devices import default_device
+from jaxspec.runtime.files import folder_path, writing_to
 from jaxspec.sampling.parameters import FILTERS, Sampling
 from jaxspec.targets.transformer import Transformer
+from jaxspec.text.prompts import template_options
+from jaxspec.text.tokenizer import Tokenizer
 from jaxspec.training.data.corpus import Corpus
 from jaxspec.training.data.generation import plan_slots
-from jaxspec.training.data.prompts import AnswerSettings, GivenPrompts, InventedPrompts, Prompts
+from jaxspec.training.data.prompts import (
+    AnswerSettings,
+    GivenPrompts,
+    InventedPrompts,
+    Prompts,
+    listed_prompts,
+)
 from jaxspec.training.init import KINDS, Trainable, complete_recipe, init_draft, unsharded
 from jaxspec.training.learner import Learner, check_memory, per_device_batch
 from jaxspec.training.phases import Job, generate_conversations, learn
 from jaxspec.training.recipe import SHAPE_FIELDS, Recipe, positive
-from jaxspec.training.run_folder import STATE, RunFolder, open_run, refusal
+from jaxspec.training.run_folder import STATE, RunFolder, open_run, refusal, version_to_run
 from jaxspec.training.schedule import Clock
 from pallas_kernels import Kernels
 
@@ -56,12 +67,14 @@ def train_draft(
     recipe: Recipe | None = None,
     sampling: Sampling | None = None,
     seed: int = 0,
-    chat_template: bool = True,
+    chat_template: bool | str = True,
     template_variables: Mapping[str, Any] | None = None,
     overwrite: bool = False,
     save_seconds: float = 120,
     backend: str | Kernels = "auto",
     progress: bool = True,
+    prompt_field: str | None = None,
+    prompt_format: str | None = None,
 ) -> Draft:
     """Train a draft on text that the target generates, and export it to `folder`.
 
@@ -92,6 +105,9 @@ def train_draft(
         save_seconds: The time between checkpoints.
         backend: The kernels for data generation, as for `make_plan`.
         progress: Whether to show progress on standard error.
+        prompt_field: The key or the column that holds each record's prompt, if it is no usual one.
+        prompt_format: The prompt file's format, if its suffix does not tell: `"text"`, `"json"`,
+            `"jsonl"`, `"csv"` or `"tsv"`.
 
     Returns:
         The trained draft, as `load_draft(folder, target)` returns it.
@@ -99,7 +115,8 @@ def train_draft(
     Raises:
         PlanError: A setting or a prompt is unusable.
         TrainingError: The loss turned non-finite, or the time ran out.
-        CheckpointError: The folder holds other files, or a run with other settings.
+        CheckpointError: The folder holds other files or a run with other settings, or cannot be
+            written.
 
     Example:
         >>> draft = train_draft(target, "my-draft", minutes=8)
@@ -115,18 +132,20 @@ def train_draft(
         conversations = whole_number("conversations", conversations, 1)
     save_seconds = save_seconds if save_seconds == 0 else positive("save_seconds", save_seconds)
     progress = progress and is_leader(mesh)
-    recipe, initial = _checked_recipe(model, draft, Recipe() if recipe is None else recipe)
+    version = on_leader(mesh, lambda: version_to_run(path, overwrite))
+    recipe, initial = _checked_recipe(model, draft, Recipe() if recipe is None else recipe, version)
     sampling = _checked_sampling(target, sampling)
-    if not isinstance(template_variables, Mapping | None):
-        raise PlanError(f"template_variables={template_variables!r:.80} is unusable. Pass a dict.")
-    variables = dict(template_variables or {})
+    templated, variables = template_options(chat_template, template_variables)
     answering = AnswerSettings(
-        recipe.length, float(sampling.temperature), seed, bool(chat_template), variables
+        recipe.length, float(sampling.temperature), seed, templated, variables
     )
+    reader = model if version > 1 else _with_tokenizer_as_stored(model)
     source = (
-        InventedPrompts(target, answering, recipe.held_out)
+        InventedPrompts(reader, answering, recipe.held_out)
         if prompts is None
-        else GivenPrompts(target, prompts, answering, recipe.held_out)
+        else GivenPrompts(
+            reader, listed_prompts(prompts, prompt_field, prompt_format), answering, recipe.held_out
+        )
     )
     asked = conversations or source.natural_count
     enough_for_steps = steps and -(-steps * recipe.batch // DEFAULT_EPOCHS)
@@ -141,11 +160,11 @@ def train_draft(
         "conversations": conversations,
         "seed": seed,
         "chat_template": answering.chat_template,
-        "template_variables": {name: repr(x) for name, x in variables.items()},
+        "template_variables": {name: _recorded(x) for name, x in variables.items()},
         **{name: np.asarray(getattr(sampling, name)).item() for name in _SAMPLING_FIELDS},
         **dataclasses.asdict(recipe),
     }
-    with contextlib.ExitStack() as stack:
+    with writing_to(path), contextlib.ExitStack() as stack:
         run = leader_proxy(
             mesh, RunFolder, lambda: stack.enter_context(open_run(path, settings, overwrite))
         )
@@ -193,21 +212,44 @@ def _train_and_export(
             "Check the prompts and chat_template."
         )
     if isinstance(draft, str):
-        draft = init_draft(draft, job.recipe, target, counts, job.seed)
+        draft = init_draft(draft, job.recipe, target, counts, job.seed, job.run.record["version"])
     steps = steps or -(-MAX_EPOCHS * (corpus.count - held) // job.recipe.batch)
     export_draft(learn(job, learner, draft, steps), target, job.path)
-    device = jax.local_devices()[0].device_kind
+    device = default_device().device_kind
     job.note(finished=True, answer_tokens=int(counts.sum()), device=device)
+
+
+def _recorded(variable: Any) -> str:
+    """Describe a template variable, without the address that differs in a function's `repr`."""
+    return re.sub(r"(<function \S+) at 0x[0-9a-fA-F]+>", r"\1>", repr(variable))
+
+
+def _with_tokenizer_as_stored(target: Transformer) -> Transformer:
+    """Return the target with its `tokenizer.json` used as it stands, as in a run of version 1."""
+    definition, tokenizer = dict(target.meta.companions).get("tokenizer.json"), target.tokenizer
+    if definition and tokenizer:
+        target = copy.copy(target)
+        target.tokenizer = Tokenizer(definition, tokenizer.templates, tokenizer.special)
+    return target
 
 
 def _checked_target(target: Target) -> Transformer:
     check_model_types(target, None)
-    if not isinstance(target, Transformer) or not isinstance(target.embedding, jax.Array):
+    if not isinstance(target, Transformer):
+        raise PlanError(
+            f"The target is a {type(target).__name__}, and a draft can be trained only for a model "
+            "from load_target, whose layers it is built from. Pass such a model."
+        )
+    if isinstance(target.embedding, jax.ShapeDtypeStruct):
         raise PlanError("The target has no weights. Use load_target, without weights='abstract'.")
+    if not isinstance(target.embedding, jax.Array):
+        raise PlanError("The target's weights are not on a device. Pass jax.device_put(target).")
     return target
 
 
-def _checked_recipe(target: Transformer, draft: Any, recipe: Recipe) -> tuple[Recipe, Trainable]:
+def _checked_recipe(
+    target: Transformer, draft: Any, recipe: Recipe, version: int
+) -> tuple[Recipe, Trainable]:
     """Check the recipe against the target, the draft and the device's memory.
 
     Returns the recipe with its defaults filled in, and the initial draft. A new draft is abstract
@@ -217,7 +259,7 @@ def _checked_recipe(target: Transformer, draft: Any, recipe: Recipe) -> tuple[Re
         raise PlanError(f"recipe={recipe!r:.80} is not a Recipe. Pass one like Recipe(layers=2).")
     if isinstance(draft, str) and draft in KINDS:
         recipe = complete_recipe(recipe, draft, target)
-        draft = init_draft(draft, recipe, target, None)
+        draft = init_draft(draft, recipe, target, None, version=version)
     elif isinstance(draft, Eagle3Draft) or (isinstance(draft, BlockDraft) and not draft.selector):
         recipe.refuse(SHAPE_FIELDS, "a loaded draft keeps its shape")
         if not isinstance(draft.fc.get_value(), jax.Array):

@@ -16,6 +16,13 @@ FAMILIES = {
 ARCHITECTURES = [family.architectures[model_type] for model_type, family in FAMILIES.items()]
 
 
+def is_language_model(architecture: str, family: Family) -> bool:
+    """Whether a class is one of a family's language models, with its LM head or without."""
+    stems = {name.partition("For")[0].lower() for name in family.architectures.values()}
+    endings = ("forcausallm", "forconditionalgeneration", "model", "textmodel")
+    return any(architecture.lower() == stem + ending for stem in stems for ending in endings)
+
+
 def family_of(config: Config) -> Family:
     """Return a config's family, or raise a `CheckpointError` that lists the supported ones."""
     model_type = str(config.values.get("model_type"))
@@ -23,6 +30,6 @@ def family_of(config: Config) -> Family:
     if (family := FAMILIES.get(model_type)) is None:
         problem = "is not supported" if "model_type" in config else "is missing"
         config.refuse("model_type", f"{problem}. {advice}")
-    if config.strings("architectures") not in ([], [family.architectures[model_type]]):
+    if not all(is_language_model(name, family) for name in config.strings("architectures")):
         config.refuse("architectures", f"is not supported. {advice}")
     return family

@@ -12,6 +12,20 @@ from jaxspec.layers.stack import StackSpec
 from jaxspec.loading.config import Config
 from jaxspec.loading.rope import LAYER_TYPES, read_rope
 
+MAX_LAYERS, MAX_HEAD_DIM = 1024, 4096
+SIZES = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
+"""The defaults that most families share."""
+_WRAPPED, _BARE = ("model.model.", "model.lm_head."), ("embed_tokens.", "layers.", "norm.")
+
+
+def llama_name(stored: str) -> str:
+    """Give a tensor's name exactly the prefix of a causal LM, as transformers does when it loads.
+
+    A checkpoint of the bare model has no `model.`, and one of a wrapped model has it twice.
+    """
+    name = stored.removeprefix("model.") if stored.startswith(_WRAPPED) else stored
+    return f"model.{name}" if name.startswith(_BARE) else name
+
 
 class Family(NamedTuple):
     """How to read the checkpoints of one family of models."""
@@ -20,17 +34,29 @@ class Family(NamedTuple):
     """Maps each `model_type` of the family to the class name in its config's `architectures`."""
     read_stack: Callable[[Config], StackSpec]
     """Reads the architecture of every layer from the language model's config."""
+    defaults: Mapping[str, Any]
+    """The values that transformers gives the sizes that a config leaves out."""
     text_config: Callable[[Config], Config] = lambda config: config
     """Finds the language model's config, which a multimodal checkpoint nests."""
-    tensor_name: Callable[[str], str | None] = lambda stored: stored
+    tensor_name: Callable[[str], str | None] = llama_name
     """Maps a tensor's name in the checkpoint to its name in Llama's layout, or to None to skip it.
 
     `save` stores the mapped names, so this function must return a mapped name unchanged.
     """
-    stops_at_eos_token: bool = False
-    """Whether the tokenizer's `eos_token` is a stop token, if no generation config lists any."""
+    tokenizer_class: str = "TokenizersBackend"
+    """The class that transformers uses for the tokenizer, if `tokenizer_config.json` names none."""
+    ignores_tokenizer_class: tuple[str, ...] = ()
+    """The values of `model_type` for which it uses that class whatever the file names."""
     has_mtp: bool = False
     """Whether checkpoints may hold a multi-token prediction head, in tensors named `mtp.*`."""
+
+    def language_config(self, config: Config) -> Config:
+        """Return the language model's config, with the defaults filled in."""
+        return self.text_config(config).with_defaults(self.defaults)
+
+
+def layer_count(config: Config) -> int:
+    return config.integer("num_hidden_layers", most=MAX_LAYERS)
 
 
 def read_windows(config: Config, first_sliding: int | None = None) -> tuple[int | None, ...]:
@@ -39,7 +65,7 @@ def read_windows(config: Config, first_sliding: int | None = None) -> tuple[int 
     The config's `layer_types` says which layers have a window. If it is absent, the layers from
     index `first_sliding` on have one.
     """
-    layers = config.integer("num_hidden_layers")
+    layers = layer_count(config)
     sliding = [first_sliding is not None and i >= first_sliding for i in range(layers)]
     if "layer_types" in config:
         types = config.strings("layer_types")
@@ -65,8 +91,9 @@ def read_attention(
     if heads % kv_heads:
         config.refuse("num_key_value_heads", f"must divide num_attention_heads={heads}.")
     head = config.integer("head_dim", default_head_dim or hidden // heads)
-    if head % 2 or head == 0:
-        config.refuse("head_dim", f"gives heads of width {head}. RoPE needs an even width.")
+    if head % 2 or not 0 < head <= MAX_HEAD_DIM:
+        advice = f"RoPE needs an even width, and the limit is {MAX_HEAD_DIM:,}."
+        config.refuse("head_dim", f"gives heads of width {head}. {advice}")
     rope = read_rope(config, head, rotary_fraction)
     return AttentionSpec(heads, kv_heads, head, rope, **{"scale": head**-0.5} | fields)
 

@@ -3,14 +3,17 @@
 from jaxspec.layers.stack import StackSpec
 from jaxspec.loading.config import Config
 from jaxspec.loading.families import common
-from jaxspec.loading.families.qwen2 import read_qwen_windows
+from jaxspec.loading.families.qwen2 import DEFAULTS, read_qwen_windows, with_kv_heads
 
 
 def read_stack(config: Config) -> StackSpec:
     norm, bias = common.read_norm(config), config.flag("attention_bias")
-    attention = common.read_attention(config, 128, qk_norm=norm, qkv_bias=bias, out_bias=bias)
+    biases = {"qkv_bias": bias, "out_bias": bias}
+    attention = common.read_attention(with_kv_heads(config), 128, None, qk_norm=norm, **biases)
     mixers = common.with_windows(attention, read_qwen_windows(config))
     return common.swiglu_stack(config, mixers, norm)
 
 
-FAMILY = common.Family({"qwen3": "Qwen3ForCausalLM"}, read_stack)
+FAMILY = common.Family(
+    {"qwen3": "Qwen3ForCausalLM"}, read_stack, DEFAULTS, tokenizer_class="Qwen2Tokenizer"
+)

@@ -1,5 +1,7 @@
 """The dense Qwen3.5, 3.6 and 3.8 (text only): hybrids of Gated DeltaNet and attention layers."""
 
+import re
+
 from jaxspec.layers.block import MixerSpec
 from jaxspec.layers.deltanet import DeltaNetSpec
 from jaxspec.layers.recurrent_state import RecurrentState
@@ -12,6 +14,19 @@ _ARCHITECTURES = {
     "qwen3_5_text": "Qwen3_5ForCausalLM",
 }
 _LAYER_TYPES = ("full_attention", "linear_attention")
+_DEFAULTS = common.SIZES | {
+    "vocab_size": 248320,
+    "intermediate_size": 12288,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 32768,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+}
 
 
 def text_config(config: Config) -> Config:
@@ -21,13 +36,13 @@ def text_config(config: Config) -> Config:
 
 def tensor_name(stored: str) -> str | None:
     """Map a name to Llama's layout. Skip the vision tower, and the MTP head, which is a draft."""
-    if stored.startswith(("model.visual.", "mtp.")):
+    if stored.startswith(("model.visual.", "visual.", "mtp.")):
         return None
-    return stored.replace("model.language_model.", "model.", 1)
+    return common.llama_name(re.sub(r"^(model\.)?language_model\.", "model.", stored))
 
 
 def _layer_types(config: Config) -> list[str]:
-    layers = config.integer("num_hidden_layers")
+    layers = common.layer_count(config)
     interval = config.integer("full_attention_interval", 4)
     types = [_LAYER_TYPES[(i + 1) % interval > 0] for i in range(layers)]
     if "layer_types" in config:
@@ -61,5 +76,12 @@ def read_stack(config: Config) -> StackSpec:
 
 
 FAMILY = common.Family(
-    _ARCHITECTURES, read_stack, text_config, tensor_name, stops_at_eos_token=True, has_mtp=True
+    _ARCHITECTURES,
+    read_stack,
+    _DEFAULTS,
+    text_config,
+    tensor_name,
+    tokenizer_class="Qwen3_5Tokenizer",
+    ignores_tokenizer_class=("qwen3_5",),
+    has_mtp=True,
 )

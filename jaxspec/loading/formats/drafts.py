@@ -1,7 +1,6 @@
 """The published formats of trained drafts: telling them apart, and reading their configs."""
 
 import copy
-import json
 import re
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
@@ -11,17 +10,21 @@ from jaxspec.drafts.dflash2 import DFlash2Config
 from jaxspec.drafts.eagle3 import Eagle3Config
 from jaxspec.layers.stack import StackSpec
 from jaxspec.loading.config import REQUIRED, Config
-from jaxspec.loading.families import ARCHITECTURES, common
+from jaxspec.loading.families import FAMILIES, common, is_language_model
+from jaxspec.loading.formats.draft_fields import (
+    BLOCK_SECTIONS,
+    EAGLE_SECTION,
+    EAGLE_TAPS,
+    LAYER_SECTION,
+    flatten_sections,
+)
 from jaxspec.plan import MAX_DEPTH
 from jaxspec.protocols import Taps
 from jaxspec.specs import TargetSpec
 from jaxspec.targets.checkpoint_meta import CheckpointMeta
 
 _EAGLE_DEPTH = 5  # where the config names none
-_EAGLE_TAPS = "eagle_aux_hidden_state_layer_ids"
 _OTHER_TARGET = "Use a draft made for this target."
-_SECTIONS = ("dspark_config", "dflash_config")
-_UNSUPPORTED_FLAGS = ("use_swa", "attention_sink", "attention_sinks", "attention_sink_bias")
 
 
 class DraftFormat(NamedTuple):
@@ -40,26 +43,17 @@ _ARCHITECTURES = {
     "DFlash2DraftModel": DraftFormat("z-lab", "dflash2"),
     "LlamaForCausalLMEagle3": DraftFormat("flat", "eagle3"),
     "Eagle3LlamaForCausalLM": DraftFormat("flat", "eagle3"),
+    "Eagle3Qwen3ForCausalLM": DraftFormat("flat", "eagle3"),
+}
+_TAP_NORMS = {
+    f"aux_norm_{x}.weight": f"fc_norm.{i}.weight" for i, x in enumerate(("low", "mid", "high"))
 }
 
 
 def draft_tensor_name(stored: str) -> str:
     """Map a stored tensor name to jaxspec's name, since the formats spell some differently."""
     name = re.sub(r"^midlayer\.", "layers.0.", stored.removeprefix("logit_head."))
-    return re.sub(r"_codebook\.weight$", "_codebook", name)
-
-
-def flatten_sections(config: Config) -> Config:
-    """Lift the nested draft settings to the top level. Duplicates of a setting must agree."""
-    values = dict(config.values)
-    for name in _SECTIONS:
-        section = config.section(name)
-        for key, value in section.values.items():
-            if values.setdefault(key, value) != value:
-                section.refuse(
-                    key, f"disagrees with another copy, {json.dumps(values[key])}. Make them equal."
-                )
-    return Config(values, config.origin)
+    return re.sub(r"_codebook\.weight$", "_codebook", _TAP_NORMS.get(name, name))
 
 
 def detect_format(config: Config) -> DraftFormat | None:
@@ -75,7 +69,9 @@ def detect_format(config: Config) -> DraftFormat | None:
         return _ARCHITECTURES[names[0]]
     if names == ["LlamaForCausalLM"] and "draft_vocab_size" in config:
         return DraftFormat("flat", "eagle3")
-    plain_model = all(name.endswith("ForCausalLM") or name in ARCHITECTURES for name in names)
+    family = FAMILIES.get(str(config.values.get("model_type")))
+    known = [name for name in names if family and is_language_model(name, family)]
+    plain_model = all(name.endswith("ForCausalLM") or name in known for name in names)
     if "draft_vocab_size" in config or not plain_model:
         config.refuse(
             "architectures",
@@ -86,7 +82,7 @@ def detect_format(config: Config) -> DraftFormat | None:
 
 def stores_copies(values: Mapping[str, Any], form: DraftFormat) -> tuple[str, ...]:
     """Name the embedding and LM head tensors that a format stores even if they are the target's."""
-    specforge = any(name in values for name in _SECTIONS)
+    specforge = any(name in values for name in BLOCK_SECTIONS)
     if form.writer == "deepspec" and not specforge:
         return ("embed_tokens.weight", "lm_head.weight")
     return ("lm_head.weight",) if form.writer in ("speculators", "flat") else ()
@@ -94,7 +90,7 @@ def stores_copies(values: Mapping[str, Any], form: DraftFormat) -> tuple[str, ..
 
 def _layer_config(config: Config, form: DraftFormat) -> Config:
     nested = form.writer == "speculators"
-    return config.section("transformer_layer_config", REQUIRED) if nested else config
+    return config.section(LAYER_SECTION, REQUIRED) if nested else config
 
 
 def _read_stack(config: Config, layers: Config, target: TargetSpec, qk_norm: bool) -> StackSpec:
@@ -107,17 +103,16 @@ def _read_stack(config: Config, layers: Config, target: TargetSpec, qk_norm: boo
     ):
         if owner.integer(key, default) != expected:
             owner.refuse(key, f"does not match the target's {expected}. {_OTHER_TARGET}")
-    for owner in (config, layers):
-        for key in ("quantization_config", "kv_lora_rank", *_UNSUPPORTED_FLAGS):
-            if owner.values.get(key):
-                owner.refuse(key, "is not supported. Use a draft without it.")
     config.choice("attention_mode", ("gqa",), "gqa")
     norm, bias = common.read_norm(layers), layers.flag("attention_bias")
     attention = common.read_attention(
         layers, qk_norm=norm if qk_norm else None, qkv_bias=bias, out_bias=bias
     )
+    if "swa_window_size" in config:
+        window = {"sliding_window": config.integer("swa_window_size")}
+        layers = Config(layers.values | window, layers.origin)
     mixers = common.with_windows(attention, common.read_windows(layers))
-    return common.swiglu_stack(layers, mixers, norm)
+    return common.swiglu_stack(layers, mixers, norm, layers.flag("mlp_bias"))
 
 
 def _taps(config: Config, key: str, offset: int, target: TargetSpec) -> Taps:
@@ -152,19 +147,39 @@ def _dflash2(config: Config, hidden: int, vocab_size: int) -> DFlash2Config:
     )
 
 
+def _tap_fields(config: Config) -> list[tuple[Config, str, int]]:
+    """List the fields of a flattened config that state taps, each with its `offset` for `_taps`."""
+    offsets = {"aux_hidden_state_layer_ids": 0, EAGLE_TAPS: 0, "target_layer_ids": 1}
+    return [(config, key, offset) for key, offset in offsets.items() if key in config]
+
+
+def _stated_taps(fields: list[tuple[Config, str, int]], target: TargetSpec) -> Taps:
+    """Read the taps from the first of `fields`, and check that the others agree."""
+    taps = _taps(*fields[0], target)
+    for owner, key, offset in fields[1:]:
+        if _taps(owner, key, offset, target) != taps:
+            owner.refuse(key, f"gives other taps than {fields[0][1]}. Pass taps to load_draft.")
+    return taps
+
+
 def with_taps(stored: Config, form: DraftFormat, taps: Taps) -> Config:
-    """Return a copy of a stored config, with `taps` written wherever its format keeps them."""
+    """Return a copy of a stored config, with `taps` wherever it or its format keeps them."""
     values, ids = copy.deepcopy(dict(stored.as_given)), [tap - 1 for tap in taps]
     if form.writer == "speculators" and form.kind != "eagle3":
         values["aux_hidden_state_layer_ids"] = list(taps)
     elif form.writer != "deepspec" and form.kind == "eagle3":
-        values[_EAGLE_TAPS] = list(taps)
-        if form.writer == "flat" or "eagle_config" in stored:  # engines read one or the other
-            values["eagle_config"] = stored.section("eagle_config").values | {_EAGLE_TAPS: ids}
+        values[EAGLE_TAPS] = list(taps)
+    elif not (sections := [values[name] for name in BLOCK_SECTIONS if name in stored]):
+        values["target_layer_ids"] = ids
     else:
-        sections = [values[name] for name in _SECTIONS if name in stored]
-        for owner in sections + [values] * (not sections or "target_layer_ids" in values):
-            owner["target_layer_ids"] = ids
+        sections[0]["target_layer_ids"] = ids
+    if form.writer == "flat" or EAGLE_SECTION in stored:  # SGLang reads only this copy
+        values[EAGLE_SECTION] = stored.section(EAGLE_SECTION).values | {EAGLE_TAPS: ids}
+    copies = {"target_layer_ids": ids, "dspark_target_layer_ids": ids}
+    copies |= {"aux_hidden_state_layer_ids": list(taps), EAGLE_TAPS: list(taps)}
+    for owner in (values, *(values[name] for name in BLOCK_SECTIONS if name in stored)):
+        owner |= {key: copied for key, copied in copies.items() if key in owner}
+    values.pop("num_aux_hidden_states", None)
     return Config(values, stored.origin)
 
 
@@ -176,7 +191,8 @@ def read_block(
     speculators, layers = form.writer == "speculators", _layer_config(config, form)
     vocab_size = config.integer("draft_vocab_size", target.vocab_size, most=target.vocab_size)
     stack = _read_stack(config, layers, target, qk_norm=True)
-    next_token = config.flag("sample_from_anchor", form.writer == "deepspec")
+    usual = not config.flag("dspark_bonus_anchor", form.writer != "deepspec")
+    next_token = config.flag("sample_from_anchor", usual)
     rank = config.integer("markov_rank", 0, least=0)
     markov = config.choice("markov_head_type", ("vanilla", "gated", "rnn"), "vanilla")
     if config.values.get("confidence_head_input") == "pre_norm":
@@ -188,7 +204,7 @@ def read_block(
     joint = config.flag("confidence_head_with_markov")
     causal_override = config.flag("is_causal", config.flag("causal", None))
     sliding_is_causal = not config.flag("sliding_window_non_causal")
-    key, offset = ("aux_hidden_state_layer_ids", 0) if speculators else ("target_layer_ids", 1)
+    usual_taps = ("aux_hidden_state_layer_ids", 0) if speculators else ("target_layer_ids", 1)
     causal = (layer.attention.window is not None and sliding_is_causal for layer in stack.layers)
     return BlockConfig(
         stack=stack,
@@ -196,7 +212,7 @@ def read_block(
         block_size=config.integer("block_size", least=1 if next_token else 2, most=MAX_DEPTH + 1),
         layout="next-token" if next_token else "in-place",
         mask_token=config.integer("mask_token_id", least=0, most=target.vocab_size - 1),
-        taps=_taps(config, key, offset, target),
+        taps=_stated_taps(_tap_fields(config) or [(config, *usual_taps)], target),
         vocab_size=vocab_size,
         meta=CheckpointMeta.of(stored.as_given),
         markov=markov if rank else None,
@@ -209,15 +225,18 @@ def read_block(
 
 def _eagle_taps(config: Config, form: DraftFormat, target: TargetSpec) -> Taps:
     """Read an EAGLE-3 draft's taps. The default is an early, a middle and a late layer."""
-    key, nested = _EAGLE_TAPS, config.section("eagle_config")
-    if form.writer == "deepspec":
-        return _taps(config, "target_layer_ids", 1, target)
-    stated = {_taps(c, key, offset, target) for c, offset in ((config, 0), (nested, 1)) if key in c}
-    if len(stated) > 1:
-        nested.refuse(key, "gives other taps than the top level does. Pass taps to load_draft.")
-    if not stated and target.layers < 3:
-        config.refuse(key, f"is missing, and the target has only {target.layers} layers. Add it.")
-    return stated.pop() if stated else (2, target.layers // 2, target.layers - 3)
+    fields, nested = _tap_fields(config), config.section(EAGLE_SECTION)
+    # The nested ids are SGLang's, which count outputs. A config for vLLM may just repeat its own.
+    if EAGLE_TAPS in nested and nested.values[EAGLE_TAPS] != config.values.get(EAGLE_TAPS):
+        fields.append((nested, EAGLE_TAPS, 1))
+    if fields or form.writer == "deepspec":
+        taps = _stated_taps(fields or [(config, "target_layer_ids", 1)], target)
+    elif target.layers < 3:
+        config.refuse(EAGLE_TAPS, f"is missing, and the target has {target.layers} layers. Add it.")
+    else:
+        taps = (2, target.layers // 2, target.layers - 3)
+    config.choice("num_aux_hidden_states", (len(taps),), None)
+    return taps
 
 
 def _eagle_depth(config: Config) -> int:
@@ -233,13 +252,6 @@ def read_eagle3(stored: Config, form: DraftFormat, target: TargetSpec) -> Eagle3
     config = flatten_sections(stored)
     speculators, layers = form.writer == "speculators", _layer_config(config, form)
     layers.choice("num_hidden_layers", (1,))
-    if config.flag("parallel_drafting"):
-        config.refuse("parallel_drafting", "(P-EAGLE) is not supported. Use a draft without it.")
-    if not speculators and "norm_output" in config:
-        config.refuse(
-            "norm_output",
-            "has another meaning outside speculators files, and is not supported. Use a draft without it.",
-        )
     # Engines disagree on this default for a speculators file, so such a file must state the value.
     residual_default = REQUIRED if speculators else False
     return Eagle3Config(

@@ -4,9 +4,13 @@ Tensors are stored under their published names, so the format does not depend on
 them.
 """
 
+import contextlib
 import functools
+import logging
+import os
 import re
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -74,7 +78,7 @@ def read_manifest(source: Source) -> Manifest | None:
 
 def saved_tensors(source: Source, manifest: Manifest) -> dict[str, StoredTensor]:
     """List the saved tensors. Reading them keeps at most two shards in host memory at a time."""
-    folder = source.fetch([f"{shard}/" for shard in manifest.shards]).absolute()
+    folder = source.weights.fetch([f"{shard}/" for shard in manifest.shards]).absolute()
 
     @functools.lru_cache(maxsize=1)
     def arrays(shard: str) -> dict[str, np.ndarray]:
@@ -104,18 +108,62 @@ def _single_process_options() -> dict[str, Any]:
     return {"primary_host": jax.process_index(), "active_processes": {jax.process_index()}}
 
 
+@contextlib.contextmanager
+def _without_echoes(path: Path) -> Iterator[None]:
+    """Keep Orbax from repeating, in dozens of tracebacks, an error that it also raises.
+
+    Each of its threads logs the error. TensorStore and asyncio then report every operation that was
+    still under way, possibly after the block has ended. So after a failure, the filters stay.
+    """
+    usual, threads, tasks = sys.unraisablehook, *map(logging.getLogger, ("absl", "asyncio"))
+
+    def hook(report: Any) -> None:
+        if str(report.exc_value) != "Event loop is closed":
+            usual(report)
+
+    def is_unrelated(record: logging.LogRecord) -> bool:
+        text = f"{record.getMessage()} {record.exc_info}"
+        return record.levelno < logging.ERROR or str(path) not in text
+
+    sys.unraisablehook = hook
+    threads.addFilter(is_unrelated)
+    tasks.addFilter(is_unrelated)
+    yield
+    sys.unraisablehook = usual
+    threads.removeFilter(is_unrelated)
+    tasks.removeFilter(is_unrelated)
+
+
 def save_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
-    """Write a new Orbax checkpoint from process 0 alone. The folder appears once it is complete."""
+    """Write a new Orbax checkpoint from process 0 alone. The folder appears once it is complete.
+
+    A failure to write raises `OSError`.
+    """
+    try:
+        _save(path, jax.device_get(dict(arrays)))
+    except ValueError as error:  # TensorStore has the system's error only in its message
+        if (code := re.search(r"os_error_code='(\d+)'", str(error))) is None:
+            raise OSError(_first_line(error)) from None
+        raise OSError(int(code[1]), os.strerror(int(code[1]))) from None
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:200]
+
+
+def _save(path: Path, on_host: dict[str, Any]) -> None:
     import orbax.checkpoint as older
     from orbax.checkpoint import v1 as orbax
 
-    on_host = jax.device_get(dict(arrays))
     if jax.process_count() == 1:
-        return orbax.save(path, on_host)
+        with _without_echoes(path):
+            orbax.save(path, on_host)
+        return
     # The v1 `save` compares its path with every other process's, whatever the options say.
     single_process = older.options.MultiprocessingOptions(**_single_process_options())
     options = {"multiprocessing_options": single_process}
-    with older.Checkpointer(older.PyTreeCheckpointHandler(**options), **options) as writer:
+    handler = older.PyTreeCheckpointHandler(**options)
+    with _without_echoes(path), older.Checkpointer(handler, **options) as writer:
         writer.save(path, on_host)
 
 
@@ -127,12 +175,11 @@ def load_arrays(path: Path, like: Mapping[str, Any]) -> dict[str, np.ndarray]:
     for name, option in _single_process_options().items() if jax.process_count() > 1 else ():
         setattr(context.multiprocessing, name, option)
     try:
-        with context:
+        with context, _without_echoes(path):
             return orbax.load(path, {name: np.empty(x.shape, x.dtype) for name, x in like.items()})
     except MemoryError:
         raise
     except Exception as error:  # Orbax and TensorStore raise many types, even bare Exception
-        reason = str(error).strip().partition("\n")[0][:200]
         raise CheckpointError(
-            f"{path} is damaged or incomplete ({reason}). Copy the whole folder again."
+            f"{path} is damaged or incomplete ({_first_line(error)}). Copy the whole folder again."
         ) from None

@@ -5,7 +5,6 @@ because its memory maps count the whole file towards the process's memory.
 """
 
 import functools
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ import numpy as np
 from jaxspec.errors import CheckpointError
 from jaxspec.loading.config import REFETCH
 from jaxspec.loading.formats.tensors import DTYPES, StoredTensor
-from jaxspec.loading.source import INDEX, Source
+from jaxspec.text.json_text import parse_json
 
 _LARGEST_HEADER = 100_000_000
 
@@ -33,7 +32,7 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
     if first_bytes == b"version ":
         raise CheckpointError(f"{path} is a Git LFS pointer, not weights. Run `git lfs pull`.")
     try:
-        entries = {n: e for n, e in json.loads(header).items() if n != "__metadata__"}
+        entries = {n: e for n, e in parse_json(header).items() if n != "__metadata__"}
         return {name: _locate(path, name, e, 8 + length, size) for name, e in entries.items()}
     except CheckpointError:
         raise
@@ -71,27 +70,3 @@ def _locate(path: Path, name: str, entry: Any, start: int, size: int) -> StoredT
             f"{size:,}. {REFETCH}"
         )
     return tensor
-
-
-def read_shards(source: Source, wanted: Callable[[str], bool]) -> dict[str, StoredTensor]:
-    """List the tensors of a sharded checkpoint. Only shards with a `wanted` tensor are fetched."""
-    index = source.json(INDEX).section("weight_map")
-    for name, shard in index.values.items():
-        if not isinstance(shard, str) or Path(shard).name != shard:
-            index.refuse(name, "must name a file in the checkpoint's folder.")
-    listed = {name: shard for name, shard in index.values.items() if wanted(name)}
-    shards = sorted(set(listed.values()))
-    folder = source.fetch(shards)
-    if missing := [shard for shard in shards if not (folder / shard).exists()]:
-        raise CheckpointError(
-            f"{folder} lacks {', '.join(missing)}, which {INDEX} lists. Download every shard."
-        )
-    headers = {shard: read_header(folder / shard) for shard in shards}
-    for name, shard in listed.items():
-        if name not in headers[shard]:
-            raise CheckpointError(
-                f"{folder / shard} lacks the tensor {name}, which {INDEX} places there. "
-                "Download the index and its shards from one revision."
-            )
-    unlisted = {name: t for header in headers.values() for name, t in header.items()}
-    return unlisted | {name: headers[shard][name] for name, shard in listed.items()}

@@ -22,6 +22,7 @@ DTYPES = {
     "F32": np.float32,
     "F64": np.float64,
 }
+FLOATS = ("BF16", "F16", "F32", "F64")
 
 
 class StoredTensor(NamedTuple):

@@ -29,6 +29,7 @@ _STORAGES = {
     "FloatStorage": "F32",
     "DoubleStorage": "F64",
 }
+_PARAMETERS = ("_rebuild_parameter", "_rebuild_parameter_with_state")
 
 
 def _read(path: Path, member: str, dtype: str, offset: int, shape: Any, strides: Any) -> np.ndarray:
@@ -55,6 +56,8 @@ class _Unpickler(pickle.Unpickler):
             return collections.OrderedDict
         if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
             return self._tensor
+        if module == "torch._utils" and name in _PARAMETERS:
+            return lambda tensor, *_: tensor
         if module == "torch" and name in _STORAGES:
             return _STORAGES[name]
         raise CheckpointError(
@@ -86,6 +89,9 @@ def _is_tensor(name: object, tensor: object) -> bool:
 def read_pickle(path: Path) -> dict[str, StoredTensor]:
     """List the tensors of a PyTorch state dict, without reading their data."""
     try:
+        with path.open("rb") as file:
+            if file.read(8) == b"version ":
+                raise CheckpointError(f"{path} is a Git LFS pointer. Run `git lfs pull`.")
         with zipfile.ZipFile(path) as archive:
             (member,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
             order = member.removesuffix("data.pkl") + "byteorder"

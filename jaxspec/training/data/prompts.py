@@ -4,6 +4,7 @@ A source's `script(i)` generates conversation `i`, which is determined by the se
 first `held_out` conversations are kept out of training, and are answered greedily.
 """
 
+import dataclasses
 import hashlib
 import os
 from collections.abc import Mapping, Sequence
@@ -13,8 +14,10 @@ import numpy as np
 
 from jaxspec.errors import PlanError
 from jaxspec.protocols import Target
+from jaxspec.text.messages import plain
 from jaxspec.text.prompt_files import read_prompts
-from jaxspec.text.prompts import LabelledPrompt, Prompt, encode_prompts, labelled
+from jaxspec.text.prompts import encode_prompts, labelled
+from jaxspec.text.records import LabelledPrompt, Prompt, without_answer
 from jaxspec.training.data.generation import Continuation, Script
 from jaxspec.training.data.seed_prompts import draw_seed_prompt
 
@@ -49,6 +52,12 @@ class AnswerSettings(NamedTuple):
         return Conversation(text, len(prompt))
 
 
+def listed_prompts(prompts: Prompts, field: str | None, form: str | None) -> list[LabelledPrompt]:
+    if isinstance(prompts, str | os.PathLike):
+        return read_prompts(prompts, field, form)
+    return labelled(prompts, field)
+
+
 class GivenPrompts:
     """The user's prompts, shuffled. If more conversations are wanted, the prompts repeat.
 
@@ -58,13 +67,10 @@ class GivenPrompts:
     """
 
     def __init__(
-        self, target: Target, prompts: Prompts, shared: AnswerSettings, held_out: int
+        self, target: Target, records: list[LabelledPrompt], shared: AnswerSettings, held_out: int
     ) -> None:
-        records = (
-            read_prompts(prompts) if isinstance(prompts, str | os.PathLike) else labelled(prompts)
-        )
         ids = [_encode(target, record, shared) for record in records]
-        _check_lengths([place for place, _ in records], ids, shared.length)
+        _check_lengths([record.place for record in records], ids, shared.length)
         serialised = b"".join(len(x).to_bytes(4) + x.tobytes() for x in ids)
         self.identity: str | None = hashlib.sha256(serialised).hexdigest()
         ids = [ids[i] for i in np.random.default_rng(shared.seed).permutation(len(ids))]
@@ -87,18 +93,13 @@ class GivenPrompts:
         return self._shared.answer(prompt, index, greedy=False)
 
 
-def _is_assistant_message(message: object) -> bool:
-    return isinstance(message, Mapping) and message.get("role") == "assistant"
-
-
 def _encode(target: Target, record: LabelledPrompt, shared: AnswerSettings) -> np.ndarray:
     """Tokenise a prompt without its trailing assistant messages, which the target regenerates."""
-    place, prompt = record
-    if isinstance(prompt, list | tuple):
-        while len(prompt) > 1 and _is_assistant_message(prompt[-1]):
-            prompt = prompt[:-1]
+    is_begun = {**shared.template_variables, **record.variables}.get("continue_final_message")
+    if isinstance(record.prompt, list | tuple | np.ndarray) and not is_begun:
+        record = dataclasses.replace(record, prompt=without_answer(plain(record.prompt)))
     options = (shared.chat_template, shared.template_variables)
-    return np.array(encode_prompts(target, [LabelledPrompt(place, prompt)], *options)[0], np.int32)
+    return np.array(encode_prompts(target, [record], *options)[0], np.int32)
 
 
 def _check_lengths(places: list[str], ids: list[np.ndarray], length: int) -> None:
@@ -136,7 +137,9 @@ class InventedPrompts:
             )
         self._target, self._tokenizer = target, target.tokenizer
         self._shared, self.held_out = shared, held_out
-        self._chat = shared.chat_template and target.tokenizer.template is not None
+        self._chat = shared.chat_template and target.tokenizer.has_template(
+            shared.template_variables
+        )
         self._before, self._closing = "", []
         if self._chat:
             turn = [{"role": "user", "content": _MARK}]
