@@ -1,6 +1,8 @@
 """The plan: the shape of every buffer in decoding, and the checks that refuse unsafe settings.
 
 `Plan.sizes` is the only place where a size is derived. The loop and the models read their sizes
+import numbers
+from jaxspec.runtime.devices import default_device, on_cpu
 from it, their state is allocated from it, and their arrays are checked against it while they are
 traced. The checks matter because JAX silently clamps an index that is out of bounds.
 """
@@ -8,6 +10,7 @@ traced. The checks matter because JAX silently clamps an index that is out of bo
 import dataclasses
 import functools
 import math
+import numbers
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -571,6 +574,8 @@ def make_plan(
         weight_bytes=device_bytes((target, draft)),
     )
     limit = devices.memory_bytes() if memory_limit is None else memory_limit
+    if isinstance(limit, bool) or not isinstance(limit, numbers.Real) or not float(limit) > 0:
+        raise PlanError(f"memory_limit={limit!r} is out of bounds. Pass a number of bytes above 0.")
     if plan.weight_bytes + plan.buffer_bytes > limit:
         name, largest = max(plan.local.buffers.items(), key=lambda item: item[1].bytes)
         raise PlanError(

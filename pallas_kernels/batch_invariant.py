@@ -2,10 +2,11 @@
 
 import functools
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
+
+from pallas_kernels.device import on_cpu
 
 _FAN_IN = 8
 _LANES = 16
@@ -59,7 +60,7 @@ def narrow_exp(x: Array) -> Array:
     library's for others. The two round differently, and the fusion decides which is used. So on a
     CPU the axis is padded to a multiple of 16, between barriers that prevent fusion.
     """
-    if jax.default_backend() != "cpu" or x.shape[-1] % _LANES == 0:
+    if not on_cpu() or x.shape[-1] % _LANES == 0:
         return jnp.exp(x)
     padded = lax.optimization_barrier(pad_axis(x, -1, _LANES))
     return lax.optimization_barrier(jnp.exp(padded))[..., : x.shape[-1]]

@@ -10,13 +10,14 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from pallas_kernels.backend import XLA, Kernels
+from pallas_kernels.device import on_cpu
 from pallas_kernels.quantised import Matrix, dequantised_product
 
 
 def einsum(spec: str, a: Array, b: Array, out: DTypeLike = jnp.float32) -> Array:
     """Compute an einsum that accumulates in float32 and rounds its result once, to dtype `out`."""
     precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
-    if jax.default_backend() == "cpu":  # a CPU lacks some bfloat16 matmuls, and is slow at others
+    if on_cpu():  # a CPU lacks some bfloat16 matmuls, and is slow at others
         wide = (x.astype(jnp.float32) for x in (a, b))
         return jnp.einsum(spec, *wide, precision=precision).astype(out)
     return jnp.einsum(spec, a, b, preferred_element_type=out, precision=precision)

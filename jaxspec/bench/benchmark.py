@@ -16,6 +16,7 @@ from jaxspec.errors import whole_number
 from jaxspec.plan import Plan, Tree
 from jaxspec.runtime import devices
 from jaxspec.runtime.backends import pallas_obstacle
+from jaxspec.runtime.devices import default_device
 
 
 @functools.cache
@@ -79,7 +80,7 @@ def bench(request: Request, tree: Tree | None = None, repeats: int = 3) -> dict[
     plain = min(measured, key=lambda measurement: measurement["round_ms"])
     drafted = None if request.draft is None else measure(request, plan, repeats)
     return {
-        "device": jax.local_devices()[0].device_kind,
+        "device": default_device().device_kind,
         "copy_bytes_per_second": copy_bandwidth(),
         "batch": batch,
         "prompt_tokens": statistics.mean(map(len, request.prompts)),

@@ -91,7 +91,8 @@ def check(request: Request, tree: Tree | None = None, batch: int = 4) -> Check:
     ids, undrafted = request.prompts, request.replace(draft=None)
     plan = request.plan(min(whole_number("batch", batch, 1), len(ids)), tree)
     solo = undrafted.plan(1)
-    plain = [Scheduler(undrafted.replace(prompts=[prompt]), solo).run()[0] for prompt in ids]
+    seeded = zip(ids, np.broadcast_to(request.seeds(), len(ids)), strict=True)
+    plain = [Scheduler(undrafted.replace(prompts=[x], seed=n), solo).run()[0] for x, n in seeded]
     drafted = Scheduler(request, plan).run()
     rows = enumerate(zip(ids, plain, drafted, strict=True))
     mismatches = [_compare(solo, request.target, index, *row) for index, row in rows]

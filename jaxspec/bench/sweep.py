@@ -5,16 +5,15 @@ import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import jax
-
 from jaxspec.bench.timing import time_plan, timed_plan
 from jaxspec.display.progress import progress_bar
 from jaxspec.engine.request import Request, prompt_ids
 from jaxspec.errors import PlanError
 from jaxspec.plan import Tree
 from jaxspec.protocols import Draft, Target
+from jaxspec.runtime.devices import default_device
 from jaxspec.sampling.parameters import Sampling
-from jaxspec.text.prompts import Prompt
+from jaxspec.text.records import Prompt
 from pallas_kernels import Kernels
 
 
@@ -33,7 +32,7 @@ def sweep(
     batches: Iterable[int] | None = None,
     sampling: Sampling | None = None,
     max_new_tokens: int = 128,
-    chat_template: bool = True,
+    chat_template: bool | str = True,
     template_variables: Mapping[str, Any] | None = None,
     backend: str | Kernels = "auto",
     progress: bool = True,
@@ -51,7 +50,7 @@ def sweep(
     ids = prompt_ids(target, draft, prompts, chat_template, template_variables)
     if draft is None:
         raise PlanError("draft=None has no tree to try. Pass one from load_draft.")
-    request = Request(target, draft, ids, max_new_tokens, sampling, backend, seed=None)
+    request = Request(target, draft, ids, max_new_tokens, sampling, backend)
     trees = _nonempty_list("trees", trees)
     sizes = _nonempty_list("batches", [None] if batches is None else batches)
     plans = [timed_plan(request, batch, tree) for batch in sizes for tree in trees]
@@ -63,7 +62,7 @@ def sweep(
             plain, timing = plain_timing(plan.batch), time_plan(request, plan)
             speedup = timing.speed / plain.speed
             record = {
-                "device": jax.local_devices()[0].device_kind,
+                "device": default_device().device_kind,
                 "backend": plan.backend,
                 "draft": draft.spec.name,
                 **{name: getattr(plan, name) for name in ("depth", "topk", "nodes", "batch")},

@@ -11,7 +11,7 @@ from jaxspec.errors import PlanError, whole_number
 from jaxspec.plan import DEFAULT_TOPK, MAX_NODES, Tree
 from jaxspec.protocols import Draft, Target
 from jaxspec.sampling.parameters import Sampling
-from jaxspec.text.prompts import Prompt
+from jaxspec.text.records import Prompt
 from pallas_kernels import Kernels
 
 MIN_SPEEDUP = 1.01
@@ -27,7 +27,7 @@ def tune(
     sampling: Sampling | None = None,
     max_new_tokens: int = 128,
     trials: int = 16,
-    chat_template: bool = True,
+    chat_template: bool | str = True,
     template_variables: Mapping[str, Any] | None = None,
     backend: str | Kernels = "auto",
     progress: bool = True,
@@ -62,7 +62,7 @@ def tune(
     ids = prompt_ids(target, draft, prompts, chat_template, template_variables)
     if draft is None:
         raise PlanError("draft=None has no tree to try. Pass one from load_draft.")
-    request = Request(target, draft, ids, max_new_tokens, sampling, backend, seed=None)
+    request = Request(target, draft, ids, max_new_tokens, sampling, backend)
 
     def allowed(tree: Tree) -> bool:
         try:

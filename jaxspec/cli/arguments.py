@@ -7,6 +7,7 @@ from collections.abc import Callable
 from jaxspec.cli import commands
 from jaxspec.loading import bundled
 from jaxspec.runtime.backends import BACKENDS
+from jaxspec.text.prompt_files import FORMATS
 from jaxspec.training.recipe import Recipe
 
 _FILTER_FLAGS = (
@@ -34,12 +35,28 @@ def _add_tree(command: argparse.ArgumentParser) -> None:
     add("--nodes", type=int, help="tokens verified per round, including the tree's root")
 
 
+def _add_prompt_files(
+    command: argparse.ArgumentParser, default: list[str] | None, note: str
+) -> None:
+    add = command.add_argument_group("prompts", note).add_argument
+    add(
+        "--prompts",
+        metavar="FILE",
+        action="append",
+        default=default,
+        help="text, JSON, JSON Lines, CSV or TSV",
+    )
+    add("--prompt-field", metavar="NAME", help="the key or column that holds each prompt")
+    add("--prompt-format", choices=FORMATS, help="default: what the file's suffix says")
+    add("--no-chat-template", action="store_true", help="use the prompts as raw text")
+    add("--template-variables", metavar="JSON", help="such as '{\"enable_thinking\": false}'")
+
+
 def _add_decoding(command: argparse.ArgumentParser, max_new_tokens: int) -> Callable[..., object]:
     """Add the flags that all decoding commands share, and return `command.add_argument`."""
     add = command.add_argument
     add("prompt", nargs="*", help="a prompt, sent as a user turn if there is a chat template")
-    add("--prompts", metavar="FILE", action="append", default=[], help=".txt, .json or .jsonl")
-    add("--no-chat-template", action="store_true", help="use the prompts as raw text")
+    _add_prompt_files(command, [], "Prompts from files follow those on the command line.")
     add("--max-new-tokens", type=int, default=max_new_tokens, help="default: %(default)s")
     add("--confidence-threshold", type=float, help="cut DSpark's chain below this confidence")
     add("--random-weights", action="store_true", help="use random weights; load only the configs")
@@ -55,16 +72,14 @@ def _add_decoding(command: argparse.ArgumentParser, max_new_tokens: int) -> Call
     ):
         add(f"--{name}", type=kind, help=meaning)
     add("--rule", choices=("shared", "rejection"), help="the acceptance rule (default: shared)")
-    add("--seed", type=int, default=0, help="default: %(default)s")
+    add("--seed", type=int, help="one seed for all prompts (default: each gets its own)")
     return command.add_argument
 
 
 def _add_training(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("folder", help="where the draft and checkpoints go; repeat the command to resume")
-    add("--prompts", metavar="FILE", action="append", help="default: the target invents them")
-    add("--no-chat-template", action="store_true", help="use the prompts as raw text")
-    add("--template-variables", metavar="JSON", help="such as '{\"enable_thinking\": false}'")
+    _add_prompt_files(command, None, "Without a file, the target invents the prompts.")
     add("--minutes", type=float, help="time budget for the run (default: 10, without --steps)")
     add("--steps", type=int, help="optimiser steps (default: up to ten epochs)")
     add("--conversations", type=int, help="conversations to generate for training")

@@ -26,8 +26,10 @@ from jaxspec.loading.weights import WeightsMode
 from jaxspec.plan import MAX_BATCH, MAX_CONTEXT
 from jaxspec.protocols import Draft, Target
 from jaxspec.sampling.parameters import FILTERS
+from jaxspec.text.json_text import NestingError, parse_json
 from jaxspec.text.prompt_files import read_prompts
-from jaxspec.text.prompts import LabelledPrompt, Prompt, encode_prompts
+from jaxspec.text.prompts import encode_prompts, labelled
+from jaxspec.text.records import LabelledPrompt
 from jaxspec.training.init import KINDS
 
 _SAMPLE_PROMPTS = (
@@ -81,23 +83,56 @@ def _random_prompts(target: Target, count: int, length: int) -> list[list[int]]:
     return np.random.default_rng(0).integers(target.spec.vocab_size, size=(count, length)).tolist()
 
 
-def _given_prompts(args: Namespace) -> list[Prompt | LabelledPrompt]:
-    return [*args.prompt, *(prompt for path in args.prompts for prompt in read_prompts(path))]
+def _file_prompts(args: Namespace) -> list[LabelledPrompt]:
+    options = args.prompt_field, args.prompt_format
+    if any(options) and not args.prompts:
+        raise ValueError("--prompt-field and --prompt-format describe a file. Pass --prompts FILE.")
+    return [prompt for path in args.prompts or () for prompt in read_prompts(path, *options)]
 
 
-def _prepare(args: Namespace, prompts: list[Prompt | LabelledPrompt]) -> Request:
+def _given_prompts(args: Namespace) -> list[LabelledPrompt]:
+    return labelled([*args.prompt, *_file_prompts(args)])
+
+
+def _template_variables(args: Namespace) -> dict[str, Any]:
+    try:
+        variables = parse_json(args.template_variables or "{}")
+    except NestingError as error:
+        raise ValueError(f"--template-variables {error}. Flatten it.") from None
+    except ValueError:
+        variables = None
+    if not isinstance(variables, dict):
+        raise ValueError(
+            f"--template-variables {args.template_variables:.80} is not a JSON object. Pass one, quoted."
+        )
+    return variables
+
+
+def _prepare(args: Namespace, prompts: list[LabelledPrompt]) -> Request:
     """Load the models and tokenise the prompts. With no prompts, use a few built-in ones."""
-    tree, sampling = _tree(args), _sampling(args)
+    tree, sampling, variables = _tree(args), _sampling(args), _template_variables(args)
     # Plan from the configs alone first, to refuse a bad tree before the weights are downloaded.
     smallest: dict[str, Any] = {"batch": 1, "max_context": 1, "memory_limit": math.inf}
     jaxspec.make_plan(*_load(args, "abstract"), tree, backend=args.backend, **smallest)
     target, draft = _load(args, "random" if args.random_weights else "checkpoint")
     if not prompts:
-        prompts = [*(_SAMPLE_PROMPTS if target.tokenizer else _random_prompts(target, 4, 16))]
-    ids = encode_prompts(target, prompts, not args.no_chat_template)
+        prompts = labelled(_SAMPLE_PROMPTS if target.tokenizer else _random_prompts(target, 4, 16))
+    ids = encode_prompts(target, prompts, not args.no_chat_template, variables)
     stop_ids = () if getattr(args, "ignore_stop", False) else None
     options = {"backend": args.backend, "seed": args.seed, "stop_ids": stop_ids}
     return Request(target, draft, ids, args.max_new_tokens, sampling, **options)
+
+
+def _as_record(prompt: LabelledPrompt, completion: jaxspec.Completion) -> dict[str, Any]:
+    """Put a record's other fields, such as `id`, before the completion's. None is overwritten."""
+    result = dataclasses.asdict(completion) | {"timings": completion.timings._asdict()}
+    carried = {}
+    for name, value in prompt.fields.items():
+        key = name
+        while key in result or (key != name and key in prompt.fields):
+            key = f"record_{key}"
+        carried[key] = value
+    return carried | result
 
 
 def generate(args: Namespace) -> Report:
@@ -110,8 +145,7 @@ def generate(args: Namespace) -> Report:
     if args.json:
         completions: Any = jaxspec.generate(**options)
         failed = any(c.finish_reason == "error" for c in completions)
-        data = [dataclasses.asdict(c) | {"timings": c.timings._asdict()} for c in completions]
-        return Report(data, None, failed)
+        return Report(list(map(_as_record, prompts, completions)), None, failed)
     pieces = jaxspec.stream(**options)
     return Report(None, None, print_pieces(pieces, len(prompts), request.draft is not None))
 
@@ -208,26 +242,16 @@ def bench(args: Namespace) -> Report:
     return Report(result | {"random_weights": args.random_weights}, "\n\n".join(lines))
 
 
-def _template_variables(text: str | None) -> dict[str, Any]:
-    try:
-        variables = json.loads(text or "{}")
-    except json.JSONDecodeError:
-        variables = None
-    if not isinstance(variables, dict):
-        raise ValueError(f"--template-variables {text} is not a JSON object. Pass one, quoted.")
-    return variables
-
-
 def train(args: Namespace) -> Report:
     """Train a draft on text that the target generates."""
     fields = dataclasses.fields(jaxspec.Recipe)
     recipe = jaxspec.Recipe(**{field.name: vars(args)[field.name] for field in fields})
     names = ("minutes", "steps", "conversations", "seed", "overwrite", "save_seconds", "backend")
     options: dict[str, Any] = {name: vars(args)[name] for name in names} | {
-        "prompts": args.prompts and [p for path in args.prompts for p in read_prompts(path)],
+        "prompts": _file_prompts(args) or None,
         "sampling": _sampling(args),
         "chat_template": not args.no_chat_template,
-        "template_variables": _template_variables(args.template_variables),
+        "template_variables": _template_variables(args),
     }
     if args.draft.isalnum() and args.draft not in KINDS and not Path(args.draft).exists():
         raise ValueError(

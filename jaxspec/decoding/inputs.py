@@ -106,6 +106,17 @@ def _stop_mask(target: Target, stop_ids: Any) -> tuple[Any, Any]:
     return np.isin(np.arange(vocab_size), ids), True
 
 
+def _can_go_on(stop_mask: Any, min_new_tokens: Any) -> Any:
+    """Return whether some token may be drawn while the minimum length forbids the stop tokens."""
+    possible = ~(stop_mask.all() & (min_new_tokens > 0))
+    if not isinstance(possible, jax.core.Tracer) and not possible:
+        raise PlanError(
+            f"stop_ids holds every token, so min_new_tokens={min_new_tokens} leaves none to draw. "
+            "Pass fewer stop_ids, or min_new_tokens=0."
+        )
+    return possible
+
+
 def _seeds(count: int, seed: Any) -> Any:
     if isinstance(seed, Array) and (
         jnp.issubdtype(seed.dtype, jax.dtypes.prng_key)
@@ -147,5 +158,6 @@ def make_sampling_inputs(
         sampling = with_fixed_dtypes(sampling)
         if not isinstance(sampling.top_k, jax.core.Tracer):
             whole_number("top_k", int(sampling.top_k), 0, plan.target.vocab_size)
+        valid = valid & _can_go_on(stop_mask, sampling.min_new_tokens)
         valid = valid & in_range(sampling) & (sampling.top_k <= plan.target.vocab_size)
     return SamplingInputs(sampling, seeds.astype(np.uint32), stop_mask, (seeds >= 0) & valid)

@@ -21,6 +21,7 @@ from jaxspec.decoding.rejection import rejection_choices
 from jaxspec.decoding.sharded import sharded, state_specs
 from jaxspec.decoding.state import RoundInfo, State, check_call
 from jaxspec.decoding.trees import TokenTree, accepted_path, build_tree, pick
+from jaxspec.decoding.weight_dtypes import explains_cast_weights
 from jaxspec.parallel.mesh import BATCH_SHARDED, DATA
 from jaxspec.plan import MAX_CONTEXT, Plan
 from jaxspec.protocols import Committed, Context, Draft, Nodes, Proposal, Target
@@ -29,6 +30,7 @@ from jaxspec.sampling import sampler
 from jaxspec.sampling.sampler import DRAFT_STREAM, TARGET_STREAM, Guide
 
 
+@explains_cast_weights
 def _round(
     plan: Plan, target: Target, draft: Draft | None, state: State
 ) -> tuple[State, RoundInfo]:

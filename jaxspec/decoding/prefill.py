@@ -6,16 +6,18 @@ from collections.abc import Callable, Iterable
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jaxspec.decoding.inputs import SamplingInputs, make_sampling_inputs, prompt_arrays
 from jaxspec.decoding.sharded import sharded
 from jaxspec.decoding.state import State
+from jaxspec.decoding.weight_dtypes import explains_cast_weights
 from jaxspec.plan import Plan
 from jaxspec.protocols import Chunk, Committed, Draft, Target
 from jaxspec.runtime import xla_options
 from jaxspec.sampling.parameters import Sampling
 from jaxspec.sampling.sampler import log_probability, make_guide, update_history
+from jaxspec.sampling.seeds import batch_seeds
 from jaxspec.specs import Arrays
 
 _Carry = tuple[Array, Arrays, Arrays]
@@ -30,7 +32,7 @@ def prefill(
     lengths: ArrayLike,
     *,
     sampling: Sampling | None = None,
-    seed: ArrayLike = 0,
+    seed: ArrayLike | None = None,
     stop_ids: Iterable[int] | Array | None = None,
 ) -> State:
     """Run the prompts through the target and the draft, and pick each one's first new token.
@@ -42,18 +44,23 @@ def prefill(
         tokens: The prompts as `[batch, time]` token ids, padded on the right with any value.
         lengths: The `[batch]` lengths of the prompts, each from 1 to `time`.
         sampling: The sampling settings, which are traced. By default, decoding is greedy.
-        seed: One seed for all prompts, or one for each, from 0 to 2**32 - 1.
+        seed: One seed for all prompts, or one for each, from 0 to 2**32 - 1. By default, each
+            sequence gets its own, which is the one that `generate` gives it.
         stop_ids: The tokens that end a sequence. None means the checkpoint's, and `()` means none.
 
     An empty prompt or an id outside the vocabulary raises `PlanError`. Traced values cannot raise,
     so under `jax.jit` such a sequence ends at once with `"error"`, and the others are unaffected.
     """
     plan.check_models(target, draft)
+    prompts = prompt_arrays(plan, tokens, lengths)
+    if seed is None:
+        seed = 0 if sampling is None else batch_seeds(*prompts)
     inputs = make_sampling_inputs(plan, target, sampling, seed, stop_ids)
     xla_options.warn_if_missing()
-    return first_state(plan, target, draft, *prompt_arrays(plan, tokens, lengths), inputs)
+    return first_state(plan, target, draft, *prompts, inputs)
 
 
+@explains_cast_weights
 def run_prompts(
     plan: Plan,
     target: Target,
@@ -61,22 +68,24 @@ def run_prompts(
     tokens: Array,
     lengths: Array,
     used: tuple[Arrays, Arrays] | None = None,
+    span: Int[Array, "batch 2"] | None = None,
 ) -> tuple[Float[Array, "batch vocab"], Arrays, Arrays]:
     """Prefill the prompts, and return their last logits, the KV cache and the draft's state.
 
     Prompts run one at a time, in chunks of a fixed size. This makes prefill batch-invariant, and
     keeps its working memory independent of the prompt length and the batch size.
 
-    `used` is an existing KV cache and draft state to write into, in place of new ones. A prompt of
-    length 0 leaves its slot in them untouched.
+    `used` is an existing KV cache and draft state to write into, in place of new ones. `span` limits each
+    prompt to a range of its chunks, and an empty range leaves its slot untouched. The logits are
+    those after the last chunk that ran.
     """
-    chunks = -(-lengths // plan.chunk)
-    ends = jnp.cumsum(chunks)
+    first, stop = (0, -(-lengths // plan.chunk)) if span is None else jnp.unstack(span, axis=1)
+    ends = jnp.cumsum(stop - first)
 
     def run_chunk(index: Array, carry: _Carry) -> _Carry:
         hidden, cache, draft_state = carry
         sequence = (index >= ends).sum()
-        start = (index - ends[sequence] + chunks[sequence]) * plan.chunk
+        start = (index - ends[sequence] + stop[sequence]) * plan.chunk
         count = jnp.minimum(lengths[sequence] - start, plan.chunk)
         ids = lax.dynamic_slice(tokens, (sequence, start), (1, plan.chunk))
         chunk = Chunk(sequence, start, count, ids[0])
@@ -84,7 +93,8 @@ def run_prompts(
         plan.check("prefill.features", out.features)
         plan.check_group("target", cache)
         if draft is not None:
-            entry, is_last = (sequence[None], start[None], count[None]), index + 1 == ends[sequence]
+            entry = sequence[None], start[None], count[None]
+            is_last = start + count == lengths[sequence]
             rows = Committed(*entry, ids, out.features[None], None, is_last)
             draft_state = draft.commit(plan, target, draft_state, rows)
             plan.check_group("draft", draft_state)

@@ -1,9 +1,10 @@
-"""Continuous batching on the device: a finished slot starts its next prompt without the host.
+"""Continuous batching on the device: starting new prompts in the free slots of a running batch.
 
-The host queues at most one prompt behind each slot, and `run_refilling` prefills that prompt as
-soon as the slot is free.
+`admit_prompts` prefills prompts into slots that the host knows to be free. With `run_refilling`, the
+host queues at most one prompt behind each slot, and the device starts it as soon as it can.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +21,19 @@ from jaxspec.parallel.mesh import BATCH_SHARDED, REPLICATED
 from jaxspec.plan import Plan
 from jaxspec.protocols import Draft, Target
 from jaxspec.specs import Arrays
+
+
+class Queue(NamedTuple):
+    """At most one prompt for each slot."""
+
+    tokens: Int[Array, "batch capacity"]
+    lengths: Int[Array, " batch"]
+    span: Int[Array, "batch 2"]
+    """The range of each prompt's chunks to prefill, which is empty where a slot has no prompt.
+
+    A long prompt takes several calls, with no round between them. It starts with its last chunk.
+    """
+    budgets: Int[Array, " batch"]
 
 
 class Refilled(NamedTuple):
@@ -40,10 +54,41 @@ def refilled_specs(plan: Plan, gathered: bool = False) -> Refilled:
 
 @sharded()
 def empty_state(plan: Plan, inputs: SamplingInputs) -> State:
-    """Allocate a state of zeros, in which every slot is free for `run_refilling` to fill."""
+    """Allocate a state of zeros, in which every slot is free."""
     history = {} if inputs.sampling is None else plan.allocate("sampler")
     cache, draft_state = plan.allocate("target"), plan.allocate("draft")
     return State(plan, cache, draft_state, inputs.sampling, history, **plan.allocate("loop"))
+
+
+def _admit(
+    plan: Plan,
+    target: Target,
+    draft: Draft | None,
+    state: State,
+    queue: Queue,
+    inputs: SamplingInputs,
+    admitted: Array,
+) -> State:
+    """Prefill the queue's chunks in the `admitted` slots, and start the prompts that they end."""
+    span, (first, stop) = queue.span * admitted[:, None], jnp.unstack(queue.span, axis=1)
+    used = (state.target, _clear_slots(plan, state.draft, admitted & (first == 0)))
+    run = functools.partial(run_prompts, plan, target, draft, used=used, span=span)
+    prefilled = initial_state(plan, queue.tokens, queue.lengths, inputs, run)
+    complete = admitted & (stop * plan.chunk >= queue.lengths)
+    return _merge(plan, complete, prefilled.replace(budgets=queue.budgets), state)
+
+
+@sharded()
+def admit_prompts(
+    plan: Plan,
+    target: Target,
+    draft: Draft | None,
+    state: State,
+    queue: Queue,
+    inputs: SamplingInputs,
+) -> State:
+    """Prefill the queue's prompts, whose slots must be free. `inputs` describes those prompts."""
+    return _admit(plan, target, draft, state, queue, inputs, queue.span[:, 0] < queue.span[:, 1])
 
 
 @sharded(refilled_specs)
@@ -52,46 +97,33 @@ def run_refilling(
     target: Target,
     draft: Draft | None,
     state: State,
-    allowed: Int[Array, " batch"],
-    tokens: Int[Array, "batch capacity"],
-    lengths: Int[Array, " batch"],
+    queue: Queue,
     inputs: SamplingInputs,
-    budget: Int[Array, ""],
-    max_rounds: Int[Array, ""] | None,
+    allowed: Int[Array, " batch"],
+    max_rounds: Int[Array, ""],
     min_running: Int[Array, ""],
 ) -> Refilled:
     """Run rounds as `run_rounds` does, and start each slot's queued prompt when the slot is free.
 
-    `tokens`, `lengths` and `inputs` describe the queued prompts, and a length of 0 means that a
-    slot has none. `allowed` holds the budgets of the current sequences, and `budget` is that of
-    every queued prompt.
-
     While any prompt is still queued, the loop returns to the host when a slot finishes and has no
     queued prompt to start. Once all have started, it runs until fewer than `min_running` sequences
     are unfinished. It never runs more than `max_rounds` rounds.
-
-    With `max_rounds=None`, the free slots start their prompts, and no round is compiled or run.
     """
+    queued = queue.span[:, 0] < queue.span[:, 1]
 
     def admissible(now: Refilled) -> Array:
-        return (lengths > 0) & ~now.started & (now.state.remaining == 0)
+        return queued & ~now.started & (now.state.remaining == 0)
 
     def admit(now: Refilled) -> Refilled:
         admitted = admissible(now)
-        used = (now.state.target, _clear_slots(plan, now.state.draft, admitted))
-
-        def prefill_admitted(tokens: Array, lengths: Array) -> tuple[Array, Arrays, Arrays]:
-            return run_prompts(plan, target, draft, tokens, lengths * admitted, used)
-
-        prefilled = initial_state(plan, tokens, lengths, inputs, prefill_admitted)
-        prefilled = prefilled.replace(budgets=jnp.full_like(allowed, budget))
         ended = _merge(plan, admitted, without_caches(now.state), now.ended)
-        return Refilled(_merge(plan, admitted, prefilled, now.state), now.started | admitted, ended)
+        state = _admit(plan, target, draft, now.state, queue, inputs, admitted)
+        return Refilled(state, now.started | admitted, ended)
 
     def admit_and_run(carry: tuple[Refilled, Array, Array]) -> tuple[Refilled, Array, Array]:
         """Admit prompts and run rounds. The carry's flag says whether more can be admitted."""
         now, rounds_left = admit(carry[0]), carry[1]
-        any_queued = count_sequences(plan, (lengths > 0) & ~now.started) > 0
+        any_queued = count_sequences(plan, queued & ~now.started) > 0
         all_slots = count_sequences(plan, jnp.ones_like(now.started))
         needed = jnp.where(any_queued, all_slots, min_running)
         state, rounds_left = counted_rounds(plan, target, draft, now.state, rounds_left, needed)
@@ -100,8 +132,6 @@ def run_refilling(
 
     state = state.replace(budgets=allowed)
     initial = Refilled(state, jnp.zeros(plan.batch, bool), without_caches(state))
-    if max_rounds is None:
-        return admit(initial)
     carry = (initial, max_rounds, jnp.bool(True))
     return lax.while_loop(lambda carry: carry[2], admit_and_run, carry)[0]
 

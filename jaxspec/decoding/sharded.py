@@ -53,7 +53,7 @@ def _argument_specs(plan: Plan, argument: Any) -> Any:
         return SamplingInputs(*specs)
     if argument is None or hasattr(argument, "spec"):
         return partition_specs(argument)
-    return BATCH_SHARDED if jnp.ndim(argument) else REPLICATED
+    return jax.tree.map(lambda x: BATCH_SHARDED if jnp.ndim(x) else REPLICATED, argument)
 
 
 def _rebind_states(plan: Plan, tree: Any, empty: Callable[[Buffer], Any]) -> Any:

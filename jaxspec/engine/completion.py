@@ -9,9 +9,8 @@ import numpy as np
 
 from jaxspec.decoding.state import State
 from jaxspec.display.html import completion_html, round_html
-from jaxspec.text.detokenizer import Detokenizer, Span, id_spans
+from jaxspec.text.detokenizer import Detokenizer, OutputDecoder, Span, id_spans
 from jaxspec.text.stop_strings import StopMatch
-from jaxspec.text.tokenizer import Tokenizer
 
 
 class Timings(NamedTuple):
@@ -30,13 +29,13 @@ class _Result:
     The tokenizer is stored outside the dataclass fields, so that the fields are all plain values.
     """
 
-    _tokenizer: dataclasses.InitVar[Tokenizer | None] = None
+    _tokenizer: dataclasses.InitVar[OutputDecoder | None] = None
 
-    def __post_init__(self, tokenizer: Tokenizer | None) -> None:
+    def __post_init__(self, tokenizer: OutputDecoder | None) -> None:
         vars(self)["_tokenizer"] = tokenizer
 
     @property
-    def _decoder(self) -> Tokenizer | None:
+    def _decoder(self) -> OutputDecoder | None:
         return vars(self)["_tokenizer"]
 
     def __copy__(self) -> Self:
@@ -140,7 +139,7 @@ def _path(tokens: list[int], parents: list[int], wanted: list[int]) -> list[int]
     return paths[0]
 
 
-def _trace(state: State, row: int, output: list[int], tokenizer: Tokenizer | None) -> list[Round]:
+def _trace(state: State, row: int, output: list[int], decoder: OutputDecoder | None) -> list[Round]:
     """Rebuild the rounds that produced `output`, leaving out any that ran past a stop string."""
     rounds, start = [], 1
     for index in range(state.rounds[row]):
@@ -148,7 +147,7 @@ def _trace(state: State, row: int, output: list[int], tokenizer: Tokenizer | Non
             accepted = output[start : start + int(state.traced_accepted[row, index])]
             tokens, parents = state.traced_tokens[row, index], state.traced_parents[row, index]
             tree = _live_nodes(np.asarray(tokens), np.asarray(parents))
-            rounds.append(Round(*tree, len(accepted), _path(*tree, accepted), _tokenizer=tokenizer))
+            rounds.append(Round(*tree, len(accepted), _path(*tree, accepted), _tokenizer=decoder))
             start += len(accepted) + 1
     return rounds
 
@@ -165,7 +164,7 @@ def _accepted_counts(drafted: list[bool]) -> list[int]:
 
 
 def read_completion(
-    state: State, row: int, tokenizer: Tokenizer | None, timings: Timings, match: StopMatch | None
+    state: State, row: int, decoder: OutputDecoder | None, timings: Timings, match: StopMatch | None
 ) -> Completion:
     """Build the `Completion` of the finished sequence in `row`, from a state on the host.
 
@@ -180,7 +179,7 @@ def read_completion(
         counts = _accepted_counts(drafted)
         rounds, committed = len(counts), len(tokens) - 1
         accepted_at = [sum(count > depth for count in counts) for depth in range(state.plan.depth)]
-    text = tokenizer.decode(tokens[:-1] if reason == "stop" else tokens) if tokenizer else None
+    text = decoder.decode(tokens[:-1] if reason == "stop" else tokens) if decoder else None
     return Completion(
         tokens=tokens,
         text=match.text if match else text,
@@ -191,6 +190,6 @@ def read_completion(
         num_rounds=rounds,
         accepted_at=accepted_at,
         timings=timings,
-        rounds=_trace(state, row, tokens, tokenizer) if state.plan.trace else None,
-        _tokenizer=tokenizer,
+        rounds=_trace(state, row, tokens, decoder) if state.plan.trace else None,
+        _tokenizer=decoder,
     )

@@ -11,7 +11,7 @@ from jaxspec.plan import Tree
 from jaxspec.protocols import Draft, Target
 from jaxspec.runtime.backends import warn_if_inexact
 from jaxspec.sampling.parameters import Sampling
-from jaxspec.text.prompts import Prompt
+from jaxspec.text.records import Prompt
 from pallas_kernels import Kernels
 
 
@@ -26,12 +26,12 @@ def generate(  # type: ignore[misc]  # the overloads leave the options to this s
     draft: Draft | None = None,
     tree: Tree | None = None,
     sampling: Sampling | None = None,
-    seed: int | Sequence[int] = 0,
+    seed: int | Sequence[int] | None = None,
     max_new_tokens: int | None = None,
     stop_ids: Iterable[int] | None = None,
     stop_strings: str | Sequence[str] = (),
     trace: bool = False,
-    chat_template: bool = True,
+    chat_template: bool | str = True,
     template_variables: Mapping[str, Any] | None = None,
     backend: str | Kernels = "auto",
     batch: int | None = None,
@@ -41,13 +41,14 @@ def generate(  # type: ignore[misc]  # the overloads leave the options to this s
 
     Args:
         target: The model from `load_target`.
-        prompts: One string, or a list in which each prompt is a string, a list of chat messages or
-            a list of token ids.
+        prompts: One string, or a list or a table's column in which each prompt is a string, a list of
+            chat messages, a list of token ids, or a record such as `{"system": ..., "prompt": ...}`.
+            A data frame or a data set gives one record for each row.
         draft: The draft from `load_draft`. None means plain decoding, through the same loop.
         tree: The shape of each round's proposal. The default suits the device.
         sampling: The sampling settings. By default, decoding is greedy.
         seed: One seed for all prompts, or one for each. Equal prompts with equal seeds give equal
-            text.
+            text. By default each sequence gets noise of its own, and the call still repeats.
         max_new_tokens: The most tokens to generate for each prompt. By default, as many as the
             context allows.
         stop_ids: The tokens that end a sequence. None means the checkpoint's, and `()` means none.
@@ -55,7 +56,9 @@ def generate(  # type: ignore[misc]  # the overloads leave the options to this s
             that completes the string, and its `text` ends before the string.
         trace: Whether each completion records its `rounds`.
         chat_template: Whether a string is wrapped as a user turn, if the model has a chat template.
-        template_variables: Extra values for the template, such as `{"enable_thinking": False}`.
+            It can also be the name of one of the checkpoint's templates, or a template's text.
+        template_variables: Extra values for the template, such as `{"enable_thinking": False}`,
+            `tools` or `continue_final_message`.
         backend: The kernels to use, as in `make_plan`.
         batch: The most prompts that run at once, by default all of them. The rest are served by
             continuous batching. On a mesh, it must be a multiple of the `"data"` axis.

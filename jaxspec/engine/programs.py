@@ -1,6 +1,7 @@
 """The compiled programs that the scheduler runs, cached by plan and by shape."""
 
 import contextlib
+import copy
 import functools
 import time
 from collections.abc import Callable
@@ -12,15 +13,24 @@ import numpy as np
 
 from jaxspec.decoding.inputs import SamplingInputs
 from jaxspec.decoding.loop import run_round, run_rounds
-from jaxspec.decoding.prefill import first_state
-from jaxspec.decoding.refill import Refilled, empty_state, refilled_specs, run_refilling
+from jaxspec.decoding.refill import (
+    Queue,
+    Refilled,
+    admit_prompts,
+    empty_state,
+    refilled_specs,
+    run_refilling,
+)
 from jaxspec.decoding.sharded import result_specs, state_specs
 from jaxspec.decoding.state import State, without_caches
+from jaxspec.engine.pace import Pace
 from jaxspec.errors import PlanError
 from jaxspec.parallel.mesh import REPLICATED, no_ambient_mesh, replicate
 from jaxspec.plan import Plan
 from jaxspec.protocols import Draft, Target
+from jaxspec.runtime.devices import default_device
 from jaxspec.runtime.program import Layout, Program
+from jaxspec.targets.transformer import Transformer
 
 
 class Programs(NamedTuple):
@@ -30,14 +40,27 @@ class Programs(NamedTuple):
     last `State` argument.
     """
 
-    prefill: Callable[..., State]
-    """Builds the first state, from the arguments of `first_state`."""
+    empty: Callable[..., State]
+    """Runs `empty_state`."""
+    admit: Callable[..., State]
+    """Takes the arguments of `admit_prompts`, and then each busy slot's budget."""
     decode: Callable[..., State] | None
     """Runs `run_round` if `stepping`, else `run_rounds`. None if `refill` runs the rounds."""
     refill: Callable[..., Refilled] | None
-    """Runs `run_refilling`. None unless `refilling`."""
+    """Runs `run_refilling`. None unless `refilling` without `stepping`."""
     copy: Callable[..., State] | None
     """Runs `copy_results`. None unless `stepping`."""
+    chunks: Pace
+    """How many chunks a device prefills in one call."""
+    rounds: Pace
+
+
+class _PacedProgram(Program):
+    """A program that keeps what its calls have shown of its speed, for later requests."""
+
+    def __init__(self, plan: Plan, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.chunks, self.rounds = Pace(plan.mesh), Pace(plan.mesh)
 
 
 def copy_results(plan: Plan, results: State, spare: State) -> State:
@@ -58,11 +81,24 @@ def _shapes(leaves: list[Any], structure: Any) -> _Shapes:
     return tuple((x.shape, x.dtype) for x in leaves), structure
 
 
+def _without_text(target: Target, draft: Draft | None) -> Target:
+    """Drop the target's tokenizer and stop tokens, so that changing them compiles nothing.
+
+    None of jaxspec's models reads them while it is traced, but a user's own draft might.
+    """
+    is_ours = draft is None or type(draft).__module__.startswith("jaxspec.")
+    if type(target) is Transformer and is_ours:
+        target = copy.copy(target)
+        target.tokenizer, target.stop_ids = None, ()
+    return target
+
+
 @functools.lru_cache(maxsize=64)
-def _program(function: Any, plan: Plan, *shapes: _Shapes) -> Program:
+def _program(function: Any, plan: Plan, device: Any, *shapes: _Shapes) -> _PacedProgram:
     """Start to compile `function` for a plan, the models' shapes and the arguments' shapes.
 
-    The program is cached, so it must not pick up a mesh that the caller happens to have set.
+    The program is cached, so it must not pick up a mesh that the caller happens to have set, and the
+    default `device` is part of the key.
 
     `keep_unused` keeps donated buffers in place. On a mesh it is off for all but the copy, because
     there an unused argument can crash jax 0.11.2.
@@ -91,15 +127,16 @@ def _program(function: Any, plan: Plan, *shapes: _Shapes) -> Program:
         "keep_unused": plan.mesh is None or function is copy_results,
     }
     with no_ambient_mesh() if plan.mesh is None else contextlib.nullcontext():
-        return Program(call, models, *arguments, donate=donated, layout=layout, **options)
+        return _PacedProgram(
+            plan, call, models, *arguments, donate=donated, layout=layout, **options
+        )
 
 
 def programs(
     plan: Plan,
     target: Target,
     draft: Draft | None,
-    tokens: Any,
-    lengths: Any,
+    queue: Queue,
     inputs: SamplingInputs,
     refilling: bool = False,
     stepping: bool = False,
@@ -110,7 +147,7 @@ def programs(
     continuous batching, and `stepping` for one round per call, as `stream` needs. On a mesh,
     weights that are not on it yet, such as those of a user's own draft, are replicated.
     """
-    leaves, models = jax.tree.flatten((target, draft))
+    leaves, models = jax.tree.flatten((_without_text(target, draft), draft))
     for leaf in leaves:
         if isinstance(leaf, jax.ShapeDtypeStruct):
             raise PlanError(
@@ -126,32 +163,33 @@ def programs(
     misses, started, pending = _program.cache_info().misses, time.perf_counter(), []
     both, no_models = _shapes(leaves, models), _shapes(*jax.tree.flatten(()))
 
-    def start(function: Any, models: _Shapes, *arguments: Any) -> Program:
-        pending.append(_program(function, plan, models, _shapes(*jax.tree.flatten(arguments))))
+    def start(function: Any, models: _Shapes, *arguments: Any) -> _PacedProgram:
+        shapes = _shapes(*jax.tree.flatten(arguments))
+        pending.append(_program(function, plan, default_device(), models, shapes))
         return pending[-1]
 
     zero, zeros = np.int32(0), np.zeros(plan.batch, np.int32)
-    decode = refill = copy = None
-    if refilling:  # the refill program also prefills the first prompts, which saves a compilation
-        empty = start(empty_state, no_models, inputs)
-        state = empty.outputs
-        limits = np.int32(plan.max_context), None if stepping else zero, zero
-        fill = start(run_refilling, both, state, zeros, tokens, lengths, inputs, *limits)
-        refill = functools.partial(fill, leaves)
-
-        def prefill(tokens: Any, lengths: Any, inputs: SamplingInputs) -> State:
-            return fill(leaves, empty([], inputs), zeros, tokens, lengths, inputs, *limits).state
-
+    empty = start(empty_state, no_models, inputs)
+    state, decode, refill, copier = empty.outputs, None, None, None
+    if refilling and not stepping:  # one program both prefills and decodes, to compile less
+        first = last = start(run_refilling, both, state, queue, inputs, zeros, zero, zero)
+        refill = functools.partial(first, leaves)
     else:
-        first = start(first_state, both, tokens, lengths, inputs)
-        prefill, state = functools.partial(first, leaves), first.outputs
+        first = start(admit_prompts, both, state, queue, inputs)
+        limits = (zeros,) if stepping else (zeros, zero, zero)
+        last = start(run_round if stepping else run_rounds, both, state, *limits)
+        decode = functools.partial(last, leaves)
     if stepping:
-        decode = functools.partial(start(run_round, both, state, zeros), leaves)
         results = without_caches(state)
-        copy = functools.partial(start(copy_results, no_models, results, results), [])
-    elif not refilling:
-        decode = functools.partial(start(run_rounds, both, state, zeros, zero, zero), leaves)
+        copier = functools.partial(start(copy_results, no_models, results, results), [])
+
+    def admit(state: State, queue: Queue, inputs: SamplingInputs, allowed: Any) -> State:
+        if refill:
+            return refill(state, queue, inputs, allowed, zero, zero).state
+        return first(leaves, state, queue, inputs)
+
     for program in pending:
         program.wait()
     seconds = (time.perf_counter() - started) * (_program.cache_info().misses > misses)
-    return Programs(prefill, decode, refill, copy), seconds
+    functions = functools.partial(empty, []), admit, decode, refill, copier
+    return Programs(*functions, first.chunks, last.rounds), seconds

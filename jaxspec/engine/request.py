@@ -17,7 +17,9 @@ from jaxspec.plan import (
 )
 from jaxspec.protocols import Draft, Target
 from jaxspec.sampling.parameters import Sampling
-from jaxspec.text.prompts import Prompt, encode_prompts
+from jaxspec.sampling.seeds import prompt_seeds
+from jaxspec.text.prompts import encode_prompts
+from jaxspec.text.records import Prompt
 from pallas_kernels import Kernels
 from pallas_kernels.batch_invariant import round_up
 
@@ -56,12 +58,18 @@ class Request:
     max_new_tokens: int | None
     sampling: Sampling | None = None
     backend: str | Kernels = "auto"
-    seed: Any = 0
+    seed: Any = None
     stop_ids: Iterable[int] | None = None
     stop_strings: str | Sequence[str] = ()
 
     def replace(self, **changes: Any) -> "Request":
         return dataclasses.replace(self, **changes)
+
+    def seeds(self) -> Any:
+        """Return `seed`, or else each prompt's default seed. Greedy decoding needs none."""
+        if self.seed is not None:
+            return self.seed
+        return 0 if self.sampling is None else prompt_seeds(self.prompts)
 
     def slots(self, batch: int | None) -> int:
         """Return the number of slots to plan for. `generate`'s `batch` is only an upper limit."""

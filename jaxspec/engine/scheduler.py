@@ -12,14 +12,15 @@ import jax
 import numpy as np
 
 from jaxspec.decoding.inputs import SamplingInputs, budgets, make_sampling_inputs
-from jaxspec.decoding.refill import Refilled
+from jaxspec.decoding.refill import Queue
 from jaxspec.decoding.state import State, without_caches
 from jaxspec.engine.completion import Completion, Timings, read_completion
 from jaxspec.engine.programs import Programs, programs
 from jaxspec.engine.request import Request
-from jaxspec.parallel.mesh import replicate, to_host
-from jaxspec.plan import MAX_CONTEXT, Plan
-from jaxspec.text.stop_strings import POLL_INTERVAL, StopMatch, StopStrings
+from jaxspec.parallel.mesh import DATA, axis_size, replicate, to_host
+from jaxspec.plan import Plan
+from jaxspec.text.detokenizer import OutputDecoder
+from jaxspec.text.stop_strings import POLL_INTERVAL, StopMatch, StopStrings, listed_strings
 
 
 class Update(NamedTuple):
@@ -30,6 +31,15 @@ class Update(NamedTuple):
     tokens: np.ndarray
     drafted: np.ndarray
     completion: Completion | None
+    decoder: OutputDecoder | None
+
+
+class _Sequence(NamedTuple):
+    """The prompt in a busy slot, with what the host needs to read its output."""
+
+    prompt: int
+    decoder: OutputDecoder | None
+    find_stop: Callable[[np.ndarray], StopMatch | None] | None
 
 
 def pack(plan: Plan, prompts: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
@@ -49,17 +59,18 @@ class Scheduler:
 
     def __init__(self, request: Request, plan: Plan) -> None:
         """Check the sampling settings and stop strings. Nothing runs until `updates` is read."""
-        self._request, self._plan, target, batch = request, plan, request.target, plan.batch
-        settings = request.sampling, request.seed, request.stop_ids
+        self._request, self._plan, target = request, plan, request.target
+        settings = request.sampling, request.seeds(), request.stop_ids
         self._inputs = make_sampling_inputs(plan, target, *settings, len(request.prompts))
         min_tokens = int(request.sampling.min_new_tokens if request.sampling else 0)
         self.strings = None
-        if request.stop_strings not in ((), [], None):
-            self.strings = StopStrings(request.stop_strings, target.tokenizer, min_tokens)
-        self._owners = {slot: slot for slot in range(min(batch, len(request.prompts)))}
-        """The index of the prompt in each busy slot."""
-        self._waiting = deque(range(batch, len(request.prompts)))
-        self._watchers: dict[int, Callable[[np.ndarray], StopMatch | None]] = {}
+        if strings := listed_strings(request.stop_strings):
+            self.strings = StopStrings(strings, target.tokenizer, min_tokens)
+        self._busy: dict[int, _Sequence] = {}
+        self._waiting = deque(range(len(request.prompts)))
+        self._budgets = budgets(plan, request.max_new_tokens)
+        self._allowed = np.zeros(plan.batch, np.int32)
+        """The budget of the sequence in each slot. A stop string lowers it."""
         self._malformed = 0
         self.timings = Timings(0.0, 0.0, 0.0)
 
@@ -68,26 +79,34 @@ class Scheduler:
         """The fewest busy slots with which rounds go on: all while prompts wait, else one."""
         return self._plan.batch if self._waiting else 1
 
-    def _slot_inputs(
-        self, owners: dict[int, int], filler: list[int]
-    ) -> tuple[np.ndarray, np.ndarray, SamplingInputs]:
-        """Build the prefill arguments that put prompt `owners[slot]` in each of those slots.
+    def _chunks(self, prompt: int) -> int:
+        return -(-len(self._request.prompts[prompt]) // self._plan.chunk)
 
-        Every other slot gets the prompt `filler`.
-        """
+    def _queue(self, queued: dict[int, int]) -> tuple[Queue, SamplingInputs]:
+        """Build the arguments that put prompt `queued[slot]` in each of those slots."""
         plan, inputs = self._plan, self._inputs
-        indices, prompts = np.zeros(plan.batch, int), [filler] * plan.batch
-        for slot, index in owners.items():
+        indices, prompts = np.zeros(plan.batch, int), [list[int]()] * plan.batch
+        span = np.zeros((plan.batch, 2), np.int32)
+        for slot, index in queued.items():
             indices[slot], prompts[slot] = index, self._request.prompts[index]
+            span[slot, 1] = self._chunks(index)
+        arrays: Any = *pack(plan, prompts), span, self._budgets
         inputs = inputs._replace(seeds=inputs.seeds[indices], valid=inputs.valid[indices])
-        return *pack(plan, prompts), inputs
+        return Queue(*arrays), inputs
 
-    def _timed(self, field: str, program: Callable[..., Any], *arguments: Any) -> Any:
-        """Run a program, wait for its result, and add the time to `field` of the timings."""
+    def _start(self, slot: int, prompt: int) -> None:
+        """Note that a prompt has been prefilled in `slot`."""
+        tokenizer = self._request.target.tokenizer
+        decoder = OutputDecoder(tokenizer, self._request.prompts[prompt]) if tokenizer else None
+        find_stop = self.strings.watcher(decoder) if self.strings and decoder else None
+        self._busy[slot] = _Sequence(prompt, decoder, find_stop)
+        self._allowed[slot] = self._budgets[slot]
+
+    def _timed(self, field: str, program: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+        """Run a program, and return its result and its seconds, which are added to `field`."""
         started = time.perf_counter()
         result = jax.block_until_ready(program(*arguments))
-        self._add_time(field, started)
-        return result
+        return result, self._add_time(field, started) - started
 
     def _add_time(self, field: str, since: float) -> float:
         """Add the time elapsed `since` to `field` of the timings, and return the current time."""
@@ -101,63 +120,104 @@ class Scheduler:
         The host polls each time the device's loop returns, which with stop strings is at least
         every `POLL_INTERVAL` rounds. With `stepping`, it polls after every round.
         """
-        plan, request = self._plan, self._request
-        rounds = np.int32(MAX_CONTEXT if self.strings is None else POLL_INTERVAL)
-        arrays = self._slot_inputs(self._owners, [0])
-        target, draft, refilling = request.target, request.draft, bool(self._waiting)
-        compiled, seconds = programs(plan, target, draft, *arrays, refilling, stepping)
+        plan, request, (queue, inputs) = self._plan, self._request, self._queue({})
+        modes = len(request.prompts) > plan.batch, stepping
+        compiled, seconds = programs(plan, request.target, request.draft, queue, inputs, *modes)
         self.timings = self.timings._replace(compile=seconds)
-        state = self._timed("prefill", compiled.prefill, *arrays)
-        allowed = budgets(plan, request.max_new_tokens).copy()
-        allowed[len(self._owners) :] = 0  # a mesh may need more slots than there are prompts
+        state = self._admit(compiled, compiled.empty(inputs), "prefill")
+        host = state.to_host()
         while True:
-            yield from self._poll(state.to_host().replace(budgets=allowed), self._owners)
-            if not (self._owners or self._waiting):
+            yield from self._poll(host, self._busy)
+            if not (self._busy or self._waiting):
                 return self._warn_if_malformed()
-            if stepping and len(self._owners) >= self._min_busy:
-                state = yield from self._stream_rounds(compiled, state, allowed)
-            elif compiled.refill:
-                max_rounds = None if stepping else rounds
-                state = yield from self._refill(compiled.refill, state, allowed, max_rounds)
+            if self._waiting and len(self._busy) < plan.batch and not self._can_refill(compiled):
+                state = self._admit(compiled, state, "decode")
+                host = state.to_host()
+            elif stepping:
+                state = yield from self._stream_rounds(compiled, state)
+                host = state.to_host()
             else:
-                assert compiled.decode
-                limits = allowed.copy(), rounds, np.int32(1)
-                state = self._timed("decode", compiled.decode, state, *limits)
+                state, host = yield from self._run_rounds(compiled, state, host.rounds)
 
     def run(self, on_finish: Callable[[Completion], None] = lambda _: None) -> list[Completion]:
         """Decode every prompt, and return the completions in the order of the prompts."""
         finished = {}
-        for index, _, _, completion in self.updates():
-            if completion is not None:
-                finished[index] = completion
-                on_finish(completion)
+        for update in self.updates():
+            if update.completion is not None:
+                finished[update.prompt] = update.completion
+                on_finish(update.completion)
         return [dataclasses.replace(finished[i], timings=self.timings) for i in sorted(finished)]
 
-    def _refill(
-        self, program: Callable[..., Refilled], state: State, allowed: np.ndarray, rounds: Any
-    ) -> Generator[Update, None, State]:
-        """Queue a waiting prompt behind each slot, free slots first, and run the refill program.
-
-        This yields the last updates of the sequences that were replaced, and sets the budgets of
-        their slots in `allowed`. Prompts that did not start go back to the front of the queue.
-        """
-        budget = budgets(self._plan, self._request.max_new_tokens)[0]
-        slots = sorted(range(self._plan.batch), key=self._owners.__contains__)
-        queued = {slot: self._waiting.popleft() for slot in slots[: len(self._waiting)]}
-        limits = budget, rounds, np.int32(self._min_busy)
-        arrays = self._slot_inputs(queued, [])
-        state, *results = self._timed("decode", program, state, allowed.copy(), *arrays, *limits)
-        started, ended = to_host(results)
-        replaced = [slot for slot in self._owners if started[slot]]
-        yield from self._poll(ended.replace(budgets=allowed), replaced)
-        self._owners |= {slot: index for slot, index in queued.items() if started[slot]}
-        self._waiting.extendleft(queued[slot] for slot in reversed(queued) if not started[slot])
-        allowed[started] = budget
+    def _admit(self, compiled: Programs, state: State, field: str) -> State:
+        """Prefill a waiting prompt in each free slot, in as many calls as the pace asks for."""
+        free = [slot for slot in range(self._plan.batch) if slot not in self._busy]
+        queued = {slot: self._waiting.popleft() for slot in free[: len(self._waiting)]}
+        queue, inputs = self._queue(queued)
+        # Each data-parallel replica works through the chunks of its own slots, in order.
+        chunks = np.asarray(queue.span)[:, 1].reshape(axis_size(self._plan.mesh, DATA), -1)
+        before, total, done = chunks.cumsum(1) - chunks, int(chunks.sum(1).max()), 0
+        while done < total:
+            stop = min(done + compiled.chunks.limit, total)
+            span: Any = np.stack([(end - before).clip(0, chunks) for end in (done, stop)], axis=-1)
+            piece = queue._replace(span=span.reshape(-1, 2).astype(np.int32))
+            state, seconds = self._timed(field, compiled.admit, state, piece, inputs, self._allowed)
+            compiled.chunks.record(stop - done, seconds)
+            done = stop
+        for slot, index in queued.items():
+            self._start(slot, index)
         return state
 
-    def _stream_rounds(
-        self, compiled: Programs, state: State, allowed: np.ndarray
-    ) -> Generator[Update, None, State]:
+    def _can_refill(self, compiled: Programs) -> bool:
+        """Whether the next waiting prompt is short enough to be prefilled between rounds."""
+        return bool(compiled.refill) and self._chunks(self._waiting[0]) <= compiled.chunks.limit
+
+    def _run_rounds(
+        self, compiled: Programs, state: State, before: Any
+    ) -> Generator[Update, None, tuple[State, State]]:
+        """Run one call's rounds, and return the state with its copy on the host.
+
+        `before` holds each slot's count of rounds so far.
+        """
+        most = compiled.rounds.limit
+        most = most if self.strings is None else min(most, POLL_INTERVAL)
+        if compiled.refill:
+            state, seconds, started = yield from self._refill(compiled, state, most)
+            before = np.where(started, 0, before)
+        else:
+            assert compiled.decode
+            limits = self._allowed.copy(), np.int32(most), np.int32(1)
+            state, seconds = self._timed("decode", compiled.decode, state, *limits)
+        host = state.to_host()
+        compiled.rounds.record(int((host.rounds - before).max()), seconds)
+        return state, host
+
+    def _refill(
+        self, compiled: Programs, state: State, max_rounds: int
+    ) -> Generator[Update, None, tuple[State, float, np.ndarray]]:
+        """Queue waiting prompts behind the slots, free slots first, and run the refill program.
+
+        This yields the last updates of the sequences that were replaced. Prompts that did not start
+        go back to the front of the queue. Returns the state, the seconds, and which slots started.
+        """
+        assert compiled.refill
+        queued, room = {}, compiled.chunks.limit * axis_size(self._plan.mesh, DATA)
+        for slot in sorted(range(self._plan.batch), key=self._busy.__contains__):
+            if not self._waiting or (room := room - self._chunks(self._waiting[0])) < 0:
+                break
+            queued[slot] = self._waiting.popleft()
+        limits = self._allowed.copy(), np.int32(max_rounds), np.int32(self._min_busy)
+        arguments = state, *self._queue(queued), *limits
+        (state, *results), seconds = self._timed("decode", compiled.refill, *arguments)
+        started, ended = to_host(results)
+        yield from self._poll(ended, [slot for slot in self._busy if started[slot]])
+        for slot, index in reversed(queued.items()):
+            if started[slot]:
+                self._start(slot, index)
+            else:
+                self._waiting.appendleft(index)
+        return state, seconds, started
+
+    def _stream_rounds(self, compiled: Programs, state: State) -> Generator[Update, None, State]:
         """Run one round at a time, until a slot needs a new prompt or all have finished.
 
         The host polls each round's results while the device runs the next, so the returned state is
@@ -173,18 +233,18 @@ class Scheduler:
             return jax.device_put(array) if mesh is None else replicate(mesh, array)
 
         def advance(state: State, spare: State) -> tuple[State, State]:
-            state = step(state, on_device(tuple(allowed.tolist())))
+            state = step(state, on_device(tuple(self._allowed.tolist())))
             return state, copy(without_caches(state), spare)
 
         since = time.perf_counter()
         spare = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), without_caches(state))
         state, following = advance(state, spare)
-        while len(self._owners) >= self._min_busy:
+        while len(self._busy) >= self._min_busy:
             results = following
             state, following = advance(state, spare)
-            host, spare = results.to_host().replace(budgets=allowed), results
+            host, spare = results.to_host(), results
             since = self._add_time("decode", since)
-            yield from self._poll(host, self._owners)
+            yield from self._poll(host, self._busy)
         jax.block_until_ready(state.tokens)
         self._add_time("decode", since)
         return state
@@ -192,27 +252,23 @@ class Scheduler:
     def _poll(self, host: State, slots: Iterable[int]) -> Iterator[Update]:
         """Yield an `Update` for each of `slots`, and free those whose sequence has finished.
 
-        A stop string ends a sequence by lowering its entry of `host.budgets` in place. That array
-        is the caller's `allowed`, so the device stops the sequence at its next call.
+        A stop string ends a sequence by lowering its budget, so the device stops the sequence at its
+        next call.
         """
-        strings, running = self.strings, host.remaining > 0
-        for slot, index in [(slot, self._owners[slot]) for slot in slots]:
+        allowed: Any = self._allowed
+        host = host.replace(budgets=allowed)
+        running = host.remaining > 0
+        for slot, (index, decoder, find_stop) in [(slot, self._busy[slot]) for slot in slots]:
             match = completion = None
-            if strings is not None:
-                if index not in self._watchers:
-                    self._watchers[index] = strings.watcher()
-                match = self._watchers[index](np.asarray(host.tokens[slot, host.output(slot)]))
-            if match:
-                np.asarray(host.budgets)[slot] = match.tokens
+            if find_stop and (match := find_stop(np.asarray(host.tokens[slot, host.output(slot)]))):
+                allowed[slot] = match.tokens
             if match or not running[slot]:
-                tokenizer = self._request.target.tokenizer
-                completion = read_completion(host, slot, tokenizer, self.timings, match)
+                completion = read_completion(host, slot, decoder, self.timings, match)
                 self._malformed += int(host.malformed[slot])
-                del self._owners[slot]
-                self._watchers.pop(index, None)
+                del self._busy[slot]
             new = host.output(slot)
             tokens, drafted = (np.asarray(x[slot, new]) for x in (host.tokens, host.drafted))
-            yield Update(index, tokens, drafted, completion)
+            yield Update(index, tokens, drafted, completion, decoder)
 
     def _warn_if_malformed(self) -> None:
         if self._request.draft is not None and self._malformed:

@@ -11,10 +11,9 @@ from jaxspec.plan import Tree
 from jaxspec.protocols import Draft, Target
 from jaxspec.runtime.backends import warn_if_inexact
 from jaxspec.sampling.parameters import Sampling
-from jaxspec.text.detokenizer import Detokenizer, Span, id_spans
-from jaxspec.text.prompts import Prompt
+from jaxspec.text.detokenizer import Detokenizer, OutputDecoder, Span, id_spans
+from jaxspec.text.records import Prompt
 from jaxspec.text.stop_strings import StopStrings
-from jaxspec.text.tokenizer import Tokenizer
 from pallas_kernels import Kernels
 
 
@@ -43,12 +42,12 @@ def stream(
     draft: Draft | None = None,
     tree: Tree | None = None,
     sampling: Sampling | None = None,
-    seed: int | Sequence[int] = 0,
+    seed: int | Sequence[int] | None = None,
     max_new_tokens: int | None = None,
     stop_ids: Iterable[int] | None = None,
     stop_strings: str | Sequence[str] = (),
     trace: bool = False,
-    chat_template: bool = True,
+    chat_template: bool | str = True,
     template_variables: Mapping[str, Any] | None = None,
     backend: str | Kernels = "auto",
     batch: int | None = None,
@@ -70,14 +69,14 @@ def stream(
     )
     scheduler = Scheduler(request, request.plan(request.slots(batch), tree, trace))
     warn_if_inexact(backend, target.spec)
-    return _pieces(scheduler, target.tokenizer)
+    return _pieces(scheduler)
 
 
 class _Output:
     """Tracks how much of one prompt's output has been yielded."""
 
-    def __init__(self, tokenizer: Tokenizer | None, strings: StopStrings | None) -> None:
-        self._text = Detokenizer(tokenizer) if tokenizer else None
+    def __init__(self, decoder: OutputDecoder | None, strings: StopStrings | None) -> None:
+        self._text = Detokenizer(decoder) if decoder else None
         self._strings, self._tokens, self._characters = strings, 0, 0
 
     def piece(self, update: Update) -> Piece:
@@ -98,10 +97,10 @@ class _Output:
         return Piece(update.prompt, tokens, text, spans, update.completion)
 
 
-def _pieces(scheduler: Scheduler, tokenizer: Tokenizer | None) -> Iterator[Piece]:
+def _pieces(scheduler: Scheduler) -> Iterator[Piece]:
     outputs: dict[int, _Output] = {}
     for update in scheduler.updates(stepping=True):
-        output = outputs.pop(update.prompt, None) or _Output(tokenizer, scheduler.strings)
+        output = outputs.pop(update.prompt, None) or _Output(update.decoder, scheduler.strings)
         if update.completion is None:
             outputs[update.prompt] = output
         piece = output.piece(update)

@@ -2,11 +2,9 @@
 
 import warnings
 
-import jax
-
 import pallas_kernels
 from jaxspec.errors import PlanError
-from jaxspec.runtime.devices import on_cpu
+from jaxspec.runtime.devices import default_device, on_cpu
 from jaxspec.runtime.lowering_cache import with_lowering_cache
 from jaxspec.specs import DraftSpec, TargetSpec
 from pallas_kernels import Kernels
@@ -17,7 +15,7 @@ BACKENDS = ("auto", "pallas", "xla")
 def pallas_obstacle(target: TargetSpec, draft: DraftSpec | None = None) -> str | None:
     """Return why the Pallas kernels cannot run these models here, or None if they can."""
     return (
-        pallas_kernels.device_obstacle(jax.local_devices()[0])
+        pallas_kernels.device_obstacle(default_device())
         or target.kernel_obstacle
         or (draft.kernel_obstacle if draft else None)
     )

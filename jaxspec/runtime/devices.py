@@ -7,9 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+from pallas_kernels.device import default_device as default_device
+from pallas_kernels.device import on_cpu as on_cpu
 
 
 def prefill_chunk() -> int:
@@ -35,7 +34,7 @@ def cache_dtype(dtype: str) -> str:
 
 def memory_bytes() -> float:
     """Return the memory that JAX may use on the device, or infinity if that is unknown."""
-    stats = jax.local_devices()[0].memory_stats() or {}
+    stats = default_device().memory_stats() or {}
     if stats.get("bytes_limit"):
         return stats["bytes_limit"]
     if on_cpu() and hasattr(os, "sysconf"):

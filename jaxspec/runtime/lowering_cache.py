@@ -19,6 +19,7 @@ import jaxlib
 import numpy as np
 
 import pallas_kernels
+from jaxspec.runtime.devices import default_device
 from jaxspec.runtime.files import write_bytes
 from pallas_kernels.deltanet.reference import DeltaSteps
 
@@ -120,7 +121,7 @@ def _loaded(
         return operation(*arguments, **options)
 
     run.__name__ = name = operation.func.__name__
-    module, device = operation.func.__module__, jax.local_devices()[0].device_kind
+    module, device = operation.func.__module__, default_device().device_kind
     key = repr((_code_version(), module, device, settings, structure, leaves))
     path = folder / f"{name}-{hashlib.sha256(key.encode()).hexdigest()}"
     if (content := _read(path)) is None:

@@ -17,6 +17,7 @@ from typing import Any
 import jax
 import jax.extend.core
 
+from jaxspec.runtime.devices import default_device
 from pallas_kernels import device_obstacle
 
 _PDL = "xla_gpu_enable_pdl"
@@ -25,7 +26,7 @@ _COMMAND_BUFFER = "xla_gpu_enable_command_buffer"
 
 def _launches_early() -> bool:
     """Return whether XLA uses PDL by default on this device."""
-    device = jax.local_devices()[0]
+    device = default_device()
     major = getattr(device, "compute_capability", "").partition(".")[0]  # a name on AMD's GPUs
     return device.platform == "gpu" and major.isdigit() and int(major) >= 9
 
@@ -47,7 +48,7 @@ def loop_options() -> dict[str, Any]:
 
     They are empty where the Pallas kernels cannot run, or if `XLA_FLAGS` already sets that option.
     """
-    if device_obstacle(jax.local_devices()[0]) or _in_xla_flags(_COMMAND_BUFFER):
+    if device_obstacle(default_device()) or _in_xla_flags(_COMMAND_BUFFER):
         return {}
     return {_COMMAND_BUFFER: "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"}
 

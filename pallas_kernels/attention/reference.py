@@ -15,6 +15,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from pallas_kernels.batch_invariant import narrow_exp, ordered_sum, pad_axis, round_to, round_up
+from pallas_kernels.device import on_cpu
 
 KEY_BLOCK = 64
 """Keys are read in blocks of this many positions. A cache's capacity is a multiple of it."""
@@ -84,12 +85,12 @@ def _attend_blocks(
 
     `read_step(step)` returns the step's `[rows, block]` mask, and its keys stacked on its values.
     """
-    on_cpu = jax.default_backend() == "cpu"
+    is_cpu = on_cpu()
 
     def add_block(step: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         row_max, row_sum, out = carry
         mask, kv = read_step(step)
-        kv = kv.astype(jnp.float32) if on_cpu else kv
+        kv = kv.astype(jnp.float32) if is_cpu else kv
         values = jnp.where(mask.any(0)[None, :, None], kv[1], 0)
         scores = jnp.where(
             mask[None], _product("hrd,hkd->hrk", queries, kv[0]) * scale, MASKED_SCORE
@@ -152,7 +153,7 @@ def tree_attention(
     positions.
     """
     check_attention(cache, view.path.shape[-1])
-    attend = _tile_by_tile if jax.default_backend() == "cpu" else dense_tree_attention
+    attend = _tile_by_tile if on_cpu() else dense_tree_attention
     out = attend(queries[:, : view.last.size], new_kv, cache, layer, view, scale)
     return pad_axis(round_to(out.reshape(view.last.size, -1), queries.dtype), 0, rows)
 
@@ -260,7 +261,7 @@ def attention_scratch(
     batch: int, nodes: int, path: int, capacity: int, kv_heads: int, group: int, head: int
 ) -> dict[str, jax.ShapeDtypeStruct]:
     """Return the shapes of `tree_attention`'s large temporaries, for the plan to count."""
-    if jax.default_backend() == "cpu":  # the online softmax holds one block of scores at a time
+    if on_cpu():  # the online softmax holds one block of scores at a time
         return {}
     shape = (batch, nodes, kv_heads, group, capacity + path)
     return {"scores": jax.ShapeDtypeStruct(shape, jnp.float32)}

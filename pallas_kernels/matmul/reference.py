@@ -1,11 +1,11 @@
 """The reference matmuls of a few activation rows with a weight that is stored `[out, in]`."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
 from pallas_kernels.batch_invariant import pad_axis, round_to
+from pallas_kernels.device import on_cpu
 from pallas_kernels.quantised import Matrix, dequantised_product
 
 
@@ -16,7 +16,7 @@ def _product(x: Array, weight: Array) -> Array:
     routine, which sums in a different order and is ten times slower in bfloat16.
     """
     rows, n = x.shape[0], weight.shape[0]
-    if jax.default_backend() == "cpu":
+    if on_cpu():
         x = pad_axis(x, 0, 2) if rows == 1 else x
         weight = pad_axis(weight, 0, 8) if n == 1 else weight
     precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None

@@ -1,11 +1,11 @@
 """The reference for the fused residual add and RMSNorm."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
 from pallas_kernels.batch_invariant import ordered_sum, round_to, sum_partials
+from pallas_kernels.device import on_cpu
 
 
 def norm_scale(weight: Array, zero_centred: bool) -> Array:
@@ -20,7 +20,7 @@ def rms_norm(x: Array, weight: Array, eps: float) -> Array:
     """Normalise the last axis of a float32 array and scale it by `weight`."""
     squares = x * x
     # Off the CPU, XLA's matmuls already depend on the row count, so a fixed order buys nothing.
-    total = ordered_sum(squares) if jax.default_backend() == "cpu" else squares.sum(-1)
+    total = ordered_sum(squares) if on_cpu() else squares.sum(-1)
     scale = lax.rsqrt(total / x.shape[-1] + eps)
     return x * scale[..., None] * lax.expand_dims(weight.astype(jnp.float32), range(x.ndim - 1))
 
