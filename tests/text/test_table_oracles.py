@@ -26,7 +26,7 @@ def test_a_table_or_its_column_gives_one_prompt_for_each_row(tmp_path, column):
 def test_a_table_without_prompts_is_refused_by_its_columns():
     with pytest.raises(PlanError, match=r"Prompt 0: .*\['id', 'words'\]"):
         labelled(pandas.DataFrame({"id": [1], "words": ["w7"]}))
-    with pytest.raises(PlanError, match="Prompt 1: .*'prompt' is missing or empty"):
+    with pytest.raises(PlanError, match=r"Prompt 1: .*'prompt' is missing or empty"):
         labelled(pandas.DataFrame({"prompt": ["w7", None]}))
 
 
