@@ -121,19 +121,20 @@ def run_refilling(
         return Refilled(state, now.started | admitted, ended)
 
     def admit_and_run(carry: tuple[Refilled, Array, Array]) -> tuple[Refilled, Array, Array]:
-        """Admit prompts and run rounds. The carry's flag says whether more can be admitted."""
+        """Admit prompts and run rounds. The carry ends in the number that can be admitted next."""
         now, rounds_left = admit(carry[0]), carry[1]
         any_queued = count_sequences(plan, queued & ~now.started) > 0
         all_slots = count_sequences(plan, jnp.ones_like(now.started))
         needed = jnp.where(any_queued, all_slots, min_running)
         state, rounds_left = counted_rounds(plan, target, draft, now.state, rounds_left, needed)
         now = now._replace(state=state)
-        return now, rounds_left, count_sequences(plan, admissible(now)) > 0
+        return now, rounds_left, count_sequences(plan, admissible(now))
 
     state = state.replace(budgets=allowed)
     initial = Refilled(state, jnp.zeros(plan.batch, bool), without_caches(state))
-    carry = (initial, max_rounds, jnp.bool(True))
-    return lax.while_loop(lambda carry: carry[2], admit_and_run, carry)[0]
+    carry = (initial, max_rounds, jnp.int32(1))
+    # The condition must compute something, and not just read a flag: see `loop_options`.
+    return lax.while_loop(lambda carry: carry[2] > 0, admit_and_run, carry)[0]
 
 
 def _merge(plan: Plan, admitted: Array, new: State, old: State) -> State:

@@ -47,6 +47,9 @@ def loop_options() -> dict[str, Any]:
     """Return the options that put a `while_loop` into the CUDA graph.
 
     They are empty where the Pallas kernels cannot run, or if `XLA_FLAGS` already sets that option.
+
+    In such a loop, the condition must launch a kernel. If it only reads a flag from the carry, XLA
+    orders that read after nothing, and on a busy GPU the loop can be skipped.
     """
     if device_obstacle(default_device()) or _in_xla_flags(_COMMAND_BUFFER):
         return {}

@@ -6,10 +6,14 @@ import types
 import warnings
 
 import jax
+import jax.extend.core
 import numpy as np
 import pytest
 
 import jaxspec
+from jaxspec.decoding.inputs import make_sampling_inputs
+from jaxspec.decoding.refill import Queue, empty_state, run_refilling
+from jaxspec.engine.scheduler import pack
 from jaxspec.runtime import xla_options
 from jaxspec.runtime.program import Program
 from tests.kernels.conftest import ON_HOPPER
@@ -65,8 +69,33 @@ def test_the_core_and_generate_apply_the_options(core, on_hopper, options_seen):
     for name in ("first_state", "_one_round", "run_rounds"):
         assert options_seen.pop(name) == OFF
     jaxspec.generate(core[1], [[3, 4, 5]], max_new_tokens=4)
-    for name in ("first_state", "run_rounds"):
+    for name in ("admit_prompts", "run_rounds"):
         assert options_seen[name].items() >= OFF.items()
+
+
+def loop_conditions(jaxpr):
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name == "while":
+            yield eqn.params["cond_jaxpr"].jaxpr
+        for inner in jax.extend.core.jaxprs_in_params(eqn.params):
+            yield from loop_conditions(inner)
+
+
+def test_no_loop_in_a_cuda_graph_has_a_bare_flag_as_its_condition():
+    target = tiny_target(num_hidden_layers=1)
+    draft = block_draft(target)
+    plan = jaxspec.make_plan(target, draft, jaxspec.Tree(3, 2, 6), batch=2, max_context=16)
+    inputs = make_sampling_inputs(plan, target, jaxspec.Sampling(top_p=0.5))
+    counts = np.ones(2, np.int32)
+    queue = Queue(*pack(plan, [[1], [2]]), np.int32([[0, 1]] * 2), counts)
+
+    def run():
+        return run_refilling(plan, target, draft, empty_state(plan, inputs), *arguments)
+
+    arguments = jax.tree.map(jax.numpy.asarray, (queue, inputs, counts, 1, 1))
+    conditions = list(loop_conditions(jax.make_jaxpr(run)().jaxpr))
+    assert len(conditions) >= 3
+    assert all(condition.eqns for condition in conditions)
 
 
 def test_each_jit_without_the_options_warns(core, on_hopper):
@@ -133,3 +162,4 @@ def test_a_busy_gpu_changes_no_bit(sampling):
     assert run(**drafting) == quiet
     with busy_memory():
         assert [run(), run(**drafting)] == [quiet, quiet]
+        assert [run(batch=1, **drafting) for _ in range(10)] == [quiet] * 10
