@@ -34,11 +34,12 @@ def test_generate(command, tiny, tmp_path):
     target = jaxspec.load_target(tiny[1], weights="random")
     reference = plain(target, "w7 w8", 12)
     assert command("generate", "w7 w8", *tiny, "--ignore-stop") == reference.text + "\n"
-    (tmp_path / "more.txt").write_text("w9\nw7 w8\n")
+    (tmp_path / "more.csv").write_text("id,prompt,text\na,w9,\nb,w7 w8,mine\n")
     out = command(
-        "generate", "--prompts", tmp_path / "more.txt", *tiny, "--ignore-stop", "--json", "--trace"
+        "generate", "--prompts", tmp_path / "more.csv", *tiny, "--ignore-stop", "--json", "--trace"
     )
     assert (out[1]["tokens"], out[1]["logprobs"]) == (reference.tokens, reference.logprobs)
+    assert [(record["id"], record["record_text"]) for record in out] == [("a", ""), ("b", "mine")]
     assert out[1]["rounds"][0]["tokens"][0] == reference.tokens[0]
 
 
@@ -52,6 +53,8 @@ def test_sampling_flags(command, tiny):
     ):
         reference = plain(target, "w7", 12, sampling=sampling, seed=5)
         assert command(*arguments, *flags, "--seed", 5)[0]["tokens"] == reference.tokens
+    first, second = command(arguments[0], "w7", *arguments[1:], "--temperature", 9)
+    assert first["tokens"] != second["tokens"]
     assert command(*arguments, "--stop", "w")[0]["finish_reason"] == "stop"
 
 
@@ -121,6 +124,9 @@ def test_bench_reports_consistent_figures(command, tiny):
         (["generate", "", *DSPARK], "Prompt 0 is empty"),
         (["generate", "--prompts", "absent.txt"], "absent.txt cannot be read"),
         (["plan", *DSPARK, "--memory-gb", 0.001], "does not fit in 1.00 MB"),
+        (["plan", *DSPARK, "--memory-gb", "nan"], "nan"),
+        (["generate", "hi", "--template-variables", '["a"]'], "is not a JSON object"),
+        (["generate", "hi", "--prompt-field", "text"], "Pass --prompts FILE"),
         (["plan", *DSPARK, "--batch", 0], "batch=0"),
         (["plan", *DSPARK, "--backend", "pallas"], "cannot run here"),
         (["check", *DSPARK, "--max-new-tokens", 600], "context of 512"),

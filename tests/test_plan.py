@@ -177,6 +177,7 @@ def test_nonsense_trees_are_refused(tree, message):
         ({"backend": "triton"}, "unknown"),
         ({"backend": "pallas"}, "cannot run here"),
         ({"memory_limit": 50_000}, r"does not fit in 50.00 kB.*target\.kv.*Lower batch=1"),
+        ({"memory_limit": float("nan")}, "memory_limit=nan"),
     ],
 )
 def test_other_limits(options, message):

@@ -26,7 +26,8 @@ class Timings(NamedTuple):
 class _Result:
     """A base class for results that display their tokens as text.
 
-    The tokenizer is stored outside the dataclass fields, so that the fields are all plain values.
+    The output's decoder is stored outside the dataclass fields, so that those are all plain values.
+    It has the name `_tokenizer`, as in the pickles of every release.
     """
 
     _tokenizer: dataclasses.InitVar[OutputDecoder | None] = None

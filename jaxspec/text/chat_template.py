@@ -65,6 +65,7 @@ def render(template: str, messages: Any, variables: Mapping[str, Any]) -> str:
             f"The chat template does not show the last message's {field}, so the model cannot "
             "continue it. Leave out continue_final_message."
         )
+    text = text.replace(_END_MARK + " ", "")  # if the template shows the field twice
     return text if rest.startswith(" ") else text.rstrip()  # the template trims messages
 
 
@@ -141,10 +142,19 @@ def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **optio
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
+class _DictMaker:
+    """Stands in for the class `dict`, whose unbound methods the sandbox does not check."""
+
+    fromkeys = staticmethod(dict.fromkeys)
+
+    def __call__(self, /, *pairs: Any, **values: Any) -> dict[Any, Any]:
+        return dict(*pairs, **values)
+
+
 @functools.lru_cache(maxsize=8)
 def _compile(template: str) -> Any:
     """Compile a chat template, with the tags, filters and functions that templates expect."""
-    from jinja2 import ext, nodes, sandbox
+    from jinja2 import ext, nodes, sandbox, utils
 
     class Generation(ext.Extension):
         """The block that marks the assistant's text for training. It renders its contents."""
@@ -156,10 +166,24 @@ def _compile(template: str) -> Any:
             body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
             return nodes.Scope(body, lineno=line)
 
+    class Namespace(utils.Namespace):
+        """Refuses private names, with which a template could imitate Python's special methods."""
+
+        def __init__(self, /, *pairs: Any, **values: Any) -> None:
+            super().__init__()
+            for name, value in dict(*pairs, **values).items():
+                self[name] = value
+
+        def __setitem__(self, name: str, value: Any) -> None:
+            if str(name).startswith("_"):
+                raise sandbox.SecurityError(f"the name {name!r} in a namespace is unsafe")
+            super().__setitem__(name, value)
+
     environment = sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[Generation, ext.loopcontrols]
     )
     environment.filters["tojson"] = _to_json
+    environment.globals |= {"namespace": Namespace, "dict": _DictMaker()}
     environment.globals["raise_exception"] = _reject
     environment.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
     return environment.from_string(template)

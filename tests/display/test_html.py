@@ -11,12 +11,12 @@ from jaxspec.cli.printing import print_pieces
 from jaxspec.display.html import _places
 from jaxspec.engine.completion import Completion, Round, Timings
 from jaxspec.engine.streaming import Piece
-from jaxspec.text.detokenizer import Span
+from jaxspec.text.detokenizer import OutputDecoder, Span
 from tests.engine.test_streaming import tokenizer_of
 from tests.support import ScriptedDraft, plain, prompt, tiny_target, true_texts
 
 WORDS = ["<script>", "&amp;", '"\x07', " a very long token"]
-HOSTILE = tokenizer_of(WORDS, {"type": "Fuse"})
+HOSTILE = OutputDecoder(tokenizer_of(WORDS, {"type": "Fuse"}))
 
 
 def parsed(picture):

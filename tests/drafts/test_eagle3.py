@@ -73,7 +73,9 @@ def test_taps():
     assert flat_draft({}).spec.taps == (2, 4, 5)
     assert flat_draft({KEY: [1, 3, 6]}).spec.taps == (1, 3, 6)
     assert flat_draft({"eagle_config": {KEY: [1, 3, 6]}}).spec.taps == (2, 4, 7)
-    both = {KEY: [1, 3, 6], "eagle_config": {KEY: [1, 3, 6]}}
+    for nested in ([0, 2, 5], [1, 3, 6]):  # as SGLang counts them, or a copy for vLLM
+        assert flat_draft({KEY: [1, 3, 6], "eagle_config": {KEY: nested}}).spec.taps == (1, 3, 6)
+    both = {KEY: [1, 3, 6], "eagle_config": {KEY: [1, 3, 5]}}
     with pytest.raises(CheckpointError, match="other taps"):
         flat_draft(both)
     assert flat_draft(both, taps=[0, 4, 8]).spec.taps == (0, 4, 8)

@@ -1,16 +1,28 @@
+import functools
 import subprocess
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxspec
 from jaxspec import PlanError, generate, make_plan
 from jaxspec.decoding.inputs import budgets, make_sampling_inputs
+from jaxspec.decoding.refill import Queue
 from jaxspec.engine.programs import programs
 from jaxspec.engine.scheduler import pack
-from tests.support import add_tokenizer, block_draft, golden_copy, padded, prompt, tiny_target
+from jaxspec.text.prompts import encode_prompts
+from tests.support import (
+    add_tokenizer,
+    block_draft,
+    golden_copy,
+    padded,
+    plain,
+    prompt,
+    tiny_target,
+)
 
 
 @pytest.mark.parametrize("sampled", [pytest.param(False, marks=pytest.mark.slow), True])
@@ -44,7 +56,8 @@ def test_the_core_keeps_its_inputs_and_generate_and_stream_hold_one_cache():
     runs = [jaxspec.decode(plan, target, None, state, 6) for _ in range(2)]
     jax.tree.map(np.testing.assert_array_equal, *runs)
 
-    inputs = *pack(plan, [prompt(5)]), make_sampling_inputs(plan, target)
+    queue = Queue(*pack(plan, [prompt(5)]), np.int32([[0, 1]]), budgets(plan, 6))
+    inputs = queue, make_sampling_inputs(plan, target)
     loop, step = (
         programs(plan, target, None, *inputs, stepping=s)[0].decode for s in (False, True)
     )
@@ -74,17 +87,22 @@ def test_the_loop_is_one_while_with_no_callback():
 def test_prompts_come_as_text_messages_or_ids(tmp_path):
     target = jaxspec.load_target(add_tokenizer(golden_copy(tmp_path, "target")))
     ids = [1, 3, 7, 8, 4]
-    forms = ["w7 w8", [{"role": "user", "content": "w7 w8"}], ids, np.array(ids)]
+    forms = ["w7 w8", [{"role": "user", "content": "w7 w8"}], ids, list(jnp.array(ids))]
     first, *others = generate(target, forms, max_new_tokens=5, stop_ids=())
     assert others == [first] * 3
-    assert first.text == target.tokenizer.decode(first.tokens)
+    assert first.text == " " + target.tokenizer.decode(first.tokens)
     assert first.rounds is None
 
     raw = {"chat_template": False, "max_new_tokens": 5}
     lone = generate(target, "<s> user w7 w8 assistant", stop_ids=[first.tokens[1]], **raw)
     assert lone.tokens == first.tokens[:2]
-    assert lone.text == target.tokenizer.decode(first.tokens[:1])
+    assert lone.text == " " + target.tokenizer.decode(first.tokens[:1])
     assert generate(target, []) == []
+    assert encode_prompts(target, np.array([ids])) == [ids]
+
+
+NESTED = functools.reduce(lambda inner, _: [inner], range(2000), [])
+TWO_AT_LEAST = jaxspec.Sampling(min_new_tokens=2)
 
 
 @pytest.mark.parametrize(
@@ -97,13 +115,17 @@ def test_prompts_come_as_text_messages_or_ids(tmp_path):
         ([[1.5]], {}, "id 1.5"),
         ([1, 2, 3], {}, "inside another list"),
         ([{"role": "user", "content": "hi"}], {}, "inside another list"),
-        (None, {}, "Pass a string or a list"),
+        (None, {}, "Pass a string, a list"),
         ("text", {}, "no tokenizer.json"),
         ([[1]], {"stop_ids": [64]}, "stop_ids holds the id 64"),
         ([[1]], {"stop_ids": ["</s>"]}, "stop_ids has the dtype"),
         ([[1]], {"max_new_tokens": -1}, "max_new_tokens=-1"),
         ([[1]], {"max_new_tokens": 2.5}, "max_new_tokens=2.5"),
         ([[1]], {"draft": "ngram"}, "load_draft"),
+        ([[1]], {"template_variables": ["a"]}, r"template_variables=\['a'\].*Pass a dict"),
+        pytest.param("word " * 2_000_000, {}, "beyond the limit of 8,192", id="10 MB"),
+        ([[{"role": "user", "content": NESTED}]], {}, "nested beyond the limit of 100"),
+        ([[1]], {"stop_ids": range(64), "sampling": TWO_AT_LEAST}, "holds every token"),
     ],
 )
 def test_bad_requests_are_refused_before_any_work(prompts, options, message, compilations):
@@ -112,6 +134,20 @@ def test_bad_requests_are_refused_before_any_work(prompts, options, message, com
     with pytest.raises(PlanError, match=message):
         generate(target, prompts, **options)
     assert not compilations
+
+
+def test_a_copy_with_other_metadata_compiles_nothing(compilations):
+    copy = tiny_target(transformers_version="4.0.0", _name_or_path="copy", eos_token_id=7)
+    reference = plain(tiny_target(), prompt(9), 5)
+    compilations.clear()
+    assert plain(copy, prompt(9), 5) == reference
+    assert not compilations
+
+
+def test_weights_of_another_dtype_are_named():
+    target = jax.tree.map(lambda x: x.astype(np.float32), tiny_target())
+    with pytest.raises(PlanError, match=r"weight .* is float32, but .* loaded in bfloat16"):
+        generate(target, [[1]], max_new_tokens=2)
 
 
 def test_abstract_weights_do_not_run():

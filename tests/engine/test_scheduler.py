@@ -9,7 +9,7 @@ from flax import nnx
 
 import jaxspec
 from jaxspec import PlanError, Sampling, Tree, generate
-from jaxspec.engine import scheduler
+from jaxspec.engine import pace, scheduler
 from jaxspec.protocols import BufferSpec, DraftSpec, Proposal
 from jaxspec.runtime.program import Program
 from tests.support import any_draft, bits, plain, prompt, slow, tiny_hybrid, tiny_target
@@ -53,6 +53,8 @@ def test_results_keep_their_order_and_equal_the_solo_runs(
 
 def test_slots_are_refilled_without_the_host(monkeypatch):
     target, prompts, calls = tiny_target(), [prompt(9 + extra) for extra in range(12)], []
+    monkeypatch.setattr(pace, "SECONDS", 1e6)  # so that no call is cut short
+    generate(target, prompts, max_new_tokens=5, stop_ids=(), batch=4)
     real = Program.__call__
     monkeypatch.setattr(Program, "__call__", lambda *call: calls.append(1) or real(*call))
     out = generate(target, prompts, max_new_tokens=5, stop_ids=(), batch=4)

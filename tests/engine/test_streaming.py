@@ -12,7 +12,7 @@ import jaxspec
 from jaxspec import Sampling, Tree, generate, stream
 from jaxspec.decoding.state import State, without_caches
 from jaxspec.runtime.program import Program
-from jaxspec.text.detokenizer import Detokenizer
+from jaxspec.text.detokenizer import Detokenizer, OutputDecoder
 from jaxspec.text.tokenizer import Tokenizer
 from tests.support import (
     add_tokenizer,
@@ -96,7 +96,7 @@ def test_the_next_round_is_sent_before_a_piece_is_given(monkeypatch):
     sent, real = [], Program.__call__
     monkeypatch.setattr(Program, "__call__", lambda *call: sent.append(1) or real(*call))
     calls = [len(sent) for _ in stream(tiny_target(), [prompt(9)], max_new_tokens=12)]
-    assert calls == [1, *range(5, 27, 2)]  # a round is two calls; the first token waits for none
+    assert calls == [2, *range(6, 28, 2)]  # a round is two calls; the first token waits for none
 
 
 def test_two_copies_of_the_results_take_turns(monkeypatch):
@@ -158,7 +158,10 @@ BYTE_FALLBACK = tokenizer_of(
 @given(st.lists(st.lists(st.integers(0, 8), min_size=1, max_size=3), max_size=12))
 def test_settled_text_never_changes_and_never_lags_without_cause(tokenizer, rounds):
     assert tokenizer.decode([2, 4, 5]) == "a\u00e9"
-    text, tokens = Detokenizer(tokenizer), [token for round in rounds for token in round]
+    text, tokens = (
+        Detokenizer(OutputDecoder(tokenizer)),
+        [token for round in rounds for token in round],
+    )
     for round in rounds:
         text.add(round, [False] * len(round))
         assert tokenizer.decode(tokens).startswith(text.text)

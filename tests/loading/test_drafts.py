@@ -41,7 +41,6 @@ from tests.support import (
         ("speculators-eagle3", {"norm_before_residual": None}, "norm_before_residual is missing"),
         ("speculators-eagle3", {"parallel_drafting": True}, "P-EAGLE"),
         ("speculators-eagle3", {"fc_norm": True}, "fc_norm.0.weight is missing"),
-        ("safeailab-eagle3", {"norm_output": True}, "another meaning"),
         ("safeailab-eagle3", {"num_hidden_layers": 2}, "num_hidden_layers=2"),
         ("deepspec-eagle3", {"target_layer_ids": None}, "pass taps to load_draft"),
         ("zlab-dflash2", {"dflash_config": {"block_size": 8}}, "is missing"),

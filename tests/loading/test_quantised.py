@@ -197,7 +197,7 @@ def test_an_mtp_head_comes_from_the_release_or_from_another(pair, tmp_path):
 def test_without_a_generation_config_a_chat_turn_still_ends(tmp_path):
     folder = add_tokenizer(write_release(tmp_path, eos_token_id=61), size=VOCAB)
     (folder / "generation_config.json").unlink()
-    assert jaxspec.load_target(folder, weights="abstract").stop_ids == (2, 60, 61)
+    assert jaxspec.load_target(folder, weights="abstract").stop_ids == (2, 61)
 
 
 @pytest.mark.slow

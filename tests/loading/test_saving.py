@@ -1,6 +1,9 @@
 import json
 import shutil
+import subprocess
+import sys
 
+import filelock
 import jax
 import numpy as np
 import pytest
@@ -58,6 +61,7 @@ def test_every_draft_comes_back_with_its_taps(tmp_path, case):
     assert_same_model(jaxspec.load_draft(jaxspec.save(draft, tmp_path), target), draft)
 
 
+@pytest.mark.filterwarnings("ignore:.*not in every other engine")
 @pytest.mark.parametrize("case", [case for case in DRAFTS if "dflash2" not in case])
 def test_an_export_has_the_tensors_that_the_reference_wrote(tmp_path, case):
     export_draft(jaxspec.load_draft(GOLDEN / case, golden_target()), golden_target(), tmp_path)
@@ -65,9 +69,8 @@ def test_an_export_has_the_tensors_that_the_reference_wrote(tmp_path, case):
     assert ours.keys() == theirs.keys()
     for name, tensor in theirs.items():
         np.testing.assert_array_equal(ours[name], tensor, strict=True)
-    config = json.loads((GOLDEN / case / "config.json").read_text())
-    config.pop("auto_map", None)
-    assert json.loads((tmp_path / "config.json").read_text()) == config | {"dtype": "float32"}
+    assert_same_model(*(jaxspec.load_draft(f, golden_target()) for f in (tmp_path, GOLDEN / case)))
+    assert "auto_map" not in json.loads((tmp_path / "config.json").read_text())
 
 
 def test_a_confidence_threshold_is_kept_unless_one_is_given(tmp_path):
@@ -115,10 +118,55 @@ def test_a_failed_save_leaves_the_old_checkpoint(tmp_path, monkeypatch):
         raise OSError("No space left on device")
 
     monkeypatch.setattr(saving, "write_json", full_disk)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(CheckpointError, match="No space"):
         jaxspec.save(tiny_target(seed=3), folder, overwrite=True)
     assert_same_model(jaxspec.load_target(folder), tiny_target())
     assert list(tmp_path.iterdir()) == [folder]
+
+
+FULL_DISK = """
+import resource, signal, sys, jaxspec
+from tests.loading.test_saving import _truncate_data, tiny_target
+folder = jaxspec.save(tiny_target(), sys.argv[1] + "/damaged")
+_truncate_data(folder)
+signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
+for call in (lambda: jaxspec.save(tiny_target(), sys.argv[1] + "/full"), lambda: jaxspec.load_target(folder)):
+    try:
+        call()
+    except jaxspec.CheckpointError as error:
+        print(error)
+"""
+
+
+@pytest.mark.slow
+def test_orbax_fails_with_one_error_and_no_traceback(tmp_path):
+    """A limit on the size of files stands in for a full disk."""
+    command = [sys.executable, "-c", FULL_DISK, tmp_path]
+    done = subprocess.run(command, cwd=GOLDEN.parents[1], capture_output=True, text=True)
+    full, damaged = done.stdout.splitlines()
+    assert "cannot be written: File too large" in full
+    assert "is damaged" in damaged
+    assert (done.returncode, "Traceback" in done.stderr) == (0, False)
+    assert [path.name for path in tmp_path.iterdir()] == ["damaged"]
+
+
+def test_what_a_killed_save_left_is_cleared_unless_its_writer_lives(tmp_path):
+    for name in ("dead", "alive"):
+        (tmp_path / f"saved.partial-{name}" / "new").mkdir(parents=True)
+    (tmp_path / "saved.partial-mine" / "notes").mkdir(parents=True)
+    with filelock.FileLock(tmp_path / "saved.partial-alive" / "lock"):
+        jaxspec.save(tiny_target(), tmp_path / "saved")
+    left = sorted(path.name for path in tmp_path.iterdir())
+    assert left == ["saved", "saved.partial-alive", "saved.partial-mine"]
+
+
+def test_a_save_that_was_killed_between_its_renames_loses_nothing(tmp_path):
+    (tmp_path / "saved.partial-dead" / "new").mkdir(parents=True)
+    jaxspec.save(tiny_target(), tmp_path / "saved.partial-dead" / "old")
+    with pytest.raises(CheckpointError, match="overwrite=True"):
+        jaxspec.save(tiny_target(seed=3), tmp_path / "saved")
+    assert_same_model(jaxspec.load_target(tmp_path / "saved"), tiny_target())
 
 
 def _truncate_data(folder):

@@ -14,7 +14,15 @@ from safetensors.numpy import load_file, save_file
 
 from jaxspec import CheckpointError, load_target
 from jaxspec.loading.source import INDEX
-from tests.support import GOLDEN, TINY, edit_json, golden_copy, golden_target, tiny_target
+from tests.support import (
+    GOLDEN,
+    TINY,
+    add_tokenizer,
+    edit_json,
+    golden_copy,
+    golden_target,
+    tiny_target,
+)
 
 UP = "model.layers.3.mlp.up_proj.weight"
 
@@ -75,6 +83,7 @@ def test_a_truncated_shard(sharded, kept):
         ("config.json", None, "config.json is missing"),
         ("config.json", b'{"a": ', "config.json is not valid JSON"),
         ("config.json", b"[]", "no JSON object"),
+        pytest.param("config.json", b"[" * 100_000, "nested beyond the limit", id="nested"),
         ("config.json", b"\xff\xfe{", "not UTF-8"),
         ("tokenizer.json", b"{}", "tokenizer.json is not a tokenizer"),
     ],
@@ -98,6 +107,7 @@ def test_bad_files(tmp_path, name, content, message):
         ({UP: np.zeros((64, 32), np.uint8)}, f"{UP} in model.safetensors is U8"),
         ({UP + "_extra": np.zeros(1, np.float32)}, f"{UP}_extra is not part of this model"),
         ({UP + "_scale": np.zeros(1, np.float32)}, f"{UP} in model.safetensors is F32, not F8"),
+        ({UP: None, "renamed": np.zeros(1, np.float32)}, f"{UP} is missing.*renamed is not part"),
         ({UP: None, "model.norm.weight": None}, f"{UP} is missing; model.norm.weight is missing"),
     ],
 )
@@ -118,7 +128,8 @@ def test_tensors_must_match_the_config(tmp_path, tensors, message):
         ({"num_key_value_heads": 3}, "must divide"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"rope_scaling": {"rope_type": "longrope"}}, 'rope_scaling.rope_type="longrope"'),
-        ({"rope_scaling": {"type": "yarn", "factor": 2, "mscale": 1}}, "mscale"),
+        ({"is_causal": False}, "is_causal"),
+        ({"num_hidden_layers": 10**6}, "num_hidden_layers=1000000"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"eos_token_id": [1, 64]}, "outside the vocabulary"),
     ],
@@ -155,7 +166,6 @@ YARN = {"factor": 4.0, "original_max_position_embeddings": 256}
 def test_spellings_load_alike(one, other):
     """H4."""
     a, b = (load_target(TINY | c, weights="abstract") for c in (one, other))
-    b.meta = a.meta  # the config's text, kept for `save`
     assert jax.tree.flatten(a) == jax.tree.flatten(b)
 
 
@@ -170,6 +180,14 @@ def test_generation_config_gives_the_stop_tokens(tmp_path):
     assert load_target(folder, weights="abstract").stop_ids == (7, 9)
     edit_json(folder / "generation_config.json", eos_token_id=None)
     assert load_target(folder, weights="abstract").stop_ids == (2,)
+
+
+def test_the_tokenizers_end_is_a_stop_token_too(tmp_path):
+    folder = add_tokenizer(golden_copy(tmp_path, "target", eos_token_id=5))
+    (folder / "generation_config.json").unlink()
+    assert load_target(folder, weights="abstract").stop_ids == (2, 5)
+    (folder / "generation_config.json").write_text('{"eos_token_id": 9}')
+    assert load_target(folder, weights="abstract").stop_ids == (2, 9)
 
 
 def test_a_tied_head_is_stored_once(tmp_path):

@@ -12,7 +12,8 @@ def target_with(tmp_path, template):
 
 def test_template_spellings(tmp_path):
     named = [{"name": "tools", "template": "w9"}, {"name": "default", "template": CHAT_TEMPLATE}]
-    assert target_with(tmp_path, named).tokenizer == target_with(tmp_path, CHAT_TEMPLATE).tokenizer
+    assert encode_prompts(target_with(tmp_path, named), ["w7"]) == [[1, 3, 7, 4]]
+    assert encode_prompts(target_with(tmp_path, named), ["w7"], "tools") == [[9]]
     assert encode_prompts(target_with(tmp_path, None), ["w7"]) == [[7]]
 
     file = (
@@ -28,6 +29,11 @@ def test_template_spellings(tmp_path):
     [
         ("{{ messages.__class__.__mro__ }}", "w7", "unsafe"),
         ("{{ messages.append(1) }}", "w7", "unsafe"),
+        ("{{ dict.clear(messages[0]) }}", "w7", "no attribute 'clear'"),
+        ("{{ namespace(__html__=1) }}", "w7", "unsafe"),
+        ("{% set ns = namespace() %}{% set ns._a = 1 %}", "w7", "unsafe"),
+        ("{% for i in range(99999) %}{{ 'w7 ' * 999 }}{% endfor %}", "w7", "beyond the limit"),
+        (CHAT_TEMPLATE, [{"role": "user", "content": [{"type": "image"}]}], "type 'image'"),
         ("{{ raise_exception('roles must alternate') }}", "w7", "roles must alternate"),
         ("{% if %}", "w7", "chat template failed"),
         (None, [{"role": "user", "content": "w7"}], "no chat template"),

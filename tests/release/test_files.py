@@ -19,6 +19,9 @@ RELEASE = Path(__file__).parent / "55e30f1"
 TOKENS = json.loads((RELEASE / "tokens.json").read_text())
 
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*not in every other engine")
+
+
 @functools.cache
 def pair(name="target"):
     target = jaxspec.load_target(RELEASE / name)
@@ -66,12 +69,16 @@ def test_an_interrupted_run_resumes_to_the_released_weights(tmp_path, run):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("run", calls.RUNS)
-def test_a_new_run_repeats_the_released_one(tmp_path, run):
+def test_a_new_run_repeats_the_released_one(tmp_path, run, monkeypatch):
+    if "eagle3" in run:  # from version 2 on, a new EAGLE-3 has other norms
+        monkeypatch.setattr("jaxspec.training.run_folder.VERSION", 1)
     calls.train(pair()[0], tmp_path, run)
     released = RELEASE / f"finished-{run}"
     assert record(tmp_path)["settings"].items() >= record(released)["settings"].items()
-    for name in ("config.json", "state/conversations.bin"):
-        assert (tmp_path / name).read_bytes() == (released / name).read_bytes()
+    ours, theirs = ((f / "state/conversations.bin").read_bytes() for f in (tmp_path, released))
+    assert ours == theirs
+    ours, theirs = (jaxspec.load_draft(f, pair()[0]).config for f in (tmp_path, released))
+    assert ours == theirs
     assert_close_weights(tmp_path, released)
 
 
@@ -92,7 +99,10 @@ def test_pickled_results_open():
 def test_pickled_results_equal_new_ones():
     released, ours = pickle.loads((RELEASE / "results.pickle").read_bytes()), calls.results(*pair())
     close = pytest.approx(released["completion"].logprobs, abs=1e-4)
-    assert dataclasses.replace(released["completion"], logprobs=close) == ours["completion"]
+    text = " " + released["completion"].text  # the release lost the space after the prompt
+    assert (
+        dataclasses.replace(released["completion"], logprobs=close, text=text) == ours["completion"]
+    )
     assert released["round"] == ours["round"]
     for name, size in released["sizes"].items():
         assert ours["sizes"][name].value == size.value

@@ -11,6 +11,11 @@ import pytest
 from tests.release import calls
 
 RELEASED = json.loads((Path(__file__).parent / "55e30f1" / "interface.json").read_text())
+# The default seed gave every sequence the same noise, which was a wrong result.
+for function in ("generate", "stream", "prefill"):
+    RELEASED["parameters"][f"jaxspec.{function}"]["seed"][1] = "None"
+for decoding_command in ("generate", "check", "bench"):
+    RELEASED["flags"][decoding_command]["--seed"]["default"] = None
 
 
 def test_every_released_import_works_in_a_new_process():

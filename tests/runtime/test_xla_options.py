@@ -14,7 +14,7 @@ import jaxspec
 from jaxspec.decoding.inputs import make_sampling_inputs
 from jaxspec.decoding.refill import Queue, empty_state, run_refilling
 from jaxspec.engine.scheduler import pack
-from jaxspec.runtime import xla_options
+from jaxspec.runtime import devices, xla_options
 from jaxspec.runtime.program import Program
 from tests.kernels.conftest import ON_HOPPER
 from tests.support import bits, block_draft, prompt, tiny_target
@@ -60,6 +60,17 @@ def test_the_options_follow_the_device(monkeypatch, platform, capability, option
     device = types.SimpleNamespace(platform=platform, compute_capability=capability)
     monkeypatch.setattr(jax, "local_devices", lambda: [device])
     assert jaxspec.compiler_options() == options
+
+
+def test_the_default_device_is_followed(monkeypatch):
+    cpu, gpu = (
+        jax.devices("cpu")[0],
+        types.SimpleNamespace(platform="gpu", compute_capability="9.0"),
+    )
+    monkeypatch.setattr(jax, "local_devices", lambda: [gpu])
+    assert (jaxspec.compiler_options(), devices.on_cpu()) == (OFF, False)
+    with jax.default_device(cpu):
+        assert (jaxspec.compiler_options(), devices.on_cpu()) == ({}, True)
 
 
 def test_the_core_and_generate_apply_the_options(core, on_hopper, options_seen):

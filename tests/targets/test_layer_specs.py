@@ -44,7 +44,7 @@ def read_stack(config):
 @functools.cache
 def mixed_target(dtype):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(FAMILIES, "mixed", common.Family({"mixed": "Mixed"}, read_stack))
+        patch.setitem(FAMILIES, "mixed", common.Family({"mixed": "Mixed"}, read_stack, {}))
         return jaxspec.load_target(TINY | {"model_type": "mixed"}, dtype, weights="random")
 
 

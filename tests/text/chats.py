@@ -93,7 +93,7 @@ TEMPLATES = {
         "{{ m.content.split('</think>')[-1].lstrip('\n').replace('a', 'b') if m.content is string }}"
         "{{ m.role.startswith('a') }}{{ '%s.' | format(m.role) }}"
     ),
-    "whole messages": "{# with their content and reasoning_content #}{{ messages | tojson }}",
+    "whole messages": "{# with their content #}{{ messages | tojson }}",
     "filters on lists": turns(
         TURN,
         "{{ messages | selectattr('role', 'equalto', 'user') | list | length }}"

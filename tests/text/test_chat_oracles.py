@@ -53,6 +53,8 @@ def test_chats_render_as_in_transformers(tmp_path, template):
     rendered = 0
     for chat, (messages, variables) in CHATS.items():
         expected = their_ids(theirs, messages, variables)
+        if (template, chat) == ("whole messages", "begun reasoning"):
+            continue  # transformers refuses, because the template's text lacks the field's name
         needs_text = "parts" in chat and template not in KNOW_PARTS
         if needs_text or (chat == "no content" and expected is None):
             expected = their_ids(theirs, as_strings(messages), variables)

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 import jaxspec
 from jaxspec import PlanError, Sampling
+from jaxspec.text.prompt_files import read_prompts
+from jaxspec.text.prompts import labelled
 from jaxspec.training.data.corpus import Corpus, read_texts, shuffled
 from jaxspec.training.data.generation import Continuation, plan_slots, run_scripts
 from jaxspec.training.data.prompts import (
@@ -84,7 +86,8 @@ def test_seed_prompts_cover_chat_code_and_arithmetic():
 
 
 def test_held_out_prompts_are_never_trained_on():
-    source = GivenPrompts(tiny_target(), [[i % 30, 1] for i in range(90)], SETTINGS, held_out=32)
+    prompts = labelled([[i % 30, 1] for i in range(90)])
+    source = GivenPrompts(tiny_target(), prompts, SETTINGS, held_out=32)
     requests = [next(source.script(index)) for index in range(300)]
     held, rest = ({tuple(r.tokens) for r in part} for part in (requests[:3], requests[3:]))
     assert (source.held_out, source.natural_count, len(held), len(rest)) == (3, 81, 3, 27)
@@ -96,13 +99,16 @@ def test_held_out_prompts_are_never_trained_on():
 def test_a_recorded_answer_is_left_out(chatty):
     chats = [[{"role": "user", "content": word}] for word in ("w7", "w8")]
     answered = [[*chat, {"role": "assistant", "content": "w20"}] for chat in chats]
-    assert len({GivenPrompts(chatty, p, SETTINGS, 1).identity for p in (chats, answered)}) == 1
+    turns = [{"from": "human", "value": "w7"}, {"from": "gpt", "value": "w20"}]
+    records = [{"id": 0, "conversations": turns}, {"id": 1, "conversations": answered[1]}]
+    sources = (GivenPrompts(chatty, labelled(p), SETTINGS, 1) for p in (chats, answered, records))
+    assert len({source.identity for source in sources}) == 1
 
 
 def test_a_prompt_that_is_too_long_is_named_by_its_line(tmp_path):
     (tmp_path / "a.jsonl").write_text(f"[1]\n\n{[1] * 45}\n{[1] * 39}\n{[1] * 38}")
     with pytest.raises(PlanError, match=r"2 of the prompts .*length=40.*line 3, has 45 tokens"):
-        GivenPrompts(tiny_target(), tmp_path / "a.jsonl", SETTINGS, 1)
+        GivenPrompts(tiny_target(), read_prompts(tmp_path / "a.jsonl"), SETTINGS, 1)
 
 
 @pytest.mark.parametrize("tail", [b"\x07" * 13, b"\0" * 40, b"\xff" * 100])

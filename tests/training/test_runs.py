@@ -1,8 +1,10 @@
 """Whole runs: what they learn, how they resume, and what they refuse."""
 
 import dataclasses
+import errno
 import functools
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -314,7 +316,7 @@ def test_nothing_is_overwritten_unasked(tmp_path, finished, monkeypatch):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 2}, "version=2 is newer"),
+        ({"version": 3}, "version=3 is newer"),
         ({"history": 3}, "history=3 is damaged"),
         ({"finished": False, "conversations": 9999}, "wrote 9999 conversations"),
     ],
@@ -378,6 +380,24 @@ def test_bad_settings_are_refused_before_anything_is_written(tmp_path, options, 
     with pytest.raises(ValueError, match=message):
         train(tmp_path / "run", **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_target_of_ones_own_is_refused_with_the_true_cause(tmp_path):
+    class Mine:
+        spec = target().spec
+
+    with pytest.raises(PlanError, match=r"is a Mine, and .* only for a model from load_target"):
+        jaxspec.train_draft(Mine(), tmp_path)
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
+def test_a_folder_that_cannot_be_written_gives_one_error(tmp_path, monkeypatch, code):
+    def fail(_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(CheckpointError, match=f"cannot be written: {os.strerror(code)}"):
+        train(tmp_path)
 
 
 @pytest.mark.slow
