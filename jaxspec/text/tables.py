@@ -25,24 +25,26 @@ def read_table(
     for delimiter in delimiters:
         try:
             if rows := _from_header(text, delimiter, columns):
-                return _records(rows)
+                # A space before a cell is part of it, unless the header shows that it is padding.
+                padded = any(name.startswith(" ") for name in rows[0][1][1:])
+                return _records(_from_header(text, delimiter, columns, True) if padded else rows)
         except ValueError as error:
             problems.append(error)
+    if problems:
+        raise problems[0]
     first = text.lstrip().partition("\n")[0]
-    raise (
-        problems[0]
-        if problems
-        else ValueError(
-            f"line 1: {first!r:.80} is no header with a usual column for prompts, such as 'prompt'. Name "
-            "the column with --prompt-field (prompt_field), or pass --prompt-format text (prompt_format) "
-            "if each line is a prompt."
-        )
+    raise ValueError(
+        f"line 1: {first!r:.80} is no header with a usual column for prompts, such as 'prompt'. "
+        "Name the column with --prompt-field (prompt_field), or pass --prompt-format text "
+        "(prompt_format) if each line is a prompt."
     )
 
 
-def _from_header(text: str, delimiter: str, columns: Collection[str]) -> Rows:
+def _from_header(text: str, delimiter: str, columns: Collection[str], padded: bool = False) -> Rows:
     """Parse the header and the rows below it. The result is empty if there is no header."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
+    reader = csv.reader(
+        io.StringIO(text), delimiter=delimiter, skipinitialspace=padded, strict=True
+    )
     rows, line, above = Rows(), 1, []
     usual_limit = csv.field_size_limit(2**31 - 1)  # the default is below a long prompt's size
     try:

@@ -37,6 +37,7 @@ def test_files_as_people_save_them(tmp_path, encoding, newline):
         ("a.csv", 'id;Prompt \r\n1;Why?\r\n;\r\n2;"Two\r\nlines"'),
         ("a.csv", 'sep=;\nprompt;\nWhy?;\n"Two\nlines";'),
         ("a.csv", 'A title,,\n,question,answer\n0,Why?,So\n1,"Two\nlines",'),
+        ("a.csv", 'id, prompt\n1, Why?\n2, "Two\nlines"'),
         ("a.tsv", 'prompt\tid\nWhy?\t1\n"Two\nlines"\t2'),
     ],
 )
