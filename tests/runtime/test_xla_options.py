@@ -93,6 +93,7 @@ def loop_conditions(jaxpr):
 
 
 def test_no_loop_in_a_cuda_graph_has_a_bare_flag_as_its_condition():
+    """D5."""
     target = tiny_target(num_hidden_layers=1)
     draft = block_draft(target)
     plan = jaxspec.make_plan(target, draft, jaxspec.Tree(3, 2, 6), batch=2, max_context=16)
@@ -159,7 +160,7 @@ def busy_memory():
 @pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 @pytest.mark.parametrize("sampling", [None, jaxspec.Sampling(top_k=40, top_p=0.95)])
 def test_a_busy_gpu_changes_no_bit(sampling):
-    """D4."""
+    """D4 and D5."""
     sizes = {"hidden_size": 128, "head_dim": 64, "vocab_size": 49152, "dtype": "bfloat16"}
     target = tiny_target(**sizes)
     drafting = {"draft": block_draft(target, **sizes), "tree": jaxspec.Tree(7, 4, 16)}
