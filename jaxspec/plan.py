@@ -1,8 +1,6 @@
 """The plan: the shape of every buffer in decoding, and the checks that refuse unsafe settings.
 
 `Plan.sizes` is the only place where a size is derived. The loop and the models read their sizes
-import numbers
-from jaxspec.runtime.devices import default_device, on_cpu
 from it, their state is allocated from it, and their arrays are checked against it while they are
 traced. The checks matter because JAX silently clamps an index that is out of bounds.
 """
