@@ -30,6 +30,7 @@ def special_tokens(settings: Mapping[str, Any]) -> tuple[dict[str, Token], list[
     """Return the special tokens that have a name, such as `eos_token`, and those that have none."""
     named = {role: settings.get(role) for role in _ROLES}
     named |= {key: value for key, value in settings.items() if key.endswith("_token")}
+    named |= settings.get("model_specific_special_tokens") or {}
     extras: Any = next(filter(None, map(settings.get, _EXTRAS)), [])
     if isinstance(extras, dict):
         named, extras = named | extras, settings.get(_EXTRAS[1])

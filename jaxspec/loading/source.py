@@ -116,7 +116,8 @@ def _base_of(adapter: Location) -> Location:
     if not name:
         config.refuse(key, f"is missing. {advice}")
     try:
-        base = Location(name, config.string("revision", None), _SMALL_FILES)
+        is_local = os.path.exists(os.path.expanduser(name))
+        base = Location(name, None if is_local else config.string("revision", None), _SMALL_FILES)
     except CheckpointError as error:
         config.refuse(key, f"names a base model that cannot be opened. {advice} The cause: {error}")
     if base.file(ADAPTER):

@@ -23,14 +23,16 @@ def tokenizer_files(source: Source) -> Files:
     for place in filter(None, (source.base, source.adapter)):
         vocabulary, merges, added = OLDER_TOKENIZER_FILES
         names = [*TOKENIZER_FILES]
-        if place.file("tokenizer_config.json") and not place.file("tokenizer.json"):
+        if not place.file("tokenizer.json"):
             names += [vocabulary, merges]
         config = place.json("tokenizer_config.json")
-        names += [added] * (bool(config.values) and "added_tokens_decoder" not in config)
+        names += [added] * ("added_tokens_decoder" not in config)
         if older := names[len(TOKENIZER_FILES) :]:
             place.fetch(older, silent=True)
         names += sorted(f"{NAMED_TEMPLATES}/{p.name}" for p in _named_templates(place.folder))
         found = {name: path for name in names if (path := place.file(name))}
+        if "chat_template" in config:  # which the base's template files must not override
+            files = {name: path for name, path in files.items() if not name.endswith(".jinja")}
         files = found if found.keys() & {"tokenizer.json", vocabulary} else files | found
     return files
 
@@ -98,6 +100,8 @@ def _added_tokens(
     """Return every token that is matched before the text is split, and the named special tokens."""
     in_file, is_listed = definition.get("added_tokens") or [], "added_tokens_decoder" in config
     older = {} if is_listed else _read(files, "special_tokens_map.json").as_given
+    if "additional_special_tokens" in config:  # the one setting that the older file cannot change
+        older = {**older, "additional_special_tokens": config.values["additional_special_tokens"]}
     defaults = kind.special if kind else {}
     named, unnamed = added_tokens.special_tokens({**defaults, **config.as_given, **older})
     specials, names = [*named.values(), *unnamed], {x["content"] for x in named.values()}
@@ -108,8 +112,8 @@ def _added_tokens(
         listed = added_tokens.from_older_files(_read(files, "added_tokens.json"), in_file, contents)
     tokens = {} if kind else {x["content"]: added_tokens.token(x, False) for x in in_file}
     for entry in listed:
-        if tokens.get(content := entry["content"]) != entry:
-            tokens[content] = entry | {"special": entry["special"] or content in names}
+        content = entry["content"]
+        tokens[content] = entry | {"special": entry["special"] or content in names}
     for entry in specials:
         tokens.setdefault(entry["content"], entry)
         if kind and kind.resets_special:

@@ -10,7 +10,7 @@ from jaxspec.loading.formats.safetensors import read_header
 from jaxspec.loading.formats.tensors import StoredTensor
 from jaxspec.loading.formats.torch import read_pickle
 from jaxspec.loading.location import Location
-from jaxspec.loading.source import WEIGHT_FILES, Source
+from jaxspec.loading.source import MANIFEST, WEIGHT_FILES, Source
 
 Tensors = Mapping[str, StoredTensor]
 Rename = Callable[[str], str | None]
@@ -38,6 +38,11 @@ def list_tensors(source: Source, rename: Rename = lambda name: name) -> Tensors:
 def _stored_tensors(source: Source, rename: Rename) -> Tensors:
     """List the tensors under their stored names, from the first format that the checkpoint has."""
     if manifest := read_manifest(source):
+        if other := next(filter(source.weights.file, WEIGHT_FILES), None):
+            raise CheckpointError(
+                f"{source.name} holds both {other} and weights from jaxspec.save. Remove that file, "
+                f"or remove {MANIFEST} to load it."
+            )
         return saved_tensors(source, manifest)
     place, chosen = source.weights, source.config.string("transformers_weights", None)
     if chosen and (Path(chosen).is_absolute() or ".." in Path(chosen).parts):

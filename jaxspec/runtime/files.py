@@ -19,9 +19,9 @@ _NEW, _OLD, _LOCK = "new", "old", "lock"
 
 def folder_path(folder: str | os.PathLike[str]) -> Path:
     """Check an output folder, which need not exist yet, and return its absolute path."""
-    if not isinstance(folder, str | os.PathLike) or folder == "":
+    if not isinstance(folder, str | os.PathLike) or folder == "" or "\0" in str(folder):
         raise CheckpointError(f"folder={folder!r:.80} is not usable. Pass a path.")
-    path = Path(folder).expanduser().resolve()
+    path = Path(os.path.realpath(os.path.expanduser(folder)))
     if os.path.exists(path) and not os.path.isdir(path):
         raise CheckpointError(f"{path} is a file. Pass a new or empty folder.")
     return path

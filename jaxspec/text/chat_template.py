@@ -1,5 +1,7 @@
 """Renders a conversation with a chat template, as transformers does, in Jinja's sandbox."""
 
+import contextlib
+import copy
 import datetime
 import functools
 import inspect
@@ -107,16 +109,28 @@ def _render_any_content(template: str, messages: list[Message], context: dict[st
     """
     flat = [with_string_content(message) for message in messages]
     if flat != messages:
-        try:
-            text = _render(template, messages, context)
-        except ValueError:
-            return _render(template, flat, context)
-        lists = [message for message in messages if text_parts(message) is not None]
-        printed = any(repr(message["content"]) in text for message in lists)
-        parts = (part.strip() for message in lists for part in text_parts(message) or ())
-        if not printed and all(part in text or _to_json(part)[1:-1] in text for part in parts):
-            return text
+        with contextlib.suppress(ValueError):
+            if _knows_parts(template, messages, context):
+                return _render(template, messages, context)
     return _render(template, flat, context)
+
+
+def _knows_parts(template: str, messages: list[Message], context: dict[str, Any]) -> bool:
+    """Whether the template shows as much of the text parts as it would of their joined texts.
+
+    For this trial, each part's text is a number that occurs nowhere else.
+    """
+    marks, trial, lists = [], copy.deepcopy(messages), []
+    for message in trial:
+        if text_parts(message) is not None:
+            lists.append(message["content"])
+            for part in message["content"]:
+                part["text"] = f"{len(marks):07}{_END_MARK}"
+                marks.append(part["text"])
+    text = _render(template, trial, context)
+    lost = [mark for mark in marks if mark not in text]
+    flat = _render(template, list(map(with_string_content, trial)), context) if lost else ""
+    return not any(repr(x) in text for x in lists) and not any(mark in flat for mark in lost)
 
 
 def _render(template: str, messages: list[Message], context: dict[str, Any]) -> str:
@@ -138,8 +152,15 @@ def _reject(message: str) -> NoReturn:
     raise ValueError(message)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: Any = None,
+    separators: Any = None,
+    sort_keys: bool = False,
+) -> str:
+    layout = {"indent": indent, "separators": separators}
+    return json.dumps(value, ensure_ascii=ensure_ascii, sort_keys=sort_keys, **layout)
 
 
 class _DictMaker:

@@ -11,6 +11,7 @@ Message = dict[str, Any]
 
 REASONING = ("reasoning_content", "thinking", "reasoning")
 """The names under which APIs and templates keep an assistant's reasoning."""
+_TEXT = ("text", "input_text", "output_text")
 _MEDIA = ("image", "image_url", "audio", "audio_url", "input_audio", "video", "video_url", "file")
 
 
@@ -44,9 +45,14 @@ def checked_messages(messages: Any) -> list[Message]:
     return [_checked(message) for message in plain(list(messages))]
 
 
+def is_message(value: Any) -> bool:
+    has_role = isinstance(value, Mapping) and isinstance(value.get("role"), str)
+    contents = ("content", "tool_calls", "function_call", *REASONING)
+    return has_role and any(name in value for name in contents)
+
+
 def _checked(given: Any) -> Message:
-    has_role = isinstance(given, dict) and isinstance(given.get("role"), str)
-    if not has_role or given.keys().isdisjoint(("content", "tool_calls", *REASONING)):
+    if not is_message(given):
         raise ValueError(f"{given!r:.80} is no chat message. Give it a role and a content.")
     message = {key: value for key, value in given.items() if value is not None}
     content = message.get("content", "")
@@ -66,7 +72,7 @@ def _checked(given: Any) -> Message:
 
 
 def _is_text_part(part: Any) -> bool:
-    is_text = isinstance(part, dict) and part.get("type", "text") == "text"
+    is_text = isinstance(part, dict) and part.get("type", "text") in _TEXT
     return is_text and isinstance(part.get("text"), str)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from jaxspec.errors import PlanError, is_integer
 from jaxspec.text.json_text import NestingError, parse_json
 from jaxspec.text.messages import checked_messages
-from jaxspec.text.records import PROMPT_FIELDS, LabelledPrompt, field_name, read_record
+from jaxspec.text.records import PROMPT_FIELDS, LabelledPrompt, field_name, read_item
 from jaxspec.text.tables import read_table
 
 FORMATS = ("text", "json", "jsonl", "csv", "tsv")
@@ -51,13 +51,19 @@ def read_prompts(
     Raises:
         PlanError: The file is unreadable or ambiguous. The message names the line and the fix.
     """
-    path = Path(path).expanduser()
+    path = Path(os.path.expanduser(path))
     if form not in (None, *FORMATS):
         raise PlanError(f"prompt_format={form!r} is unknown. Pass one of {FORMATS}.")
     text = _read_text(path)
     columns = PROMPT_FIELDS if field is None else (field_name(field),)
     try:
-        records = _records(text, form or _format(path, text, columns), columns)
+        form = form or _format(path, text, columns)
+        if form == "text" and field is not None:
+            raise ValueError(
+                f"read as text, has no field {field!r}. Leave out --prompt-field (prompt_field), or "
+                "name its format with --prompt-format (prompt_format)."
+            )
+        records = _records(text, form, columns)
         prompts = [_prompt(f"{path}, {place}", record, field) for place, record in records]
     except ValueError as error:
         raise PlanError(f"{path}, {str(error).removeprefix(f'{path}, ')}") from None
@@ -96,7 +102,7 @@ def _format(path: Path, text: str, columns: tuple[str, ...]) -> str:
     names = [field_name(cell).strip('"') for cell in cells]
     if _LIKE_JSON.match(text):
         looks, flag = "JSON", "json"
-    elif not set(names).isdisjoint(columns) and all(len(name.split()) <= 2 for name in names):
+    elif not set(names).isdisjoint(columns) and all(len(cell.split()) <= 2 for cell in cells):
         looks, flag = "a table's header", "csv"
     else:
         return "text"
@@ -153,8 +159,7 @@ def _parse(text: str, line: int | None) -> Any:
 
 def _prompt(place: str, record: Any, field: str | None) -> LabelledPrompt:
     """Read a record, and check that it gives a string, token ids or chat messages."""
-    is_record = isinstance(record, dict)
-    read = read_record(place, record, field) if is_record else LabelledPrompt(place, record)
+    read = read_item(place, record, field)
     prompt = read.prompt
     if isinstance(prompt, str) and prompt.strip():
         return read

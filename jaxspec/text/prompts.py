@@ -1,13 +1,15 @@
 """Turns prompts, given as strings, chat messages, records or token ids, into checked token ids."""
 
+import os
 import reprlib
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxspec.errors import PlanError, check_prompt
 from jaxspec.text.chat_template import MAX_CHARACTERS
 from jaxspec.text.messages import plain
-from jaxspec.text.records import LabelledPrompt, Prompt, read_record
+from jaxspec.text.records import PROMPT_FIELDS, LabelledPrompt, Prompt, read_item
 
 CHARACTERS_PER_TOKEN = 32
 """A prompt with more characters than this for each token of the context is not even tokenised."""
@@ -17,7 +19,7 @@ def labelled(prompts: Any, field: str | None = None) -> list[LabelledPrompt]:
     """List prompts, each labelled with its index unless it already has a label.
 
     `prompts` is any iterable of them, or a table whose rows are records. `field` is as for
-    `read_record`.
+    `read_item`.
     """
     try:
         return [_labelled(f"Prompt {i}", prompt, field) for i, prompt in enumerate(_rows(prompts))]
@@ -27,6 +29,8 @@ def labelled(prompts: Any, field: str | None = None) -> list[LabelledPrompt]:
 
 def _rows(prompts: Any) -> Any:
     """Return an iterable of the prompts. Iterating over a table itself would give its columns."""
+    if hasattr(prompts, "with_format"):  # `datasets`, whose other formats wrap each row
+        return prompts.with_format(None)
     if hasattr(prompts, "to_pylist"):  # Arrow
         return prompts.to_pylist()
     if hasattr(prompts, "to_dicts"):  # Polars
@@ -34,7 +38,9 @@ def _rows(prompts: Any) -> Any:
     if hasattr(prompts, "columns") and hasattr(prompts, "notna"):  # pandas
         if not prompts.columns.is_unique:
             raise ValueError("The table has two columns of one name. Pass a single column.")
-        return prompts.astype(object).where(prompts.notna(), None).to_dict("records")
+        return prompts.to_dict("records")
+    if hasattr(prompts, "notna") and any(name in prompts for name in PROMPT_FIELDS):
+        raise ValueError("prompts is one row of a table. Pass [row.to_dict()], or a column.")
     is_scalar = isinstance(prompts, str | bytes | Mapping) or getattr(prompts, "ndim", 1) == 0
     if is_scalar or hasattr(prompts, "columns") or not hasattr(prompts, "__iter__"):
         raise ValueError(
@@ -45,11 +51,7 @@ def _rows(prompts: Any) -> Any:
 
 
 def _labelled(place: str, prompt: Any, field: str | None) -> LabelledPrompt:
-    if isinstance(prompt, LabelledPrompt):
-        return prompt
-    if isinstance(prompt, Mapping) and "role" not in prompt:
-        return read_record(place, prompt, field)
-    return LabelledPrompt(place, prompt)
+    return prompt if isinstance(prompt, LabelledPrompt) else read_item(place, prompt, field)
 
 
 def template_options(chat_template: Any, variables: Any) -> tuple[bool, dict[str, Any]]:
@@ -61,6 +63,11 @@ def template_options(chat_template: Any, variables: Any) -> tuple[bool, dict[str
     if not isinstance(variables, Mapping) or not all(isinstance(key, str) for key in variables):
         raise PlanError(
             f"template_variables={reprlib.repr(variables)} is unusable. Pass a dict of values by name."
+        )
+    if isinstance(chat_template, os.PathLike | bytes | Mapping):
+        raise PlanError(
+            f"chat_template={reprlib.repr(chat_template)} is unusable. Pass True, False, the name of "
+            "one of the checkpoint's templates, or a template's text."
         )
     chosen = {"chat_template": chat_template} if isinstance(chat_template, str) else {}
     return bool(chat_template), {**variables, **chosen}
@@ -121,8 +128,12 @@ def _encode(target: Any, given: LabelledPrompt, templated: bool, shared: dict[st
     templated = templated and tokenizer.has_template(variables)
     if not templated and (isinstance(prompt, str) or given.needs_template):
         _refuse_chat_fields(given, "text without a chat template")
+        for name in filter(shared.get, ("tools", "documents")):
+            warnings.warn(f"Without a chat template, the model does not see {name}.", stacklevel=2)
         return tokenizer.encode(prompt)
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if variables.get("continue_final_message"):
+        messages = [*messages, *given.answer]
     _check_size(target, text := tokenizer.render_chat(messages, **variables))
     return tokenizer.encode(text, add_special_tokens=False)
 

@@ -1,12 +1,15 @@
 """Reads a record, one row of a data set: its prompt, what else the model sees, and the rest."""
 
 import dataclasses
-import reprlib
+import math
+import re
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jaxspec.text import turns
 from jaxspec.text.json_text import parse_json
-from jaxspec.text.messages import Message, plain
+from jaxspec.text.messages import Message, is_message, plain
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | Mapping[str, Any]
 
@@ -16,12 +19,15 @@ _OTHERS = ("instruction", "question", "problem", "query", "text", "input")
 _IDS = ("input_ids", "prompt_token_ids")
 PROMPT_FIELDS = (*_PREFERRED, *_OTHERS, *_IDS)
 """The fields that may hold a record's prompt. Any of `_PREFERRED` wins over all the others."""
-_JSON_FIELDS = (*_CHATS, *_IDS, "turns", "history", "tools", "documents", "chat_template_kwargs")
+_BACKGROUND = ("input", "context", "passage", "article", "choices", "options", "b")
+"""The fields without which a question may make no sense. Choices may be columns A, B and so on."""
+_SYSTEM = ("system", "system_prompt", "system_message")
+_FLAGS = ("continue_final_message", "add_generation_prompt")
+_FOR_TEMPLATE = ("history", "tools", "functions", "documents", "chat_template_kwargs")
+_JSON_FIELDS = (*_CHATS, *_IDS, *_FOR_TEMPLATE, "turns", "attention_mask")
 """The fields whose lists and objects may be stored as JSON text, as in a cell of a table."""
-_BACKGROUND = ("input", "context", "passage", "choices", "options")
-"""The fields without which a question may make no sense."""
-_SPEAKERS = {"human": "user", "observation": "tool"} | dict.fromkeys(
-    ("gpt", "chatgpt", "bard", "bing", "model"), "assistant"
+_CHAT_AS_TEXT = re.compile(
+    r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:.*\}\s*\]\s*""", re.S
 )
 _CHOOSE = "Name the field that holds the prompt with --prompt-field (prompt_field)."
 
@@ -38,49 +44,80 @@ class LabelledPrompt:
     """The fields of its record that the model does not see, such as `id`."""
     needs_template: str | None = None
     """The field, such as `system`, that turned the record's text into a conversation."""
+    answer: Sequence[Message] = ()
+    """A recorded answer that was dropped from the end. `continue_final_message` needs it."""
 
 
 def field_name(key: Any) -> str:
     """Spell a key or a column's header as `PROMPT_FIELDS` does."""
-    return str(key).strip().lower()
+    return str(key).strip().lower().replace(" ", "_")
 
 
-def read_record(place: str, record: Mapping[Any, Any], field: str | None = None) -> LabelledPrompt:
-    """Read a record's prompt from `field`, by default the one that is usual for its kind.
+def read_item(place: str, item: Any, field: str | None = None) -> LabelledPrompt:
+    """Label one item of a list of prompts. A record's prompt is in `field`, or else in a usual one.
 
     Raises:
-        ValueError: The record has no prompt, or is ambiguous. The message begins with `place`.
+        ValueError: A record has no prompt, or is ambiguous. The message begins with `place`.
     """
+    is_list = isinstance(item, list | tuple) or getattr(item, "dtype", None) == "O"
+    if is_list and len(item) and turns.is_sharegpt(item[0]):
+        item, field = {"conversations": item}, None
+    if not isinstance(item, Mapping) or (is_message(item) and not _names_a_prompt(item, field)):
+        return LabelledPrompt(place, item)
     try:
-        return _Record(record).read(place, field)
+        return _Record(item).read(place, field)
     except ValueError as error:
         raise ValueError(f"{place}: {error}") from None
+
+
+def _names_a_prompt(record: Mapping[Any, Any], field: str | None) -> bool:
+    return field is not None or not set(map(field_name, record)).isdisjoint(PROMPT_FIELDS)
+
+
+def _is_missing(value: Any) -> bool:
+    """Whether a value is one of the ways in which JSON and pandas mark a missing one."""
+    is_nan = isinstance(value, float) and math.isnan(value)
+    return value is None or is_nan or type(value).__name__ == "NAType"
+
+
+def _is_empty(value: Any) -> bool:
+    if isinstance(value, str):
+        return value.strip() in ("", "[]")
+    is_list = isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1
+    return _is_missing(value) or (is_list and not len(value))
 
 
 class _Record:
     """A record from which fields are taken as they are used. An empty field counts as absent."""
 
     def __init__(self, record: Mapping[Any, Any]) -> None:
-        self._left, self._all = dict(record), list(record)
+        self._left = {key: None if _is_missing(x) else x for key, x in record.items()}
+        self._all = list(record)
         # The exact spelling comes last, so that it wins over one in other capitals.
         keys = sorted(record, key=lambda key: key == field_name(key))
         self._keys = {field_name(key): key for key in keys if not _is_empty(record[key])}
 
     def _get(self, name: str) -> Any:
         value = plain(self._left[self._keys[name]])
-        if name in _JSON_FIELDS and isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
+        if not isinstance(value, str):
+            return list(value) if isinstance(value, tuple) else value
+        if (name in _JSON_FIELDS and value.lstrip()[0] in "[{") or _CHAT_AS_TEXT.fullmatch(value):
             try:
                 return parse_json(value)
             except ValueError:
                 raise ValueError(f"its {name} is not valid JSON. Write it as JSON.") from None
         return value
 
-    def _take(self, name: str) -> Any:
-        if name not in self._keys:
+    def _take(self, *names: str) -> Any:
+        """Use up the first of these fields that the record has."""
+        if (name := next((name for name in names if name in self._keys), None)) is None:
             return None
         value = self._get(name)
         del self._left[self._keys.pop(name)]
         return value
+
+    def _present(self, names: Sequence[str]) -> list[str]:
+        return [name for name in names if name in self._keys]
 
     def read(self, place: str, field: str | None) -> LabelledPrompt:
         name = self._usual_field() if field is None else field_name(field)
@@ -88,26 +125,29 @@ class _Record:
             raise ValueError(
                 f"the record's {field or name!r} is missing or empty. It has {self._all!r:.200}."
             )
-        prompt, needs_template = self._prompt(name), None
-        earlier = {"history": self._history(), "system": self._system(prompt)}
-        for source, messages in earlier.items():
-            if messages and isinstance(prompt, str):
+        prompt, answer, needs_template = self._prompt(name), [], None
+        if field is None and name == "prompt" and isinstance(prompt, str):
+            self._warn_of_unseen(prompt)
+        if turns.is_chat(prompt) and (name in _CHATS[1:] or "prompt" in self._keys):
+            asked = turns.without_answer(prompt)
+            prompt, answer = asked, prompt[len(asked) :]
+        system, history = self._take(*_SYSTEM), turns.history_messages(self._take("history") or [])
+        if source := "system" if system is not None else "history" if history else None:
+            if isinstance(prompt, str):
                 prompt, needs_template = [{"role": "user", "content": prompt}], source
-            if messages and not _is_chat(prompt):
+            if not turns.is_chat(prompt):
                 raise ValueError(f"its {source} cannot be added to token ids. Remove one of them.")
-            prompt = messages + prompt if messages else prompt
-        return LabelledPrompt(place, prompt, self._variables(), self._left, needs_template)
+            prompt = turns.joined(system, history, prompt)
+        return LabelledPrompt(place, prompt, self._variables(), self._left, needs_template, answer)
 
     def _usual_field(self) -> str:
-        found = [name for name in _PREFERRED if name in self._keys]
+        found = self._present(_PREFERRED)
         if len(found) == 2 and found[0] == "prompt" and self._repeats_a_turn(found[1]):
             return found[1]
-        found = found or [name for name in _OTHERS if name in self._keys]
-        found = found or [name for name in _IDS if name in self._keys]
-        if found and found[0] == "instruction":
-            found = [name for name in found if name not in ("input", "text")]  # as in Alpaca
-        elif found and found[0] in _OTHERS:
-            found += [name for name in _BACKGROUND if name in self._keys and name not in found]
+        found = found or self._present(_OTHERS) or self._present(_IDS)
+        if found and found[0] in _OTHERS:
+            used = ("input", "context", "text") * (found[0] == "instruction")  # as in Alpaca
+            found = [x for x in dict.fromkeys(found + self._present(_BACKGROUND)) if x not in used]
         if len(found) > 1:
             raise ValueError(f"the record has both {found[0]!r} and {found[1]!r}. {_CHOOSE}")
         empty = [name for name in map(field_name, self._all) if name in PROMPT_FIELDS]
@@ -118,83 +158,58 @@ class _Record:
             )
         return (found or empty)[0]
 
+    def _warn_of_unseen(self, prompt: str) -> None:
+        for name in self._present((*_BACKGROUND, "question")):
+            value = plain(self._left[self._keys[name]])
+            if not all(str(x) in prompt for x in (value if isinstance(value, list) else [value])):
+                warnings.warn(
+                    f"The model sees a record's 'prompt', but not its {name!r}. If it needs that, "
+                    "put it in the prompt. If not, pass the column alone or --prompt-field prompt.",
+                    stacklevel=2,
+                )
+
     def _repeats_a_turn(self, name: str) -> bool:
         """Whether `prompt` only repeats a turn of the conversation in `name`, as in UltraChat."""
         prompt, chat = self._get("prompt"), self._get(name)
-        if not isinstance(prompt, str) or not _is_chat(chat):
+        if not isinstance(prompt, str) or not turns.is_chat(chat):
             return False
-        texts = (str(_message(turn).get("content")) for turn in chat)
+        texts = (str(turns.as_message(turn).get("content")) for turn in chat)
         return any(text.strip().casefold() == prompt.strip().casefold() for text in texts)
 
     def _prompt(self, name: str) -> Any:
-        value = self._take(name)
-        if name == "turns" and isinstance(value, list) and not _is_chat(value):
-            return value[0]
+        value = self._get(name)
+        if name == "turns" and isinstance(value, list) and value and not _has_speaker(value[0]):
+            # The later questions stay among the record's other fields.
+            return value[0].get("content") if isinstance(value[0], dict) else value[0]
+        self._take(name)
         if name == "instruction" and isinstance(value, str):
             background = (self._take("input"), self._take("context"))
             return "\n\n".join([value, *(str(x) for x in background if x is not None)])
-        if not _is_chat(value):
-            return value
-        messages = list(map(_message, value))
-        is_example = name in ("conversations", "conversation") or "prompt" in self._keys
-        return without_answer(messages) if is_example else messages
+        if name in _IDS and (mask := self._take("attention_mask")) is not None:
+            if not (isinstance(mask, list) and isinstance(value, list)) or len(mask) != len(value):
+                raise ValueError(f"its attention_mask does not match its {name}. Remove it.")
+            return [token for token, is_real in zip(value, mask, strict=True) if is_real]
+        return list(map(turns.as_message, value)) if turns.is_chat(value) else value
 
-    def _system(self, prompt: Any) -> list[Message]:
-        text = self._take("system") or self._take("system_prompt")
-        if text is None:
-            return []
-        if _is_chat(prompt) and prompt[0].get("role") == "system":
-            if prompt[0].get("content") == text:
-                return []
-            raise ValueError("its system differs from its first message. Remove one of them.")
-        return [{"role": "system", "content": text}]
-
-    def _history(self) -> list[Message]:
-        """Read earlier turns, which some instruction sets list as pairs of question and answer."""
-        turns = self._take("history") or []
-        if _is_chat(turns):
-            return list(map(_message, turns))
-        if not isinstance(turns, list) or any(type(x) is not list or len(x) != 2 for x in turns):
-            raise ValueError("its history is not a list of [question, answer] pairs. Make it one.")
-        roles = ("user", "assistant")
-        return [{"role": roles[i], "content": pair[i]} for pair in turns for i in (0, 1)]
+    def _flag(self, name: str) -> Any:
+        """Read a flag, which a table stores as text. Other text names a field to continue."""
+        value = self._take(name)
+        return {"true": True, "1": True, "false": False, "0": False}.get(field_name(value), value)
 
     def _variables(self) -> dict[str, Any]:
-        variables = self._take("chat_template_kwargs") or {}
-        if not isinstance(variables, dict):
+        given = self._take("chat_template_kwargs") or {}
+        if not isinstance(given, dict) or not all(isinstance(name, str) for name in given):
             raise ValueError("its chat_template_kwargs is not an object. Make it one.")
-        names = ["tools", "continue_final_message", "add_generation_prompt"]
-        if "documents" in self._keys and _is_chat(self._get("documents")):
-            names.append("documents")  # anything else under that name is the user's own data
-        return variables | {name: self._take(name) for name in names if name in self._keys}
+        variables = {name: self._flag(name) for name in _FLAGS} | {"tools": self._take("tools")}
+        if "functions" in self._keys and turns.is_chat(self._get("functions")):
+            older = [{"type": "function", "function": x} for x in self._take("functions")]
+            variables["tools"] = variables["tools"] or older
+        # Anything but a list of objects under this name is the user's own data.
+        if "documents" in self._keys and turns.is_chat(self._get("documents")):
+            variables["documents"] = self._take("documents")
+        # A data set fills in None for the variables that only other rows have.
+        return {k: x for part in (given, variables) for k, x in part.items() if x is not None}
 
 
-def _is_empty(value: Any) -> bool:
-    if isinstance(value, str):
-        return not value.strip()
-    return value is None or (isinstance(value, list) and not value)
-
-
-def _is_chat(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(x, dict) for x in value)
-
-
-def _message(turn: dict[str, Any]) -> Message:
-    """Convert a turn in ShareGPT's spelling, `from` and `value`. Any other stays as it is."""
-    if "role" in turn or not {"from", "value"} <= turn.keys():
-        return turn
-    role = _SPEAKERS.get(speaker := field_name(turn["from"]), speaker)
-    if role not in ("system", "user", "assistant", "tool"):
-        raise ValueError(
-            f"a turn is from {reprlib.repr(turn['from'])}, which is no known speaker. Use human, "
-            "gpt, system or tool."
-        )
-    return {"role": role, "content": turn["value"]}
-
-
-def without_answer(messages: Sequence[Any]) -> list[Any]:
-    """Drop the assistant's messages from the end of a conversation, so that it is a prompt."""
-    kept = list(messages)
-    while len(kept) > 1 and isinstance(kept[-1], Mapping) and kept[-1].get("role") == "assistant":
-        kept.pop()
-    return kept
+def _has_speaker(turn: Any) -> bool:
+    return isinstance(turn, dict) and not turn.keys().isdisjoint(("role", "from"))

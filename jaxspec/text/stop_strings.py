@@ -47,7 +47,10 @@ class StopStrings:
         for string in self._strings:
             if not isinstance(string, str) or not string:
                 raise PlanError(f"stop_strings holds {string!r}. Pass strings that are not empty.")
-            ids = tokenizer.encode(string, add_special_tokens=False)
+            try:
+                ids = tokenizer.encode(string, add_special_tokens=False)
+            except ValueError as error:
+                raise PlanError(f"The stop string {string!r} is unusable: {error}") from None
             if tokenizer.decode(ids) != tokenizer.decode(ids, skip_special_tokens=False):
                 raise PlanError(
                     f"The stop string {string!r} holds a special token, which the text never "

@@ -49,11 +49,11 @@ def _from_header(text: str, delimiter: str, columns: Collection[str], padded: bo
     usual_limit = csv.field_size_limit(2**31 - 1)  # the default is below a long prompt's size
     try:
         for cells in reader:
-            filled = sum(bool(cell.strip()) for cell in cells)
-            if filled and (rows or any(field_name(cell) in columns for cell in cells)):
+            width = max((index + 1 for index, cell in enumerate(cells) if cell.strip()), default=0)
+            if width and (rows or any(field_name(cell) in columns for cell in cells)):
                 rows.append((line, cells))
-            elif filled:
-                above.append(filled)
+            elif width:
+                above.append(width)
             if len(above) > _HEADER_WITHIN:
                 break
             line = reader.line_num + 1

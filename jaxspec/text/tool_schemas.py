@@ -52,7 +52,8 @@ def _describe(function: Callable[..., Any]) -> Schema:
         required += [name] * (parameter.default is parameter.empty)
     parameters = {"type": "object", "properties": properties} | _if_any("required", required)
     described = {"name": function.__name__, "description": summary.strip()}
-    return described | {"parameters": parameters} | _result(hints, sections.get("Returns", ""))
+    result = sections.get("Returns", "")  # transformers reads it only below its heading
+    return described | {"parameters": parameters} | _result(hints, result * result.startswith("\n"))
 
 
 def _if_any(key: str, value: Any) -> Schema:

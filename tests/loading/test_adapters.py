@@ -34,7 +34,11 @@ def change(folder):
 
 @pytest.mark.parametrize(
     ("changes", "added"),
-    [({}, 1), ({"use_rslora": True}, 2), ({"r": 9, "rank_pattern": {"up_proj": 4}}, 1)],
+    [
+        ({"revision": "main"}, 1),
+        ({"use_rslora": True}, 2),
+        ({"r": 9, "rank_pattern": {"up_proj": 4}}, 1),
+    ],
 )
 def test_an_adapter_is_merged_alone_or_beside_its_base(tmp_path, changes, added):
     for folder in (tmp_path / "alone", golden_copy(tmp_path, "target")):
@@ -46,6 +50,14 @@ def test_a_saved_model_holds_the_merged_weights_and_the_adapters_tokenizer(tmp_p
     saved = jaxspec.save(target, tmp_path / "saved")
     np.testing.assert_allclose(change(saved), 1, atol=1e-5)
     assert jaxspec.load_target(saved, weights="abstract").tokenizer.encode("w7") == [7]
+
+
+def test_an_adapters_chat_template_replaces_its_bases(tmp_path):
+    base = add_tokenizer(golden_copy(tmp_path, "target"))
+    (base / "chat_template.jinja").write_text("w5")
+    adapter = write_adapter(tmp_path / "adapter", base_model_name_or_path=str(base))
+    (adapter / "tokenizer_config.json").write_text('{"chat_template": "w6"}')
+    assert jaxspec.load_target(adapter, weights="abstract").tokenizer.template == "w6"
 
 
 @pytest.mark.parametrize(

@@ -178,6 +178,7 @@ ADAPTERS = {
         {"target_modules": ["embed_tokens", "q_proj"], "ensure_weight_tying": True},
     ),
     "whole modules": ({}, {"modules_to_save": ["lm_head", "input_layernorm"]}),
+    "a whole MLP": ({}, LINEAR | {"modules_to_save": ["mlp"]}),
     "a whole tied embedding": (TIED, {"modules_to_save": ["embed_tokens"]}),
     "whole tied tables": (TIED, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
     "biases": ({"model_type": "qwen2"}, {"bias": "all"}),
@@ -201,6 +202,8 @@ def test_an_adapter_is_merged_alone_or_beside_its_base(tmp_path, kind):
     model.save_pretrained(alone, safe_serialization=kind != "rank-stabilised")
     assert_loads_as(alone, model)
     model.save_pretrained(base)
+    if settings.get("target_modules") == "all-linear":  # as some trainers leave it
+        edit_json(base / "adapter_config.json", **LINEAR)
     edit_json(base / "adapter_config.json", base_model_name_or_path="/no/such/folder")
     assert_loads_as(base, model)
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from jaxspec import CheckpointError, load_draft
-from tests.support import GOLDEN, golden_copy, golden_target
+from tests.support import GOLDEN, edit_json, golden_copy, golden_target
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 CASES = sorted({path.parent.name for path in GOLDEN.glob("*/config.json")} - {"target", "nvfp4"})
@@ -76,3 +76,15 @@ def test_a_setting_is_found_in_every_place(tmp_path, changes):
 def test_a_flat_eagle_may_normalise_its_output(tmp_path):
     assert not load(GOLDEN / "safeailab-eagle3").config.norm_output
     assert load(golden_copy(tmp_path, "safeailab-eagle3", norm_output=True)).config.norm_output
+
+
+def test_windows_have_vllms_defaults(tmp_path):
+    sliding = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
+    config = load(golden_copy(tmp_path, "zlab-dflash", layer_types=None, **sliding)).config
+    assert [layer.attention.window for layer in config.stack.layers] == [None, 8]
+    assert config.causal == (False, True)
+    sliding["layer_types"] = ["sliding_attention"] * 2
+    folder = with_field(tmp_path, "speculators-dflash", "transformer_layer_config", sliding)
+    assert load(folder).config.causal == (True, True)
+    edit_json(folder / "config.json", sliding_window_non_causal=None)
+    assert load(folder).config.causal == (False, False)

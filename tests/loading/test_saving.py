@@ -43,7 +43,7 @@ def test_a_target_comes_back_whole_from_several_shards(tmp_path, monkeypatch):
     (source / "generation_config.json").write_text('{"eos_token_id": [2, 7]}')
     target = jaxspec.load_target(source, "bfloat16")
     shutil.rmtree(source)
-    folder = jaxspec.save(target, tmp_path / "naïve dir" / "saved")
+    folder = jaxspec.save(target, tmp_path / "naïve [dir\\1]" / "saved")
     assert len(list(folder.glob("weights-*"))) > 2
     loaded = jaxspec.load_target(folder)
     assert_same_model(loaded, target)
@@ -181,6 +181,7 @@ def _truncate_data(folder):
         (lambda folder: edit_json(folder / "jaxspec.json", shards={"../x": {}}), "names no shard"),
         (lambda folder: edit_json(folder / "config.json", intermediate_size=8), "has the shape"),
         (lambda folder: shutil.rmtree(folder / "weights-00000"), "weights-00000 is damaged"),
+        (lambda folder: (folder / "model.safetensors").touch(), "holds both model.safetensors"),
         (_truncate_data, "weights-00000 is damaged"),
     ],
 )

@@ -160,6 +160,7 @@ YARN = {"factor": 4.0, "original_max_position_embeddings": 256}
         ({"model_type": "llama", "head_dim": None}, {"model_type": "llama", "head_dim": 8}),
         ({"num_key_value_heads": None}, {"num_key_value_heads": 4}),
         ({"sliding_window": 4, "use_sliding_window": False}, {}),
+        ({"architectures": ["FSDPQwen3ForCausalLM"]}, {}),
         ({"eos_token_id": 2}, {"eos_token_id": [2, 2]}),
     ],
 )

@@ -23,6 +23,7 @@ SPECIALS = byte_level()["added_tokens"]
 LISTED = {"added_tokens_decoder": decoder_of(SPECIALS + added(SIZE + 3, "<tool>", special=False))}
 STRIPPING = {"added_tokens_decoder": decoder_of([x | {"lstrip": True} for x in SPECIALS])}
 DIGITS = byte_level({"type": "Digits", "individual_digits": True})
+QWEN = {"model_type": "qwen2"}
 QWEN3_5 = {"model_type": "qwen3_5", "text_config": {"vocab_size": 384}}
 MERGES = "#version: 0.2\n" + "".join(f"{a} {b}\n" for a, b in qwen2()["model"]["merges"])
 SLOW_FILES = {"vocab.json": qwen2()["model"]["vocab"], "merges.txt": MERGES}
@@ -64,19 +65,35 @@ CASES = {
         {},
         {"special_tokens_map.json": {"eos_token": "<|endoftext|>", "pad_token": "<pad>"}},
     ),
+    "older files without a config": (
+        qwen2(),
+        None,
+        QWEN,
+        {"added_tokens.json": {"<tool>": SIZE + 3}},
+    ),
+    "slow files without a config": (None, None, QWEN, SLOW_FILES),
+    "a map with other extra tokens": (
+        qwen2(),
+        named("Qwen2Tokenizer", additional_special_tokens=["<extra>"]),
+        QWEN,
+        {"special_tokens_map.json": {"additional_special_tokens": ["<tool>"]}},
+    ),
+    "tokens of the model's own": (
+        qwen2(),
+        named("TokenizersBackend", model_specific_special_tokens={"image_token": "<image>"}),
+    ),
+    "an end token that the file calls ordinary": (
+        byte_level() | {"added_tokens": SPECIALS + added(SIZE + 3, "<tool>", special=False)},
+        named("TokenizersBackend", eos_token="<tool>"),
+    ),
     "split special tokens": (byte_level(), named("TokenizersBackend", split_special_tokens=True)),
     "GPT-2's class": (DIGITS, named("GPT2Tokenizer", **LISTED)),
     "GPT-2's class with a space": (DIGITS, named("GPT2TokenizerFast", add_prefix_space=True)),
     "GPT-NeoX's class": (DIGITS, named("GPTNeoXTokenizerFast")),
     "a class in config.json": (DIGITS, {}, {"tokenizer_class": "GPT2Tokenizer"}),
-    "Qwen2": (qwen2(), named("Qwen2Tokenizer", **STRIPPING), {"model_type": "qwen2"}),
-    "Qwen2 under Llama's class": (DIGITS, named("LlamaTokenizerFast"), {"model_type": "qwen2"}),
-    "Qwen2's slow files": (
-        None,
-        named("Qwen2Tokenizer", **LISTED),
-        {"model_type": "qwen2"},
-        SLOW_FILES,
-    ),
+    "Qwen2": (qwen2(), named("Qwen2Tokenizer", **STRIPPING), QWEN),
+    "Qwen2 under Llama's class": (DIGITS, named("LlamaTokenizerFast"), QWEN),
+    "Qwen2's slow files": (None, named("Qwen2Tokenizer", **LISTED), QWEN, SLOW_FILES),
     "slow files that add BOS": (None, named("GPT2Tokenizer", add_bos_token=True), {}, SLOW_FILES),
     "Qwen3 with no class": (DIGITS, {}, {"model_type": "qwen3"}),
     "Qwen3 under the generic class": (DIGITS, named("TokenizersBackend"), {"model_type": "qwen3"}),

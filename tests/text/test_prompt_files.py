@@ -69,6 +69,8 @@ def test_the_flags_settle_an_ambiguous_file(tmp_path):
         ("a.jsonl", b'{"question": "a", "choices": ["b"]}', "both 'question' and 'choices'"),
         pytest.param("a.json", b"[" * 100_000, "nested beyond the limit of 100", id="nested"),
         ("a.csv", b"Why?\nHow?", "line 1: .*no header.*--prompt-field.*--prompt-format text"),
+        ("a.csv", b",kind,body\n0,question,A\n1,chat,B", "line 1: .*no header"),
+        ("a.csv", b"turns\n[]", "line 2: .*'turns' is missing or empty"),
         ("a.csv", b"id,prompt\n1,a\n2,b, c", "line 3: the row has more cells"),
         ("a.csv", b'prompt\n"a\nb', "line 2: a quoted cell is not closed"),
         ("a.csv", b"id,prompt\n1,\n", "line 2: .*'prompt' is missing or empty"),

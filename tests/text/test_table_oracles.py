@@ -20,6 +20,7 @@ def test_a_table_or_its_column_gives_one_prompt_for_each_row(tmp_path, column):
     frame, expected = data.to_pandas(), encode_prompts(target, TEXTS)
     for prompts in (data, data[name], data.data.table, data.data[name], frame, frame[name]):
         assert encode_prompts(target, prompts) == expected
+    assert encode_prompts(target, data.with_format("pandas")) == expected
     assert encode_prompts(target, frame.iloc[::-1][name]) == expected[::-1]
 
 
@@ -28,6 +29,8 @@ def test_a_table_without_prompts_is_refused_by_its_columns():
         labelled(pandas.DataFrame({"id": [1], "words": ["w7"]}))
     with pytest.raises(PlanError, match=r"Prompt 1: .*'prompt' is missing or empty"):
         labelled(pandas.DataFrame({"prompt": ["w7", None]}))
+    with pytest.raises(PlanError, match="one row of a table"):
+        labelled(pandas.DataFrame({"id": ["a"], "prompt": ["w7"]}).iloc[0])
 
 
 def test_what_pandas_writes_is_read(tmp_path):

@@ -20,7 +20,8 @@ def is_language_model(architecture: str, family: Family) -> bool:
     """Whether a class is one of a family's language models, with its LM head or without."""
     stems = {name.partition("For")[0].lower() for name in family.architectures.values()}
     endings = ("forcausallm", "forconditionalgeneration", "model", "textmodel")
-    return any(architecture.lower() == stem + ending for stem in stems for ending in endings)
+    name = architecture.removeprefix("FSDP").lower()  # as PyTorch renames a class that it shards
+    return any(name == stem + ending for stem in stems for ending in endings)
 
 
 def family_of(config: Config) -> Family:

@@ -22,30 +22,31 @@ _ALIASES = {
     "dspark_markov_rank": "markov_rank",
     "dspark_noise_token_id": "mask_token_id",
     "dspark_target_layer_ids": "target_layer_ids",
+    "is_causal": "causal",
     "use_aux_norm": "fc_norm",
 }
 READ = frozenset(
     """architectures attention_bias attention_mode aux_hidden_state_layer_ids block_size causal
     confidence_head_alpha confidence_head_input confidence_head_with_markov conv_group_size
     conv_kernel_size draft_vocab_size dspark_bonus_anchor eagle_aux_hidden_state_layer_ids
-    enable_confidence_head fc_norm head_dim hidden_act hidden_size intermediate_size is_causal
-    layer_types markov_head_type markov_rank mask_token_id max_position_embeddings mlp_bias
-    model_type norm_before_fc norm_before_residual norm_output num_attention_heads
+    enable_confidence_head fc_norm head_dim hidden_act hidden_size intermediate_size
+    layer_types markov_head_type markov_rank mask_token_id max_position_embeddings
+    max_window_layers mlp_bias model_type norm_before_fc norm_before_residual norm_output num_attention_heads
     num_aux_hidden_states num_hidden_layers num_key_value_heads num_target_layers
     original_max_position_embeddings partial_rotary_factor projector_type rms_norm_eps
     rope_parameters rope_scaling rope_theta sample_from_anchor selector_rank selector_top_k
     sliding_window sliding_window_non_causal speculators_config speculators_model_type
     swa_window_size target_hidden_size target_layer_ids transformers_weights ttt_length
-    vocab_size""".split()  # noqa: SIM905
+    use_sliding_window vocab_size""".split()  # noqa: SIM905
 )
 HARMLESS = frozenset(
     """_attn_implementation_autoset _name_or_path attention_dropout auto_map bos_token_id
     chunk_size_feed_forward draft_num_hidden_layers dtype embed_requires_grad eos_token_id
     has_no_defaults_at_init has_own_lm_head id2label initializer_range is_encoder_decoder label2id
-    mask_token max_anchors max_window_layers num_anchors output_attentions output_hidden_states
+    mask_token max_anchors num_anchors output_attentions output_hidden_states
     pad_token_id pretraining_tp problem_type return_dict speculators_version step_loss_decay
     target_model_name_or_path target_model_type tie_word_embeddings torch_dtype
-    training_block_size transformers_version use_cache use_sliding_window""".split()  # noqa: SIM905
+    training_block_size transformers_version use_cache""".split()  # noqa: SIM905
 )
 """These describe training, the tokenizer or the writer, or repeat what the tensors show."""
 NEUTRAL: dict[str, tuple[Any, ...]] = {

@@ -10,7 +10,7 @@ from jaxspec.drafts.dflash2 import DFlash2Config
 from jaxspec.drafts.eagle3 import Eagle3Config
 from jaxspec.layers.stack import StackSpec
 from jaxspec.loading.config import REQUIRED, Config
-from jaxspec.loading.families import FAMILIES, common, is_language_model
+from jaxspec.loading.families import FAMILIES, common, is_language_model, qwen2
 from jaxspec.loading.formats.draft_fields import (
     BLOCK_SECTIONS,
     EAGLE_SECTION,
@@ -108,11 +108,18 @@ def _read_stack(config: Config, layers: Config, target: TargetSpec, qk_norm: boo
     attention = common.read_attention(
         layers, qk_norm=norm if qk_norm else None, qkv_bias=bias, out_bias=bias
     )
+    mixers = common.with_windows(attention, _read_windows(config, layers))
+    return common.swiglu_stack(layers, mixers, norm, layers.flag("mlp_bias"))
+
+
+def _read_windows(config: Config, layers: Config) -> tuple[int | None, ...]:
+    """Read each layer's window. Without `layer_types`, a Qwen3 config has its family's rule."""
     if "swa_window_size" in config:
         window = {"sliding_window": config.integer("swa_window_size")}
         layers = Config(layers.values | window, layers.origin)
-    mixers = common.with_windows(attention, common.read_windows(layers))
-    return common.swiglu_stack(layers, mixers, norm, layers.flag("mlp_bias"))
+    if "layer_types" not in layers and layers.values.get("model_type") == "qwen3":
+        return qwen2.read_qwen_windows(layers.with_defaults(qwen2.DEFAULTS))
+    return common.read_windows(layers)
 
 
 def _taps(config: Config, key: str, offset: int, target: TargetSpec) -> Taps:
@@ -202,8 +209,11 @@ def read_block(
     if threshold and not confident:
         config.refuse("enable_confidence_head", "is off. Leave out confidence_threshold.")
     joint = config.flag("confidence_head_with_markov")
-    causal_override = config.flag("is_causal", config.flag("causal", None))
-    sliding_is_causal = not config.flag("sliding_window_non_causal")
+    causal_override = config.flag("causal", None)
+    is_speculators_dflash = config.values.get("speculators_model_type") == "dflash"
+    sliding_is_causal = not config.flag(
+        "sliding_window_non_causal", is_speculators_dflash
+    )  # as vLLM
     usual_taps = ("aux_hidden_state_layer_ids", 0) if speculators else ("target_layer_ids", 1)
     causal = (layer.attention.window is not None and sliding_is_causal for layer in stack.layers)
     return BlockConfig(

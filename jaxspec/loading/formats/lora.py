@@ -1,5 +1,6 @@
 """PEFT's LoRA adapters, which are merged into the base model's weights as those are read."""
 
+import itertools
 import math
 import re
 import warnings
@@ -61,7 +62,9 @@ def _setting(config: Config, patterns: str, module: str, read: Callable[..., Any
 
 def _is_listed(config: Config, key: str, module: str) -> bool:
     """Whether `key` names a module: by a regular expression, or in a list of the ends of names."""
-    if isinstance(pattern := config.values.get(key), str):
+    if (pattern := config.values.get(key)) == "all-linear":
+        return re.search(r"_proj(_\w+)?$", module) is not None
+    if isinstance(pattern, str):
         return _matches(config, key, pattern, module)
     return any(f".{module}".endswith(f".{end}") for end in config.strings(key))
 
@@ -71,9 +74,9 @@ def _is_adapted(config: Config, module: str) -> bool:
     layers = config.integers("layers_to_transform", [])
     in_layers = not layers or any(f".{layer}." in module for layer in layers)
     is_named = module in config.values.get("target_modules", ())
-    excluded = any(
-        _is_listed(config, key, module) for key in ("exclude_modules", "modules_to_save")
-    )
+    owners = itertools.accumulate(module.split("."), "{}.{}".format)
+    is_whole = any(_is_listed(config, "modules_to_save", owner) for owner in owners)
+    excluded = is_whole or _is_listed(config, "exclude_modules", module)
     return _is_listed(config, "target_modules", module) and (in_layers or is_named) and not excluded
 
 

@@ -10,6 +10,7 @@ import logging
 import os
 import re
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
@@ -134,13 +135,28 @@ def _without_echoes(path: Path) -> Iterator[None]:
     tasks.removeFilter(is_unrelated)
 
 
+@contextlib.contextmanager
+def _plainly_named(path: Path) -> Iterator[Path]:
+    """Yield `path`, by way of a link to its parent if Orbax would misread its name.
+
+    Orbax uses the path as a glob pattern, and writes a broken checkpoint if that matches nothing.
+    """
+    if not re.search(r"[*?[\\]", path.parent.as_posix()):
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        (link := Path(scratch, "parent")).symlink_to(path.parent.absolute(), True)
+        yield link / path.name
+
+
 def save_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
     """Write a new Orbax checkpoint from process 0 alone. The folder appears once it is complete.
 
     A failure to write raises `OSError`.
     """
     try:
-        _save(path, jax.device_get(dict(arrays)))
+        with _plainly_named(path) as plain_path:
+            _save(plain_path, jax.device_get(dict(arrays)))
     except ValueError as error:  # TensorStore has the system's error only in its message
         if (code := re.search(r"os_error_code='(\d+)'", str(error))) is None:
             raise OSError(_first_line(error)) from None
@@ -175,8 +191,9 @@ def load_arrays(path: Path, like: Mapping[str, Any]) -> dict[str, np.ndarray]:
     for name, option in _single_process_options().items() if jax.process_count() > 1 else ():
         setattr(context.multiprocessing, name, option)
     try:
-        with context, _without_echoes(path):
-            return orbax.load(path, {name: np.empty(x.shape, x.dtype) for name, x in like.items()})
+        with context, _plainly_named(path) as plain_path, _without_echoes(plain_path):
+            empty = {name: np.empty(x.shape, x.dtype) for name, x in like.items()}
+            return orbax.load(plain_path, empty)
     except MemoryError:
         raise
     except Exception as error:  # Orbax and TensorStore raise many types, even bare Exception

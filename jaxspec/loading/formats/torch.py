@@ -102,7 +102,8 @@ def read_pickle(path: Path) -> dict[str, StoredTensor]:
         raise
     except Exception as error:  # a damaged pickle can raise anything
         raise CheckpointError(
-            f"{path} is truncated, or not in the zip format of PyTorch 1.6 and later ({error}). {REFETCH}"
+            f"{path} is truncated, or not in the zip format of PyTorch 1.6 and later ({error}). "
+            f"{REFETCH} If it is in the older format, convert it to safetensors."
         ) from None
     if not isinstance(tensors, dict) or not all(_is_tensor(*item) for item in dict.items(tensors)):
         raise CheckpointError(

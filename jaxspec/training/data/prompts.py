@@ -17,7 +17,8 @@ from jaxspec.protocols import Target
 from jaxspec.text.messages import plain
 from jaxspec.text.prompt_files import read_prompts
 from jaxspec.text.prompts import encode_prompts, labelled
-from jaxspec.text.records import LabelledPrompt, Prompt, without_answer
+from jaxspec.text.records import LabelledPrompt, Prompt
+from jaxspec.text.turns import without_answer
 from jaxspec.training.data.generation import Continuation, Script
 from jaxspec.training.data.seed_prompts import draw_seed_prompt
 
