@@ -120,7 +120,7 @@ def _knows_parts(template: str, messages: list[Message], context: dict[str, Any]
 
     For this trial, each part's text is a number that occurs nowhere else.
     """
-    marks, trial, lists = [], copy.deepcopy(messages), []
+    marks, trial, lists = list[str](), copy.deepcopy(messages), []
     for message in trial:
         if text_parts(message) is not None:
             lists.append(message["content"])

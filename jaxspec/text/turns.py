@@ -37,7 +37,7 @@ def history_messages(turns: Any) -> list[Message]:
     """Read earlier turns, which some instruction sets list as pairs of question and answer."""
     if is_chat(turns):
         return list(map(as_message, turns))
-    pairs = turns if isinstance(turns, list | tuple) else [None]
+    pairs: Any = turns if isinstance(turns, list | tuple) else [None]
     if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
         raise ValueError("its history is not a list of [question, answer] pairs. Make it one.")
     roles = ("user", "assistant")
@@ -47,7 +47,7 @@ def history_messages(turns: Any) -> list[Message]:
 def joined(system: Any, history: list[Message], messages: list[Message]) -> list[Message]:
     """Put the system prompt first, and then the history and the messages. Each may bring one."""
     openings = [] if system is None else [{"role": "system", "content": system}]
-    turns = []
+    turns: list[Message] = []
     for part in (history, messages):
         opening = int(bool(part) and part[0].get("role") == "system")
         openings, turns = openings + part[:opening], turns + part[opening:]
