@@ -100,6 +100,10 @@ class Completion(_Result):
     timings: Timings = dataclasses.field(compare=False)
     rounds: list[Round] | None = dataclasses.field(default=None, repr=False)
     """Each round's tree with `trace=True`, and otherwise None."""
+    seed: int | None = dataclasses.field(default=None, compare=False)
+    """The seed that gives this result when the prompt runs alone."""
+    prompt_tokens: int | None = dataclasses.field(default=None, compare=False)
+    """The prompt's length. This and `seed` are None only in a result that an earlier version pickled."""
 
     @property
     def spans(self) -> list[Span]:
@@ -165,7 +169,12 @@ def _accepted_counts(drafted: list[bool]) -> list[int]:
 
 
 def read_completion(
-    state: State, row: int, decoder: OutputDecoder | None, timings: Timings, match: StopMatch | None
+    state: State,
+    row: int,
+    decoder: OutputDecoder | None,
+    timings: Timings,
+    match: StopMatch | None,
+    seed: int,
 ) -> Completion:
     """Build the `Completion` of the finished sequence in `row`, from a state on the host.
 
@@ -192,5 +201,7 @@ def read_completion(
         accepted_at=accepted_at,
         timings=timings,
         rounds=_trace(state, row, tokens, decoder) if state.plan.trace else None,
+        seed=seed,
+        prompt_tokens=int(state.prompt_lengths[row]),
         _tokenizer=decoder,
     )

@@ -27,7 +27,7 @@ def generate(  # type: ignore[misc]  # the overloads leave the options to this s
     tree: Tree | None = None,
     sampling: Sampling | None = None,
     seed: int | Sequence[int] | None = None,
-    max_new_tokens: int | None = None,
+    max_new_tokens: int | Sequence[int | None] | None = None,
     stop_ids: Iterable[int] | None = None,
     stop_strings: str | Sequence[str] = (),
     trace: bool = False,
@@ -49,8 +49,8 @@ def generate(  # type: ignore[misc]  # the overloads leave the options to this s
         sampling: The sampling settings. By default, decoding is greedy.
         seed: One seed for all prompts, or one for each. Equal prompts with equal seeds give equal
             text. By default each sequence gets noise of its own, and the call still repeats.
-        max_new_tokens: The most tokens to generate for each prompt. By default, as many as the
-            context allows.
+        max_new_tokens: The most tokens to generate: one number for all prompts, or one for each.
+            None means as many as the context allows.
         stop_ids: The tokens that end a sequence. None means the checkpoint's, and `()` means none.
         stop_strings: The strings that end a sequence. The completion's `tokens` end with the token
             that completes the string, and its `text` ends before the string.

@@ -18,6 +18,7 @@ from jaxspec.plan import (
 from jaxspec.protocols import Draft, Target
 from jaxspec.sampling.parameters import Sampling
 from jaxspec.sampling.seeds import prompt_seeds
+from jaxspec.text.messages import plain
 from jaxspec.text.prompts import encode_prompts
 from jaxspec.text.records import Prompt
 from pallas_kernels import Kernels
@@ -55,7 +56,7 @@ class Request:
     target: Target
     draft: Draft | None
     prompts: list[list[int]]
-    max_new_tokens: int | None
+    max_new_tokens: Any
     sampling: Sampling | None = None
     backend: str | Kernels = "auto"
     seed: Any = None
@@ -71,6 +72,17 @@ class Request:
             return self.seed
         return 0 if self.sampling is None else prompt_seeds(self.prompts)
 
+    def budgets(self) -> list[int | None]:
+        """Return each prompt's `max_new_tokens`. None means the rest of the context."""
+        given, count = plain(self.max_new_tokens), len(self.prompts)
+        listed = given if isinstance(given, list | tuple | range) else [given] * count
+        if len(listed) != count:
+            raise PlanError(
+                f"max_new_tokens has {len(listed)} values. Pass one whole number, or one for each "
+                f"of the {count} prompts."
+            )
+        return [None if x is None else whole_number("max_new_tokens", x, 0) for x in listed]
+
     def slots(self, batch: int | None) -> int:
         """Return the number of slots to plan for. `generate`'s `batch` is only an upper limit."""
         count = len(self.prompts)
@@ -85,28 +97,33 @@ class Request:
         """Make a plan with `batch` slots, each large enough for any prompt and its budget."""
         if not self.prompts:
             raise PlanError("prompts is empty. Pass at least one prompt.")
-        context, sampling, budget = self._context(), self.sampling, self.max_new_tokens
-        most = context - max(map(len, self.prompts)) if budget is None else budget
-        if isinstance(sampling, Sampling) and sampling.min_new_tokens > most:
-            raise PlanError(
-                f"min_new_tokens={sampling.min_new_tokens} is above the {most} tokens that "
-                f"max_new_tokens={budget} allows. Pass min_new_tokens={most} or less."
-            )
+        context, sampling = self._context(), self.sampling
+        least = int(sampling.min_new_tokens) if isinstance(sampling, Sampling) else 0
+        for prompt, budget in zip(self.prompts, self.budgets(), strict=True):
+            if least > (most := context - len(prompt) if budget is None else budget):
+                raise PlanError(
+                    f"min_new_tokens={least} is above the {most} tokens that "
+                    f"max_new_tokens={budget} allows. Pass min_new_tokens={most} or less."
+                )
         if tree is None and getattr(sampling, "rule", None) == "rejection":
             tree = default_tree(None if self.draft is None else self.draft.spec, batch, chain=True)
         options: dict[str, Any] = {"batch": batch, "backend": self.backend, "trace": trace}
         return make_plan(self.target, self.draft, tree, max_context=context, **options)
 
     def _context(self) -> int:
-        """Choose the plan's `max_context`, or raise if the longest prompt cannot fit."""
-        (limit, owner), budget = context_limit(self.target, self.draft), self.max_new_tokens
-        index, length = max(enumerate(map(len, self.prompts)), key=lambda item: item[1])
-        needed = length + (1 if budget is None else whole_number("max_new_tokens", budget, 0))
+        """Choose the plan's `max_context`, or raise if some prompt cannot fit with its budget."""
+        (limit, owner), budgets = context_limit(self.target, self.draft), self.budgets()
         # With no budget, a draft with a shorter context would cut the target's output short.
-        if needed > limit or (budget is None and limit < context_limit(self.target, None)[0]):
+        unlimited = 1 if limit == context_limit(self.target, None)[0] else limit
+        needs = [
+            len(prompt) + (unlimited if budget is None else budget)
+            for prompt, budget in zip(self.prompts, budgets, strict=True)
+        ]
+        if (needed := max(needs)) > limit:
+            length = len(self.prompts[index := needs.index(needed)])
             fix = f", or pass max_new_tokens={limit - length} or less" if length < limit else ""
             raise PlanError(
-                f"Prompt {index} has {length} tokens, which with max_new_tokens={budget} is "
+                f"Prompt {index} has {length} tokens, which with max_new_tokens={budgets[index]} is "
                 f"beyond {owner} context of {limit}. Shorten the prompt{fix}."
             )
-        return limit if budget is None else min(context_bucket(needed), limit)
+        return limit if None in budgets else min(context_bucket(needed), limit)

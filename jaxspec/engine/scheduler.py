@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxspec.decoding.inputs import SamplingInputs, budgets, make_sampling_inputs
+from jaxspec.decoding.inputs import SamplingInputs, make_sampling_inputs
 from jaxspec.decoding.refill import Queue
 from jaxspec.decoding.state import State, without_caches
 from jaxspec.engine.completion import Completion, Timings, read_completion
@@ -29,6 +29,7 @@ class Update(NamedTuple):
     prompt: int
     """The prompt's index in the request."""
     tokens: np.ndarray
+    logprobs: np.ndarray
     drafted: np.ndarray
     completion: Completion | None
     decoder: OutputDecoder | None
@@ -68,7 +69,8 @@ class Scheduler:
             self.strings = StopStrings(strings, target.tokenizer, min_tokens)
         self._busy: dict[int, _Sequence] = {}
         self._waiting = deque(range(len(request.prompts)))
-        self._budgets = budgets(plan, request.max_new_tokens)
+        budgets = [plan.max_context if x is None else x for x in request.budgets()]
+        self._budgets = np.array(budgets, np.int32)
         self._allowed = np.zeros(plan.batch, np.int32)
         """The budget of the sequence in each slot. A stop string lowers it."""
         self._malformed = 0
@@ -90,7 +92,7 @@ class Scheduler:
         for slot, index in queued.items():
             indices[slot], prompts[slot] = index, self._request.prompts[index]
             span[slot, 1] = self._chunks(index)
-        arrays: Any = *pack(plan, prompts), span, self._budgets
+        arrays: Any = *pack(plan, prompts), span, self._budgets[indices]
         inputs = inputs._replace(seeds=inputs.seeds[indices], valid=inputs.valid[indices])
         return Queue(*arrays), inputs
 
@@ -100,7 +102,7 @@ class Scheduler:
         decoder = OutputDecoder(tokenizer, self._request.prompts[prompt]) if tokenizer else None
         find_stop = self.strings.watcher(decoder) if self.strings and decoder else None
         self._busy[slot] = _Sequence(prompt, decoder, find_stop)
-        self._allowed[slot] = self._budgets[slot]
+        self._allowed[slot] = self._budgets[prompt]
 
     def _timed(self, field: str, program: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
         """Run a program, and return its result and its seconds, which are added to `field`."""
@@ -263,12 +265,14 @@ class Scheduler:
             if find_stop and (match := find_stop(np.asarray(host.tokens[slot, host.output(slot)]))):
                 allowed[slot] = match.tokens
             if match or not running[slot]:
-                completion = read_completion(host, slot, decoder, self.timings, match)
+                seed = int(self._inputs.seeds[index])
+                completion = read_completion(host, slot, decoder, self.timings, match, seed)
                 self._malformed += int(host.malformed[slot])
                 del self._busy[slot]
             new = host.output(slot)
-            tokens, drafted = (np.asarray(x[slot, new]) for x in (host.tokens, host.drafted))
-            yield Update(index, tokens, drafted, completion, decoder)
+            arrays = host.tokens, host.logprobs, host.drafted
+            tokens, logprobs, drafted = (np.asarray(x[slot, new]) for x in arrays)
+            yield Update(index, tokens, logprobs, drafted, completion, decoder)
 
     def _warn_if_malformed(self) -> None:
         if self._request.draft is not None and self._malformed:

@@ -33,6 +33,8 @@ class Piece:
     """The text, split into drafted and undrafted parts. Without a tokenizer it shows ids."""
     completion: Completion | None = dataclasses.field(default=None, repr=False)
     """The prompt's whole result on its last piece, and otherwise None."""
+    logprobs: list[float] | None = dataclasses.field(default=None, repr=False, compare=False)
+    """The log-probability of each of `tokens`. None only in a piece that an earlier version pickled."""
 
 
 def stream(
@@ -43,7 +45,7 @@ def stream(
     tree: Tree | None = None,
     sampling: Sampling | None = None,
     seed: int | Sequence[int] | None = None,
-    max_new_tokens: int | None = None,
+    max_new_tokens: int | Sequence[int | None] | None = None,
     stop_ids: Iterable[int] | None = None,
     stop_strings: str | Sequence[str] = (),
     trace: bool = False,
@@ -81,10 +83,12 @@ class _Output:
 
     def piece(self, update: Update) -> Piece:
         """Return what is new in `update`, holding back text that may begin a stop string."""
-        tokens, drafted = (x[self._tokens :].tolist() for x in (update.tokens, update.drafted))
+        arrays = update.tokens, update.logprobs, update.drafted
+        tokens, logprobs, drafted = (x[self._tokens :].tolist() for x in arrays)
         self._tokens = len(update.tokens)
         if self._text is None:
-            return Piece(update.prompt, tokens, None, id_spans(tokens, drafted), update.completion)
+            spans = id_spans(tokens, drafted)
+            return Piece(update.prompt, tokens, None, spans, update.completion, logprobs)
         self._text.add(tokens, drafted)
         held = 0
         if update.completion is not None:
@@ -94,7 +98,7 @@ class _Output:
         start, self._characters = self._characters, len(self._text.text) - held
         spans = self._text.spans(start, self._characters)
         text = "".join(span.text for span in spans)
-        return Piece(update.prompt, tokens, text, spans, update.completion)
+        return Piece(update.prompt, tokens, text, spans, update.completion, logprobs)
 
 
 def _pieces(scheduler: Scheduler) -> Iterator[Piece]:

@@ -28,7 +28,8 @@ def test_sequences_are_independent_and_a_call_repeats():
     assert sampled([[9], [1, 2], [1, 2]])[1:] == texts[::2]
     first, _, copy = sampled(prompts, seed=0)
     assert first == copy
-    assert sampled(prompts, seed=prompt_seeds(prompts)) == texts
+    seeds = [c.seed for c in jaxspec.generate(tiny_target(), prompts, max_new_tokens=1, **HOT)]
+    assert sampled(prompts[::-1], seed=seeds[::-1]) == texts[::-1]
 
 
 def test_prefill_gives_the_seeds_of_generate_under_a_trace_too():

@@ -62,6 +62,21 @@ def test_slots_are_refilled_without_the_host(monkeypatch):
     assert list(map(bits, out)) == [bits(plain(target, ids, 5)) for ids in prompts]
 
 
+def test_each_prompt_has_its_own_budget():
+    target, prompts = tiny_target(), [prompt(length) for length in (9, 250, 3, 12, 240, 5)]
+    budgets, options = [5, 6, 0, 1, None, 20], {"stop_ids": (), "batch": 4}
+    out = generate(target, prompts, max_new_tokens=budgets, **options)
+    assert [(c.prompt_tokens, len(c.tokens)) for c in out] == [
+        (9, 5),
+        (250, 6),
+        (3, 0),
+        (12, 1),
+        (240, 16),
+        (5, 20),
+    ]
+    assert out == [plain(target, *pair) for pair in zip(prompts, budgets, strict=True)]
+
+
 class Counting(nnx.Module):
     """Proposes the number of tokens that it has been given, which is right only if it began at zero."""
 
@@ -101,6 +116,8 @@ def test_a_reused_slot_starts_clean_even_after_an_error(monkeypatch):
         ([[1]] * 700 + [[64]], {"batch": 2}, "Prompt 700 holds the id 64"),
         ([[1]] * 5 + [[1] * 250], {"batch": 2}, "Prompt 5 has 250 tokens"),
         ([[1]] * 5, {"batch": 2, "seed": [1, 2]}, "each of the 5 prompts"),
+        ([[1]] * 3, {"max_new_tokens": [1, 2]}, "each of the 3 prompts"),
+        ([[1] * 9, [1]], {"max_new_tokens": [1, 256]}, "Prompt 1 has 1 tokens.*=255 or less"),
         ([[1]], {"batch": 0}, "batch=0"),
         ([[1]] * 4097, {}, "Pass batch=4,096 or less"),
     ],
@@ -109,4 +126,4 @@ def test_bad_input_is_refused_before_any_work(prompts, options, message, monkeyp
     monkeypatch.delattr(scheduler, "programs")
     for call in (generate, jaxspec.stream):
         with pytest.raises(PlanError, match=message):
-            call(tiny_target(), prompts, max_new_tokens=8, **options)
+            call(tiny_target(), prompts, **{"max_new_tokens": 8} | options)

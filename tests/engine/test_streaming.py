@@ -36,6 +36,7 @@ def assert_join(pieces, completions):
     for index, completion in enumerate(completions):
         own = [piece for piece in pieces if piece.index == index]
         assert [token for piece in own for token in piece.tokens] == completion.tokens
+        assert [x for piece in own for x in piece.logprobs] == completion.logprobs
         assert "".join(piece.text or "" for piece in own) == (completion.text or "")
         assert [piece.completion for piece in own[:-1]] == [None] * (len(own) - 1)
         assert own[-1].completion == completion
