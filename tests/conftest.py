@@ -38,6 +38,11 @@ def pytest_configure(config):
         yield_to_the_compiler()
 
 
+def pytest_collection_modifyitems(items):
+    """The notebook takes minutes, so it starts first and the other tests run beside it."""
+    items.sort(key=lambda item: "notebook_runs" not in item.name)
+
+
 def yield_to_the_compiler():
     """Run this thread at idle priority, which makes XLA compile about a quarter faster on busy cores.
 

@@ -40,7 +40,7 @@ def _rows(prompts: Any) -> Any:
             raise ValueError("The table has two columns of one name. Pass a single column.")
         return prompts.to_dict("records")
     if hasattr(prompts, "notna") and any(name in prompts for name in PROMPT_FIELDS):
-        raise ValueError("prompts is one row of a table. Pass [row.to_dict()], or a column.")
+        raise ValueError("prompts is one row of a table. Put it in a list, or pass a column.")
     is_scalar = isinstance(prompts, str | bytes | Mapping) or getattr(prompts, "ndim", 1) == 0
     if is_scalar or hasattr(prompts, "columns") or not hasattr(prompts, "__iter__"):
         raise ValueError(

@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from jaxspec.text import turns
 from jaxspec.text.json_text import parse_json
 from jaxspec.text.messages import Message, is_message, plain
@@ -59,7 +61,9 @@ def read_item(place: str, item: Any, field: str | None = None) -> LabelledPrompt
     Raises:
         ValueError: A record has no prompt, or is ambiguous. The message begins with `place`.
     """
-    is_list = isinstance(item, list | tuple) or getattr(item, "dtype", None) == "O"
+    if hasattr(item, "notna") and any(name in item for name in PROMPT_FIELDS):  # a row in pandas
+        item = dict(item)
+    is_list = isinstance(item, list | tuple) or (isinstance(item, np.ndarray) and item.ndim == 1)
     if is_list and len(item) and turns.is_sharegpt(item[0]):
         item, field = {"conversations": item}, None
     if not isinstance(item, Mapping) or (is_message(item) and not _names_a_prompt(item, field)):
@@ -80,9 +84,9 @@ def _is_missing(value: Any) -> bool:
     return value is None or is_nan or type(value).__name__ == "NAType"
 
 
-def _is_empty(value: Any) -> bool:
+def _is_empty(name: str, value: Any) -> bool:
     if isinstance(value, str):
-        return value.strip() in ("", "[]")
+        return not value.strip() or (name in _JSON_FIELDS and value.strip() == "[]")
     is_list = isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1
     return _is_missing(value) or (is_list and not len(value))
 
@@ -95,7 +99,8 @@ class _Record:
         self._all = list(record)
         # The exact spelling comes last, so that it wins over one in other capitals.
         keys = sorted(record, key=lambda key: key == field_name(key))
-        self._keys = {field_name(key): key for key in keys if not _is_empty(record[key])}
+        named = ((field_name(key), key) for key in keys)
+        self._keys = {name: key for name, key in named if not _is_empty(name, record[key])}
 
     def _get(self, name: str) -> Any:
         value = plain(self._left[self._keys[name]])

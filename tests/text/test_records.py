@@ -31,6 +31,7 @@ SHAREGPT = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]
         ({"prompt": '[{"role": "user", "content": "Hi"}]'}, [HI], {}),
         ({"prompt": '[{"role": "user"}] is what?'}, '[{"role": "user"}] is what?', {}),
         ({"instruction": "Add", "input": float("nan")}, "Add", {"input": None}),
+        ({"instruction": "Sort", "input": "[]", "tools": "[]"}, "Sort\n\n[]", {"tools": "[]"}),
         ({"role": "teacher", "prompt": "Hi"}, "Hi", {"role": "teacher"}),
         ({"System Prompt": "Speak French", "Prompt": "Hi"}, [FRENCH, HI], {}),
         ({"history": [("Hi", "Hello")], "messages": (FRENCH, HI)}, [FRENCH, HI, ANSWER, HI], {}),

@@ -21,6 +21,7 @@ def test_a_table_or_its_column_gives_one_prompt_for_each_row(tmp_path, column):
     for prompts in (data, data[name], data.data.table, data.data[name], frame, frame[name]):
         assert encode_prompts(target, prompts) == expected
     assert encode_prompts(target, data.with_format("pandas")) == expected
+    assert encode_prompts(target, [row for _, row in frame.iterrows()]) == expected
     assert encode_prompts(target, frame.iloc[::-1][name]) == expected[::-1]
 
 
