@@ -46,6 +46,8 @@ def _add_prompt_files(
         default=default,
         help="text, JSON, JSON Lines, CSV or TSV",
     )
+    # argparse took this as short for --prompts, before the next two flags shared its prefix.
+    add("--prompt", dest="prompts", action="append", default=default, help=argparse.SUPPRESS)
     add("--prompt-field", metavar="NAME", help="the key or column that holds each prompt")
     add("--prompt-format", choices=FORMATS, help="default: what the file's suffix says")
     add("--no-chat-template", action="store_true", help="use the prompts as raw text")
@@ -73,6 +75,8 @@ def _add_decoding(command: argparse.ArgumentParser, max_new_tokens: int) -> Call
         add(f"--{name}", type=kind, help=meaning)
     add("--rule", choices=("shared", "rejection"), help="the acceptance rule (default: shared)")
     add("--seed", type=int, help="one seed for all prompts (default: each gets its own)")
+    # argparse took this as short for --temperature, before --template-variables shared its prefix.
+    add("--temp", dest="temperature", type=float, help=argparse.SUPPRESS)
     return command.add_argument
 
 

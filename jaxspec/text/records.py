@@ -4,7 +4,7 @@ import dataclasses
 import math
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,10 @@ class LabelledPrompt:
     """The field, such as `system`, that turned the record's text into a conversation."""
     answer: Sequence[Message] = ()
     """A recorded answer that was dropped from the end. `continue_final_message` needs it."""
+
+    def __iter__(self) -> Iterator[Any]:
+        """Unpack as `place, prompt`, as the results of `read_prompts` always have."""
+        return iter((self.place, self.prompt))
 
 
 def field_name(key: Any) -> str:

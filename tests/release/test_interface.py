@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from jaxspec.cli.arguments import parser
+from jaxspec.text.prompt_files import read_prompts
 from tests.release import calls
 
 RELEASED = json.loads((Path(__file__).parent / "55e30f1" / "interface.json").read_text())
@@ -43,3 +45,14 @@ def test_a_command_takes_its_released_flags(command):
         present = calls.flags()[command][flag]
         assert set(released["choices"]) <= set(present["choices"]), flag
         assert present | {"choices": released["choices"]} == released, flag
+
+
+def test_released_abbreviations_of_flags_work():
+    given = parser().parse_args(["generate", "--temp", "0.5", "--prompt", "a", "--prompts", "b"])
+    assert (given.temperature, given.prompts, given.prompt) == (0.5, ["a", "b"], [])
+
+
+def test_a_prompt_from_a_file_unpacks_as_a_pair(tmp_path):
+    (tmp_path / "a.txt").write_text("Hello")
+    ((place, prompt),) = read_prompts(tmp_path / "a.txt")
+    assert (place, prompt) == (f"{tmp_path / 'a.txt'}, line 1", "Hello")
