@@ -124,7 +124,7 @@ def _prepare(args: Namespace, prompts: list[LabelledPrompt]) -> Request:
 
 
 def _as_record(prompt: LabelledPrompt, completion: jaxspec.Completion) -> dict[str, Any]:
-    """Put a record's other fields, such as `id`, before the completion's. None is overwritten."""
+    """Put a record's other fields, such as `id`, before the completion's, renaming any that clash."""
     result = dataclasses.asdict(completion) | {"timings": completion.timings._asdict()}
     carried = {}
     for name, value in prompt.fields.items():

@@ -31,7 +31,8 @@ class Queue(NamedTuple):
     span: Int[Array, "batch 2"]
     """The range of each prompt's chunks to prefill, which is empty where a slot has no prompt.
 
-    A long prompt takes several calls, with no round between them. It starts with its last chunk.
+    A long prompt takes several calls, with no round between them. Its sequence begins in the call
+    that prefills its last chunk.
     """
     budgets: Int[Array, " batch"]
 

@@ -9,8 +9,9 @@ from jaxspec.loading.families import FAMILIES
 from jaxspec.loading.families.common import Family
 from jaxspec.loading.formats.orbax import read_manifest
 from jaxspec.loading.formats.safetensors import read_header
+from jaxspec.loading.formats.tensors import Tensors
 from jaxspec.loading.source import MANIFEST, Source
-from jaxspec.loading.weight_files import Tensors, list_tensors
+from jaxspec.loading.weight_files import list_tensors
 from jaxspec.loading.weights import LoadOptions, build
 from jaxspec.protocols import Target
 from jaxspec.targets.transformer import Transformer

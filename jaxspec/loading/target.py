@@ -11,11 +11,12 @@ from jaxspec.loading.config import Config, read_text
 from jaxspec.loading.families import family_of
 from jaxspec.loading.families.common import Family
 from jaxspec.loading.formats import lora
+from jaxspec.loading.formats.tensors import Tensors
 from jaxspec.loading.location import Location
 from jaxspec.loading.rope import read_max_context
 from jaxspec.loading.source import ADAPTER, GENERATION, MANIFEST, MODELOPT, Source, SourceLike
 from jaxspec.loading.tokenizer import Files, load_tokenizer, tokenizer_files
-from jaxspec.loading.weight_files import Tensors, list_tensors, read_file
+from jaxspec.loading.weight_files import list_tensors, read_file
 from jaxspec.loading.weights import LoadOptions, WeightsMode, build
 from jaxspec.parallel.mesh import checked_mesh, no_ambient_mesh
 from jaxspec.protocols import Target

@@ -1,18 +1,17 @@
 """Listing a checkpoint's tensors, from the files that transformers would read."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 
 from jaxspec.errors import CheckpointError
 from jaxspec.loading.config import Config
 from jaxspec.loading.formats.orbax import read_manifest, saved_tensors
 from jaxspec.loading.formats.safetensors import read_header
-from jaxspec.loading.formats.tensors import StoredTensor
+from jaxspec.loading.formats.tensors import StoredTensor, Tensors
 from jaxspec.loading.formats.torch import read_pickle
 from jaxspec.loading.location import Location
 from jaxspec.loading.source import MANIFEST, WEIGHT_FILES, Source
 
-Tensors = Mapping[str, StoredTensor]
 Rename = Callable[[str], str | None]
 
 

@@ -15,10 +15,9 @@ from jaxspec.errors import CheckpointError, listed_problems, whole_number
 from jaxspec.layers.params import Shape, Weights
 from jaxspec.loading.formats import quantised
 from jaxspec.loading.formats.quantised import Scheme
-from jaxspec.loading.formats.tensors import FLOATS, FusedTensor
+from jaxspec.loading.formats.tensors import FLOATS, FusedTensor, Tensors
 from jaxspec.loading.random_weights import AbstractWeights, RandomWeights, module_name
 from jaxspec.loading.source import MODELOPT, Source
-from jaxspec.loading.weight_files import Tensors
 from jaxspec.parallel.weights import device_bytes
 from jaxspec.runtime import devices
 from pallas_kernels.quantised import Matrix, Quantised

@@ -210,10 +210,9 @@ def read_block(
         config.refuse("enable_confidence_head", "is off. Leave out confidence_threshold.")
     joint = config.flag("confidence_head_with_markov")
     causal_override = config.flag("causal", None)
+    # In vLLM, only a speculators DFlash has sliding layers that are non-causal by default.
     is_speculators_dflash = config.values.get("speculators_model_type") == "dflash"
-    sliding_is_causal = not config.flag(
-        "sliding_window_non_causal", is_speculators_dflash
-    )  # as vLLM
+    sliding_is_causal = not config.flag("sliding_window_non_causal", is_speculators_dflash)
     usual_taps = ("aux_hidden_state_layer_ids", 0) if speculators else ("target_layer_ids", 1)
     causal = (layer.attention.window is not None and sliding_is_causal for layer in stack.layers)
     return BlockConfig(

@@ -11,13 +11,13 @@ import numpy as np
 
 from jaxspec.errors import CheckpointError, listed_problems
 from jaxspec.loading.config import Config
-from jaxspec.loading.formats.tensors import FLOATS, StoredTensor
+from jaxspec.loading.formats.tensors import FLOATS, StoredTensor, Tensors
 
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
-Tensors = Mapping[str, StoredTensor]
-
-_MERGE_FIRST = "Merge it with PEFT's merge_and_unload, and load the saved result."
+_MERGE_FIRST = (
+    "Merge it with PEFT's merge_and_unload, save the result in a new folder, and load that."
+)
 _READ = """peft_type base_model_name_or_path revision r lora_alpha use_rslora rank_pattern
     alpha_pattern target_modules exclude_modules layers_to_transform init_lora_weights
     ensure_weight_tying"""

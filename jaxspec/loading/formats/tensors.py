@@ -1,7 +1,7 @@
 """Lazy handles to the tensors of a checkpoint, which are the same for every file format."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -59,3 +59,6 @@ class FusedTensor:
             pieces.append(own.astype(self.dtype, copy=False))
             start, stop = start - len(array), stop - len(array)
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+
+Tensors = Mapping[str, StoredTensor]
