@@ -1,48 +1,48 @@
-"""What `stream` costs beside `generate`, at Qwen3-8B shapes on random weights.
+"""What `stream` costs beside `generate`, over whole calls at batch 1, on the real SmolLM2-135M.
 
-python benchmarks/streaming_cost.py
+python benchmarks/streaming_cost.py gsm8k.jsonl humaneval.jsonl mt-bench.jsonl
+
+The two take turns on each prompt, so that a drifting machine slows them alike.
 """
 
+import argparse
 import itertools
-import statistics
 import time
 
 import jax
-import qwen3_8b
-from random_requests import random_prompts
 
 import jaxspec
+from jaxspec.engine.request import context_bucket
+from jaxspec.text.prompt_files import read_prompts
+from jaxspec.text.prompts import encode_prompts
 
-CONTEXT, TOKENS = 1024, 256
+TOKENS, FUNCTIONS = 256, (jaxspec.generate, jaxspec.stream)
 
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("files", nargs="+")
+parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+parser.add_argument("--prompts", type=int, default=10, help="how many of each file")
+args = parser.parse_args()
 
-def call(function, target, tokens, **options):
-    """The seconds and the rounds."""
-    prompts, started = random_prompts(target, 1, CONTEXT), time.perf_counter()
-    *_, last = function(target, prompts, max_new_tokens=tokens, stop_ids=(), **options)
-    return time.perf_counter() - started, getattr(last, "completion", last).num_rounds
-
-
-def round_ms(function, target, **options):
-    """The median of three. A call for one token is taken off, which leaves out the prefill."""
-    times = []
-    for _ in range(3):
-        (whole, rounds), (first, _) = (call(function, target, n, **options) for n in (TOKENS, 1))
-        times.append(1e3 * (whole - first) / rounds)
-    return statistics.median(times)
+target = jaxspec.load_target(args.target)
+drafts = {"plain": None, "the bundled draft": jaxspec.load_draft("bundled", target)}
+prompts = encode_prompts(target, [p for f in args.files for p in read_prompts(f)[: args.prompts]])
 
 
-if __name__ == "__main__":
-    target = jaxspec.load_target(qwen3_8b.TARGET, weights="random")
-    draft = jaxspec.load_draft(qwen3_8b.DSPARK, target, weights="random")
-    print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}")
-    work = {"plain": {}, "chain of 7": {"draft": draft, "tree": jaxspec.Tree(7)}}
-    functions = jaxspec.generate, jaxspec.stream
-    for options, function in itertools.product(work.values(), functions):
-        call(function, target, 4, **options)
-    print("Compiled. Timing now.", flush=True)
-    for name, options in work.items():
-        whole, streamed = (round_ms(function, target, **options) for function in functions)
-        print(
-            f"{name}: {whole:.2f} ms a round, {streamed:.2f} streamed: {streamed / whole - 1:+.1%}"
-        )
+def call(function, ids, draft):
+    """The seconds and the tokens."""
+    started = time.perf_counter()
+    *_, last = function(target, [ids], draft=draft, max_new_tokens=TOKENS)
+    return time.perf_counter() - started, len(getattr(last, "completion", last).tokens)
+
+
+one_of_each_size = {context_bucket(len(ids) + TOKENS): ids for ids in prompts}
+for arguments in itertools.product(FUNCTIONS, one_of_each_size.values(), drafts.values()):
+    call(*arguments)
+print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}\nCompiled. Timing now.", flush=True)
+for name, draft in drafts.items():
+    runs = [[call(function, ids, draft) for function in FUNCTIONS] for ids in prompts]
+    whole, streamed = (sum(n for _, n in x) / sum(s for s, _ in x) for x in zip(*runs, strict=True))
+    print(
+        f"{name}: {whole:,.0f} tokens a second, {streamed:,.0f} streamed: {streamed / whole - 1:+.1%}"
+    )

@@ -12,9 +12,12 @@ from jaxspec.decoding.loop import decode, step
 from jaxspec.decoding.prefill import prefill
 from jaxspec.decoding.state import State
 from jaxspec.engine.completion import Completion
+from jaxspec.engine.engine import Engine
 from jaxspec.engine.generation import generate
+from jaxspec.engine.handle import RequestHandle
+from jaxspec.engine.scoring import Score, score
 from jaxspec.engine.streaming import Piece, stream
-from jaxspec.errors import CheckpointError, PlanError, TrainingError
+from jaxspec.errors import CheckpointError, EngineError, PlanError, TrainingError
 from jaxspec.loading.draft import load_draft
 from jaxspec.loading.saving import save
 from jaxspec.loading.target import load_target
@@ -29,11 +32,15 @@ forward_released_names()
 __all__ = [
     "CheckpointError",
     "Completion",
+    "Engine",
+    "EngineError",
     "Piece",
     "Plan",
     "PlanError",
     "Recipe",
+    "RequestHandle",
     "Sampling",
+    "Score",
     "State",
     "TrainingError",
     "Tree",
@@ -45,6 +52,7 @@ __all__ = [
     "make_plan",
     "prefill",
     "save",
+    "score",
     "step",
     "stream",
     "sweep",

@@ -16,6 +16,10 @@ class TrainingError(PlanError):
     """A training run cannot finish: its loss or logits became non-finite, or its time ran out."""
 
 
+class EngineError(PlanError, RuntimeError):
+    """An `Engine` cannot serve a request: it is closed, it has failed, or its queue is full."""
+
+
 class CheckpointError(ValueError):
     """A checkpoint cannot be found, read or used."""
 

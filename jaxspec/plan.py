@@ -3,6 +3,8 @@
 `Plan.sizes` is the only place where a size is derived. The loop and the models read their sizes
 from it, their state is allocated from it, and their arrays are checked against it while they are
 traced. The checks matter because JAX silently clamps an index that is out of bounds.
+
+An engine's plans also have a `CachePlan`, which fixes the shape of the paged KV cache that they share.
 """
 
 import dataclasses
@@ -16,6 +18,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
+from jaxspec.cache_plan import DATA_AXES, CachePlan
 from jaxspec.display.plans import plan_html, plan_text
 from jaxspec.display.tables import format_bytes
 from jaxspec.errors import PlanError, whole_number
@@ -107,6 +110,7 @@ _SAMPLER = (
     BufferSpec("seeds", ("batch",), "uint32"),
     BufferSpec("counts", ("batch", "vocab"), "int32"),
     BufferSpec("in_prompt", ("batch", "vocab"), "bool"),
+    BufferSpec("bias", ("batch", "vocab"), "float32"),
 )
 
 
@@ -133,18 +137,45 @@ class Plan:
     """The bytes that the target's and the draft's weights take on each device."""
     is_local: bool = False
     """Whether this is one device's shard of a plan on a mesh. On a mesh, drafts get such a plan."""
+    cache: CachePlan | None = None
+    """The paged KV cache that the rounds run on, or None for a dense cache of their own."""
+    paused: bool = False
+    """Whether the target decodes plainly, while the draft only keeps its state up to date."""
 
     def __post_init__(self) -> None:
         shard_size("the batch", whole_number("batch", self.batch, 1, MAX_BATCH), self.mesh, DATA)
         _check_context(self.max_context, self.target, self.draft)
         if self.draft is not None:
             check_pair(self.target, self.draft)
+        if self.draft is not None and not self.paused:
             _check_depth(self.depth, self.draft)
             _check_width(self.depth, self.topk, self.nodes, self.draft)
         elif (self.depth, self.topk, self.nodes) != (0, 1, 1):
             raise PlanError(
                 f"{self.tree} needs a draft, but draft=None. Pass a draft, or leave out the tree."
             )
+        if self.cache is not None:
+            batch = self.batch // axis_size(self.mesh, DATA)
+            self.cache.check_round(self.tree, batch, self.max_context, self.headroom, self.chunk)
+
+    @property
+    def headroom(self) -> int:
+        """The positions beyond `max_context` that one round may touch.
+
+        A commit writes a whole path, and the draft may look further ahead than a path is long.
+        """
+        if self.paused:
+            return self.drafting.headroom
+        return max(self._path, (self.draft and self.draft.block_size) or self.depth)
+
+    @property
+    def _path(self) -> int:
+        return min(self.depth, self.nodes - 1) + 1
+
+    @functools.cached_property
+    def drafting(self) -> "Plan":
+        """The plan that the draft gets. A paused draft proposes one token, which is never verified."""
+        return dataclasses.replace(self, depth=1, nodes=2, paused=False) if self.paused else self
 
     @functools.cached_property
     def sizes(self) -> Mapping[str, Size]:
@@ -161,7 +192,6 @@ class Plan:
         """
         block = self.draft.block_size if self.draft else None
         stepwise = bool(self.draft and self.draft.stepwise)
-        path = min(self.depth, self.nodes - 1) + 1
         if block is not None:
             draft_rows = Size(block, "block_size, whatever the depth")
         elif stepwise:
@@ -175,29 +205,34 @@ class Plan:
         if not stepwise and self.topk > 1:
             widest = min(self.nodes - 1, self.topk ** (self.depth - 1))
             frontier = Size(widest, "min(proposals, topk ** (depth - 1))")
-        # A commit writes a whole path, and the draft may look further ahead than a path is long.
-        headroom = max(path, block or self.depth)
-        capacity = round_up(self.max_context + headroom, self.chunk)
+        headroom = Size(self.headroom, "max(path, block_size)" if block else "max(path, depth)")
+        if self.cache is not None:
+            headroom = Size(self.cache.headroom, "the cache's, for its largest round")
+        capacity = round_up(self.max_context + headroom.value, self.chunk)
         nodes_formula = "verify rows: depth + 1" if self.topk == 1 else "verify rows"
-        return {
+        sizes = {
             "batch": Size(self.batch, "given"),
             "max_context": Size(self.max_context, "given"),
             "depth": Size(self.depth, "given"),
             "topk": Size(self.topk, "given"),
             "nodes": Size(self.nodes, nodes_formula),
             "proposals": Size(self.nodes - 1, "nodes - 1"),
-            "path": Size(path, "min(depth, nodes - 1) + 1"),
+            "path": Size(self._path, "min(depth, nodes - 1) + 1"),
             "draft_rows": draft_rows,
             "frontier": frontier,
             "candidates": Size(self.depth * frontier.value * self.topk, "depth * frontier * topk"),
             "tree_scratch": scratch,
-            "headroom": Size(headroom, "max(path, block_size)" if block else "max(path, depth)"),
+            "headroom": headroom,
             "chunk": Size(self.chunk, "prefill rows, fixed for the device"),
             "capacity": Size(capacity, "max_context + headroom, in whole chunks"),
             "features": Size(len(self.taps) * self.target.hidden_size, "taps * hidden_size"),
             "vocab": Size(self.target.vocab_size, "the target's"),
             "traced_rounds": Size(self.max_context * self.trace, "max_context if traced"),
         }
+        if self.cache is not None:
+            paged = self.cache.sizes(axis_size(self.mesh, DATA), capacity, self.target.vocab_size)
+            sizes |= {name: Size(*size) for name, size in paged.items()}
+        return sizes
 
     @functools.cached_property
     def buffers(self) -> Mapping[str, Buffer]:
@@ -207,27 +242,22 @@ class Plan:
         temporaries, which the plan counts towards the memory limit.
         """
         target, draft = self.target, self.draft
-        # Streaming holds two copies of the results, each gathered from the whole mesh.
-        result_bytes = sum(self._resolve(spec).bytes for spec in _LOOP)
-        result_bytes *= axis_size(target.mesh if self.is_local else None, DATA)
         draft_scratch = self._attention_scratch(draft.attention if draft else None, "draft_rows")
         draft_scratch += draft.scratch if draft else ()
-        groups = {
+        groups: Mapping[str, tuple[BufferSpec, ...]] = {
             "loop": _LOOP,
             "sampler": _SAMPLER,
             "target": target.cache,
             "draft": draft.state if draft else (),
             "records": tuple(spec.with_rows("nodes") for spec in target.records),
             "round": (*self._round_buffers(), *self._attention_scratch(target.attention, "nodes")),
-            "draft_scratch": draft_scratch,
+            "draft_scratch": tuple(draft_scratch),
             "prefill": (BufferSpec("features", ("chunk", "features"), target.dtype),),
-            "host": (BufferSpec("result_copies", (2, result_bytes), "uint8"),),
         }
-        return {
-            f"{group}.{spec.name}": self._resolve(spec)
-            for group, specs in groups.items()
-            for spec in specs
-        }
+        if self.cache is not None:
+            groups = self.cache.buffer_groups(groups, target, self.size)
+        named = {f"{group}.{spec.name}": spec for group, specs in groups.items() for spec in specs}
+        return {n: (self.drafting if "draft" in n else self)._resolve(x) for n, x in named.items()}
 
     def _round_buffers(self) -> tuple[BufferSpec, ...]:
         """List the large temporaries of a round. Unused logits get a vocabulary axis of 0."""
@@ -267,7 +297,9 @@ class Plan:
         shape = [self.size(axis) if isinstance(axis, str) else axis for axis in spec.axes]
         if self.is_local and (axis := spec.head_axis) is not None:
             shape[axis] = shard_size(f"axis {axis} of {spec.name}", shape[axis], self.target.mesh)
-        batch_axis = spec.axes.index("batch") if "batch" in spec.axes else None
+        batch_axis = next(
+            (i for i, x in enumerate(spec.axes) if str(x).startswith(DATA_AXES)), None
+        )
         dtype, formula = jnp.dtype(spec.dtype).name, " * ".join(map(str, spec.axes))
         return Buffer(tuple(shape), dtype, formula, batch_axis, spec.head_axis)
 
@@ -313,8 +345,15 @@ class Plan:
 
     def group(self, group: str) -> dict[str, Buffer]:
         """Return the buffers of one group, keyed by their names without the group's prefix."""
-        prefix = f"{group}."
-        return {n.removeprefix(prefix): b for n, b in self.buffers.items() if n.startswith(prefix)}
+        return dict(self._groups.get(group, {}))
+
+    @functools.cached_property
+    def _groups(self) -> dict[str, dict[str, Buffer]]:
+        groups: dict[str, dict[str, Buffer]] = {}
+        for full_name, buffer in self.buffers.items():
+            group, _, name = full_name.partition(".")
+            groups.setdefault(group, {})[name] = buffer
+        return groups
 
     def allocate(self, group: str) -> Arrays:
         """Allocate each buffer of a group, filled with zeros."""
@@ -522,6 +561,12 @@ def _fill_tree(tree: Tree, draft: DraftSpec | None) -> tuple[int, int, int]:
     return depth, tree.topk, tree.nodes or nodes
 
 
+def with_tree(plan: Plan, batch: int, tree: Tree) -> Plan:
+    """Return the plan of another round on the same cache."""
+    depth, topk, nodes = _fill_tree(tree, plan.draft)
+    return dataclasses.replace(plan, batch=batch, depth=depth, topk=topk, nodes=nodes)
+
+
 def make_plan(
     target: HasSpec[TargetSpec],
     draft: HasSpec[DraftSpec] | None = None,
@@ -574,13 +619,18 @@ def make_plan(
     limit = devices.memory_bytes() if memory_limit is None else memory_limit
     if isinstance(limit, bool) or not isinstance(limit, numbers.Real) or not float(limit) > 0:
         raise PlanError(f"memory_limit={limit!r} is out of bounds. Pass a number of bytes above 0.")
+    check_memory(plan, limit)
+    return plan
+
+
+def check_memory(plan: Plan, limit: float) -> None:
+    """Raise `PlanError` if the weights and the buffers take more than `limit` bytes of a device."""
     if plan.weight_bytes + plan.buffer_bytes > limit:
         name, largest = max(plan.local.buffers.items(), key=lambda item: item[1].bytes)
         raise PlanError(
             f"The plan does not fit in {format_bytes(limit)} of device memory: the weights take "
             f"{format_bytes(plan.weight_bytes)} and the buffers {format_bytes(plan.buffer_bytes)}, "
             f"of which {name} ({largest.formula}) takes {format_bytes(largest.bytes)}. Lower "
-            f"batch={batch}, nodes={nodes} or max_context={max_context} (in generate, pass a "
-            "smaller batch or max_new_tokens)."
+            f"batch={plan.batch}, nodes={plan.nodes} or max_context={plan.max_context} (in generate, "
+            "pass a smaller batch or max_new_tokens; in an Engine, fewer cache_tokens)."
         )
-    return plan

@@ -21,6 +21,18 @@ class BufferSpec(NamedTuple):
     dtype: str
     head_axis: int | None = None
     """The axis that tensor parallelism shards. With None, every rank has the whole array."""
+    paged: bool = False
+    """Whether this is a KV cache that an engine keeps as a pool of pages.
+
+    The axes "batch" and "capacity" then count the pages and the positions in one page, and the model
+    also gets the page table, under the name `table`.
+    """
+    window: int | None = None
+    """For a paged buffer, the sliding window of its layers. Older pages are given back."""
+
+    @property
+    def table(self) -> str:
+        return f"{self.name}_pages"
 
     def with_rows(self, size: str) -> "BufferSpec":
         """Return this buffer with the plan's `size` in place of the placeholder axis `"rows"`."""

@@ -14,6 +14,7 @@ from jax.experimental import checkify
 from safetensors.numpy import load_file, save_file
 
 import jaxspec
+from jaxspec.decoding.store import stored_names
 from jaxspec.layers.params import named_tensors, with_tensors
 from jaxspec.parallel.mesh import to_host
 from jaxspec.protocols import BufferSpec, DraftSpec, Proposal
@@ -161,6 +162,12 @@ def checked(plan, target, draft, count=None):
 
 def checked_decode(plan, target, draft, prompts, count=None):
     return checked(plan, target, draft, count)(*padded(prompts))
+
+
+def abstract_store(plan):
+    """The shapes of an engine's arrays on the device, for tracing its programs."""
+    names = stored_names(plan, "slots", "snapshots", "log")
+    return {name: jax.ShapeDtypeStruct(*plan.buffers[name][:2]) for name in names}
 
 
 class ScriptedDraft(nnx.Module):

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxspec.bench.timing import mean_accepted_length
+from jaxspec.decoding.inputs import prompt_arrays
 from jaxspec.decoding.prefill import run_prompts
+from jaxspec.engine.calls import Call
 from jaxspec.engine.completion import Completion
 from jaxspec.engine.request import Request
-from jaxspec.engine.scheduler import Scheduler, pack
 from jaxspec.errors import PlanError, whole_number
 from jaxspec.plan import Plan, Tree
 from jaxspec.protocols import Target
@@ -56,7 +57,9 @@ class Check:
 
 def next_logits(plan: Plan, target: Target, ids: list[int]) -> np.ndarray:
     """The target's next-token logits after `ids`. `plan` must have no draft and a batch of 1."""
-    logits, _, _ = xla_options.jit(run_prompts)(plan, target, None, *pack(plan, [ids]))
+    logits, _, _ = xla_options.jit(run_prompts)(
+        plan, target, None, *prompt_arrays(plan, [ids], [len(ids)])
+    )
     return np.asarray(logits[0])
 
 
@@ -91,9 +94,9 @@ def check(request: Request, tree: Tree | None = None, batch: int = 4) -> Check:
     ids, undrafted = request.prompts, request.replace(draft=None)
     plan = request.plan(min(whole_number("batch", batch, 1), len(ids)), tree)
     solo = undrafted.plan(1)
-    seeded = zip(ids, np.broadcast_to(request.seeds(), len(ids)), strict=True)
-    plain = [Scheduler(undrafted.replace(prompts=[x], seed=n), solo).run()[0] for x, n in seeded]
-    drafted = Scheduler(request, plan).run()
+    seeded = zip(ids, request.seeds(), strict=True)
+    plain = [Call.of(undrafted.replace(prompts=[x], seed=n), solo).run()[0] for x, n in seeded]
+    drafted = Call.of(request, plan).run()
     rows = enumerate(zip(ids, plain, drafted, strict=True))
     mismatches = [_compare(solo, request.target, index, *row) for index, row in rows]
     return Check(

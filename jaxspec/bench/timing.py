@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxspec.decoding.inputs import make_sampling_inputs
+from jaxspec.engine.calls import Call
 from jaxspec.engine.completion import Completion
-from jaxspec.engine.request import Request
-from jaxspec.engine.scheduler import Scheduler
+from jaxspec.engine.request import Request, call_plan
 from jaxspec.errors import PlanError, whole_number
 from jaxspec.parallel.mesh import DATA, axis_size
 from jaxspec.parallel.multihost import on_leader
@@ -50,7 +49,7 @@ def timed_plan(request: Request, batch: int | None, tree: Tree | None = None) ->
     whole_number("max_new_tokens", request.max_new_tokens, 2)
     batch = axis_size(request.target.spec.mesh, DATA) if batch is None else batch
     plan = request.plan(whole_number("batch", batch, 1, MAX_BATCH), tree)
-    make_sampling_inputs(plan, request.target, request.sampling)
+    call_plan(plan, request.replace(prompts=request.prompts[:1], seed=0).settings(plan))
     return plan
 
 
@@ -59,7 +58,7 @@ def _decode_batch(request: Request, plan: Plan, first: int) -> list[Completion]:
     indices = range(first, first + plan.batch)
     prompts = [request.prompts[index % len(request.prompts)] for index in indices]
     seed = indices if request.seed is None else request.seed
-    return Scheduler(request.replace(prompts=prompts, seed=seed), plan).run()
+    return Call.of(request.replace(prompts=prompts, seed=seed), plan).run()
 
 
 def warm_up(request: Request, plan: Plan) -> float:

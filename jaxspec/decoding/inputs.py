@@ -11,11 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Bool, UInt
+from jaxtyping import Bool, Float, UInt
 
 from jaxspec.errors import PlanError, check_prompt, check_token_ids, whole_number
 from jaxspec.plan import Plan
 from jaxspec.protocols import Target
+from jaxspec.sampling.logit_bias import bias_table
 from jaxspec.sampling.parameters import Sampling, in_range, with_fixed_dtypes
 
 MAX_SEED = 2**32 - 1
@@ -29,6 +30,7 @@ class SamplingInputs(NamedTuple):
     stop_mask: Bool[Array, " vocab"]
     valid: Bool[Array, " batch"]
     """Whether each sequence's inputs are usable. False where a traced value is out of range."""
+    bias: Float[Array, " vocab"] | None
 
 
 def _integers(name: str, values: Any) -> Any:
@@ -106,18 +108,21 @@ def _stop_mask(target: Target, stop_ids: Any) -> tuple[Any, Any]:
     return np.isin(np.arange(vocab_size), ids), True
 
 
-def _can_go_on(stop_mask: Any, min_new_tokens: Any) -> Any:
-    """Return whether some token may be drawn while the minimum length forbids the stop tokens."""
-    possible = ~(stop_mask.all() & (min_new_tokens > 0))
-    if not isinstance(possible, jax.core.Tracer) and not possible:
-        raise PlanError(
-            f"stop_ids holds every token, so min_new_tokens={min_new_tokens} leaves none to draw. "
-            "Pass fewer stop_ids, or min_new_tokens=0."
-        )
-    return possible
+def _can_go_on(stop_mask: Any, bias: Any, min_new_tokens: Any) -> Any:
+    """Return whether the bias, and the minimum length with its stop tokens, leave a token to draw."""
+    banned = bias == -np.inf
+    possible = ~(banned | (stop_mask & (min_new_tokens > 0))).all()
+    if isinstance(possible, jax.core.Tracer) or possible:
+        return possible
+    if banned.all():
+        raise PlanError("logit_bias bans every token, and leaves none to draw. Ban fewer.")
+    raise PlanError(
+        f"stop_ids holds every token that is not banned, so min_new_tokens={min_new_tokens} leaves "
+        "none to draw. Pass fewer stop_ids, or min_new_tokens=0."
+    )
 
 
-def _seeds(count: int, seed: Any) -> Any:
+def checked_seeds(count: int, seed: Any) -> Any:
     if isinstance(seed, Array) and (
         jnp.issubdtype(seed.dtype, jax.dtypes.prng_key)
         or (seed.dtype, seed.shape) == (np.uint32, (2,))
@@ -145,19 +150,16 @@ def make_sampling_inputs(
     sampling: Sampling | None = None,
     seed: Any = 0,
     stop_ids: Any = None,
-    prompts: int | None = None,
 ) -> SamplingInputs:
-    """Check the sampling arguments, and gather them into `SamplingInputs`.
-
-    The result has one seed for each slot of the plan. The scheduler, which may have more prompts
-    than slots, passes their number as `prompts` and gets one seed for each prompt.
-    """
+    """Check the sampling arguments, and gather them into `SamplingInputs`."""
     check_sampling(plan, sampling)
-    seeds, (stop_mask, valid) = _seeds(prompts or plan.batch, seed), _stop_mask(target, stop_ids)
+    seeds, (stop_mask, valid) = checked_seeds(plan.batch, seed), _stop_mask(target, stop_ids)
+    bias = None
     if sampling is not None:
+        bias, bias_is_valid = bias_table(sampling.logit_bias, plan.target.vocab_size)
         sampling = with_fixed_dtypes(sampling)
         if not isinstance(sampling.top_k, jax.core.Tracer):
             whole_number("top_k", int(sampling.top_k), 0, plan.target.vocab_size)
-        valid = valid & _can_go_on(stop_mask, sampling.min_new_tokens)
+        valid = valid & bias_is_valid & _can_go_on(stop_mask, bias, sampling.min_new_tokens)
         valid = valid & in_range(sampling) & (sampling.top_k <= plan.target.vocab_size)
-    return SamplingInputs(sampling, seeds.astype(np.uint32), stop_mask, (seeds >= 0) & valid)
+    return SamplingInputs(sampling, seeds.astype(np.uint32), stop_mask, (seeds >= 0) & valid, bias)

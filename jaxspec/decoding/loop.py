@@ -1,6 +1,6 @@
 """The speculative decoding loop: one round of draft, verify, accept and commit, and its drivers.
 
-Read `_round` first. A round starts from each sequence's anchor, which is its newest token and has
+Read `one_round` first. A round starts from each sequence's anchor, which is its newest token and has
 not been through the target yet. The draft proposes a tree of tokens that may follow the anchor, and
 the target verifies every node in one forward pass. The round outputs the accepted draft tokens and
 one token of the target's own, the bonus token, which becomes the next anchor.
@@ -9,12 +9,16 @@ Verification sets the nodes' keys and values aside as "records", and only those 
 enter the KV cache, so nothing is ever rolled back. Plain decoding is the same round, on a tree that
 holds only the anchor.
 
-`step` runs one round, and `decode` runs rounds on the device until every sequence has finished.
+`step` runs one round, and `decode` runs rounds on the device until every sequence has finished. An
+engine runs the same round, a stretch at a time (`stretch.py`).
 """
+
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
+from jaxtyping import Float, Int
 
 from jaxspec.decoding.inputs import budgets
 from jaxspec.decoding.rejection import rejection_choices
@@ -23,23 +27,38 @@ from jaxspec.decoding.state import RoundInfo, State, check_call
 from jaxspec.decoding.trees import TokenTree, accepted_path, build_tree, pick
 from jaxspec.decoding.weight_dtypes import explains_cast_weights
 from jaxspec.parallel.mesh import BATCH_SHARDED, DATA
-from jaxspec.plan import MAX_CONTEXT, Plan
+from jaxspec.plan import Plan
 from jaxspec.protocols import Committed, Context, Draft, Nodes, Proposal, Target
 from jaxspec.runtime import xla_options
 from jaxspec.sampling import sampler
 from jaxspec.sampling.sampler import DRAFT_STREAM, TARGET_STREAM, Guide
 
+FORCED = "forced"
+"""The acceptance rule of scoring: the next token is the one that the token buffer already holds."""
+
+
+class RoundOutput(NamedTuple):
+    """What a round produced. Only the first `info.committed` steps of a path are output."""
+
+    info: RoundInfo
+    path: Int[Array, "batch path"]
+    tokens: Int[Array, "batch path"]
+    logprobs: Float[Array, "batch path"]
+    sampling_logprobs: Float[Array, "batch path"]
+    logits: Float[Array, "batch nodes vocab"]
+
 
 @explains_cast_weights
-def _round(
+def one_round(
     plan: Plan, target: Target, draft: Draft | None, state: State
-) -> tuple[State, RoundInfo]:
+) -> tuple[State, RoundOutput]:
     """Run one round for the whole batch. The `plan.check` calls compare shapes while tracing."""
     # 1. Draft: propose a chain or a tree of tokens after each sequence's anchor.
     context = context_of(state)
     proposal, draft_state = Proposal(state.tokens[:, :0]), state.draft
     if draft is not None:
-        proposal, draft_state = draft.propose(plan, target, draft_state, context)
+        proposal, draft_state = draft.propose(plan.drafting, target, draft_state, context)
+        proposal = Proposal(state.tokens[:, :0]) if plan.paused else proposal
         plan.check_group("draft", draft_state)
     tree = build_tree(plan, context.anchors, proposal)
 
@@ -52,7 +71,7 @@ def _round(
     plan.check_group("records", records)
 
     # 3. Accept: output the longest path that the target agrees with, and then the bonus token.
-    choices = _target_choices(state, context, tree, logits, proposal)
+    choices, sampled = _target_choices(state, context, tree, logits, proposal)
     path, depth = accepted_path(tree, choices)
     new_tokens = pick(choices, path)
     is_chain = plan.topk == 1 and proposal.parents is None  # then node j is step j of the path
@@ -63,13 +82,16 @@ def _round(
     cache = target.commit(plan.kernels, state.target, records, context.lengths, path, count)
     plan.check_group("target", cache)
     if draft is not None:
-        tokens, features = pick(tree.tokens, path), pick(verified.features, path)
-        rows = Committed(jnp.arange(plan.batch), context.lengths, count, tokens, features, path)
-        draft_state = draft.commit(plan, target, draft_state, rows)
+        kept = jnp.tile(path, (1, 2)) if plan.paused else path  # as if the proposal were rejected
+        tokens, features = pick(tree.tokens, kept), pick(verified.features, kept)
+        rows = Committed(jnp.arange(plan.batch), context.lengths, count, tokens, features, kept)
+        draft_state = draft.commit(plan.drafting, target, draft_state, rows)
         plan.check_group("draft", draft_state)
 
     after = after.replace(target=cache, draft=draft_state)
-    return _record_statistics(after, tree, state.remaining > 0, jnp.minimum(depth, count), count)
+    accepted = jnp.minimum(depth, count)
+    after, info = _record_statistics(after, tree, state.remaining > 0, accepted, count)
+    return after, RoundOutput(info, path, new_tokens, logprobs, pick(sampled, path), logits)
 
 
 def context_of(state: State) -> Context:
@@ -79,12 +101,12 @@ def context_of(state: State) -> Context:
     A sequence that failed in prefill has no anchor, so its length is raised to at least 1. Its rows
     still run, but commit nothing.
     """
-    stream = DRAFT_STREAM if _uses_rejection(state) else TARGET_STREAM
+    stream = DRAFT_STREAM if _rule(state) == "rejection" else TARGET_STREAM
     return Context(state.tokens, jnp.maximum(state.lengths, 1), _guide(state, stream))
 
 
-def _uses_rejection(state: State) -> bool:
-    return state.sampling is not None and state.sampling.rule == "rejection"
+def _rule(state: State) -> str | None:
+    return None if state.sampling is None else state.sampling.rule
 
 
 def _guide(state: State, stream: int) -> Guide:
@@ -95,21 +117,36 @@ def _guide(state: State, stream: int) -> Guide:
 
 def _target_choices(
     state: State, context: Context, tree: TokenTree, logits: Array, proposal: Proposal
-) -> Array:
-    """Choose the target's next token at every node of the tree.
+) -> tuple[Array, Array]:
+    """Choose the target's next token at every node, and give its log-probability as sampled.
 
     A node's penalties count the draft tokens on its own path. Rejection sampling needs a chain and
     the draft's logits. Without them the target just samples a token at each node, which is the
     rejection rule for a one-hot draft distribution.
     """
-    guide = _guide(state, TARGET_STREAM) if _uses_rejection(state) else context.guide
-    steps = jnp.arange(1, tree.path.shape[-1])[None, None]
-    drafted = jnp.where(steps <= tree.depth[..., None], pick(tree.tokens, tree.path[..., 1:]), -1)
-    logits = guide.filter(guide.adjust(logits, tree.depth, path=drafted))
-    if _uses_rejection(state) and proposal.logits is not None and proposal.parents is None:
-        state.plan.check("round.proposal_logits", proposal.logits.astype(jnp.float32))
-        return rejection_choices(guide, logits, proposal.logits, tree, state.lengths + 1)
-    return guide.choose(logits, tree.depth)
+    certain, rejection = jnp.zeros(tree.depth.shape, jnp.float32), _rule(state) == "rejection"
+
+    def greedy() -> tuple[Array, Array]:
+        return Guide().choose(logits, tree.depth), certain
+
+    def sample() -> tuple[Array, Array]:
+        assert state.sampling is not None
+        guide = _guide(state, TARGET_STREAM) if rejection else context.guide
+        on_path = jnp.arange(1, tree.path.shape[-1])[None, None] <= tree.depth[..., None]
+        drafted = jnp.where(on_path, pick(tree.tokens, tree.path[..., 1:]), -1)
+        filtered = guide.filter(guide.adjust(logits, tree.depth, path=drafted))
+        if rejection and proposal.logits is not None and proposal.parents is None:
+            state.plan.check("round.proposal_logits", proposal.logits.astype(jnp.float32))
+            choices = rejection_choices(guide, filtered, proposal.logits, tree, state.lengths + 1)
+        else:
+            choices = guide.choose(filtered, tree.depth)
+        return choices, sampler.sampling_log_probability(filtered, choices, state.sampling)
+
+    if _rule(state) == FORCED:
+        return pick(state.tokens, context.lengths[:, None] + 1 + tree.depth), certain
+    return (
+        greedy() if state.sampling is None else sampler.unless_greedy(state.sampler, sample, greedy)
+    )
 
 
 def _append_output(
@@ -122,7 +159,8 @@ def _append_output(
     fails.
     """
     steps = jnp.arange(new_tokens.shape[1])[None]
-    stops, non_finite = state.stop_mask[new_tokens], ~jnp.isfinite(logprobs)
+    mask, non_finite = state.stop_mask, ~jnp.isfinite(logprobs)
+    stops = mask[new_tokens] if mask.ndim == 1 else pick(mask, new_tokens)
     wanted = steps < jnp.minimum(length, state.remaining)[:, None]
     wanted &= jnp.cumsum(stops, axis=1) == stops  # no stop token before this one
     emitted = wanted & (jnp.cumsum(non_finite, axis=1) == 0)
@@ -215,47 +253,22 @@ def _with_budgets(state: State, allowed: Array) -> State:
     return state.replace(budgets=jnp.where(bad, state.budgets, allowed), failed=state.failed | bad)
 
 
+def any_running(plan: Plan, state: State) -> Array:
+    """Return whether any sequence is unfinished, on any data-parallel replica."""
+    running = (state.remaining > 0).sum()
+    return (lax.psum(running, DATA) if plan.is_local else running) > 0
+
+
 @sharded()
 def run_rounds(
-    plan: Plan,
-    target: Target,
-    draft: Draft | None,
-    state: State,
-    allowed: Array,
-    max_rounds: Array | int = MAX_CONTEXT,
-    min_running: Array | int = 1,
+    plan: Plan, target: Target, draft: Draft | None, state: State, allowed: Array
 ) -> State:
-    """Run the loop of `decode`, without checking the arguments.
-
-    `allowed` holds each sequence's budget. The loop ends after `max_rounds` rounds, or as soon as
-    fewer than `min_running` sequences are unfinished.
-    """
-    state = _with_budgets(state, allowed)
-    return counted_rounds(plan, target, draft, state, max_rounds, min_running)[0]
-
-
-def count_sequences(plan: Plan, mask: Array) -> Array:
-    """Count the sequences for which `mask` is true, over all data-parallel shards."""
-    return lax.psum(mask.sum(), DATA) if plan.is_local else mask.sum()
-
-
-def counted_rounds(
-    plan: Plan,
-    target: Target,
-    draft: Draft | None,
-    state: State,
-    max_rounds: Array | int,
-    min_running: Array | int,
-) -> tuple[State, Array]:
-    """Run the loop of `run_rounds`, and also return how many of `max_rounds` are left."""
-
-    def keep_going(carry: tuple[State, Array]) -> Array:
-        return (count_sequences(plan, carry[0].remaining > 0) >= min_running) & (carry[1] > 0)
-
-    def next_round(carry: tuple[State, Array]) -> tuple[State, Array]:
-        return _round(plan, target, draft, carry[0])[0], carry[1] - 1
-
-    return lax.while_loop(keep_going, next_round, (state, jnp.asarray(max_rounds)))
+    """Run the loop of `decode` with the budgets `allowed`, without checking the arguments."""
+    return lax.while_loop(
+        lambda state: any_running(plan, state),
+        lambda state: one_round(plan, target, draft, state)[0],
+        _with_budgets(state, allowed),
+    )
 
 
 _all_rounds = xla_options.jit(run_rounds)
@@ -266,11 +279,5 @@ _all_rounds = xla_options.jit(run_rounds)
 def _one_round(
     plan: Plan, target: Target, draft: Draft | None, state: State, allowed: Array
 ) -> tuple[State, RoundInfo]:
-    return _round(plan, target, draft, _with_budgets(state, allowed))
-
-
-def run_round(
-    plan: Plan, target: Target, draft: Draft | None, state: State, allowed: Array
-) -> State:
-    """Run one round as `step` does, without checking the arguments or returning the `RoundInfo`."""
-    return _one_round(plan, target, draft, state, allowed)[0]
+    state, output = one_round(plan, target, draft, _with_budgets(state, allowed))
+    return state, output.info

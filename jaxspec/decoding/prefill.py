@@ -1,12 +1,11 @@
 """Chunked prefill: runs the prompts through the models, and builds the loop's first state."""
 
-import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
 from jaxspec.decoding.inputs import SamplingInputs, make_sampling_inputs, prompt_arrays
 from jaxspec.decoding.sharded import sharded
@@ -15,8 +14,8 @@ from jaxspec.decoding.weight_dtypes import explains_cast_weights
 from jaxspec.plan import Plan
 from jaxspec.protocols import Chunk, Committed, Draft, Target
 from jaxspec.runtime import xla_options
+from jaxspec.sampling import sampler
 from jaxspec.sampling.parameters import Sampling
-from jaxspec.sampling.sampler import log_probability, make_guide, update_history
 from jaxspec.sampling.seeds import batch_seeds
 from jaxspec.specs import Arrays
 
@@ -61,49 +60,81 @@ def prefill(
 
 
 @explains_cast_weights
-def run_prompts(
+def run_chunk(
     plan: Plan,
     target: Target,
     draft: Draft | None,
-    tokens: Array,
-    lengths: Array,
-    used: tuple[Arrays, Arrays] | None = None,
-    span: Int[Array, "batch 2"] | None = None,
+    states: tuple[Arrays, Arrays],
+    chunk: Chunk,
+    ends_prompt: Array,
+) -> _Carry:
+    """Run one chunk through both models. `states` holds the KV cache and the draft's state."""
+    out, cache = target.prefill(plan.kernels, states[0], chunk, plan.taps)
+    plan.check("prefill.features", out.features)
+    plan.check_group("target", cache)
+    draft_state = states[1]
+    if draft is not None:
+        entry = (x[None] for x in (chunk.sequence, chunk.start, chunk.count, chunk.tokens))
+        sequences, start, count, tokens = entry
+        rows = Committed(sequences, start, count, tokens, out.features[None], None, ends_prompt)
+        draft_state = draft.commit(plan, target, draft_state, rows)
+        plan.check_group("draft", draft_state)
+    return out.hidden[chunk.count - 1], cache, draft_state
+
+
+def run_prompts(
+    plan: Plan, target: Target, draft: Draft | None, tokens: Array, lengths: Array
 ) -> tuple[Float[Array, "batch vocab"], Arrays, Arrays]:
     """Prefill the prompts, and return their last logits, the KV cache and the draft's state.
 
     Prompts run one at a time, in chunks of a fixed size. This makes prefill batch-invariant, and
     keeps its working memory independent of the prompt length and the batch size.
-
-    `used` is an existing KV cache and draft state to write into, in place of new ones. `span` limits each
-    prompt to a range of its chunks, and an empty range leaves its slot untouched. The logits are
-    those after the last chunk that ran.
     """
-    first, stop = (0, -(-lengths // plan.chunk)) if span is None else jnp.unstack(span, axis=1)
-    ends = jnp.cumsum(stop - first)
+    chunks = -(-lengths // plan.chunk)
+    ends = jnp.cumsum(chunks)
 
-    def run_chunk(index: Array, carry: _Carry) -> _Carry:
-        hidden, cache, draft_state = carry
+    def next_chunk(index: Array, carry: _Carry) -> _Carry:
         sequence = (index >= ends).sum()
-        start = (index - ends[sequence] + stop[sequence]) * plan.chunk
+        start = (index - ends[sequence] + chunks[sequence]) * plan.chunk
         count = jnp.minimum(lengths[sequence] - start, plan.chunk)
-        ids = lax.dynamic_slice(tokens, (sequence, start), (1, plan.chunk))
-        chunk = Chunk(sequence, start, count, ids[0])
-        out, cache = target.prefill(plan.kernels, cache, chunk, plan.taps)
-        plan.check("prefill.features", out.features)
-        plan.check_group("target", cache)
-        if draft is not None:
-            entry = sequence[None], start[None], count[None]
-            is_last = start + count == lengths[sequence]
-            rows = Committed(*entry, ids, out.features[None], None, is_last)
-            draft_state = draft.commit(plan, target, draft_state, rows)
-            plan.check_group("draft", draft_state)
-        return hidden.at[sequence].set(out.hidden[count - 1]), cache, draft_state
+        ids = lax.dynamic_slice(tokens, (sequence, start), (1, plan.chunk))[0]
+        chunk, is_last = Chunk(sequence, start, count, ids), start + count == lengths[sequence]
+        last, cache, draft_state = run_chunk(plan, target, draft, carry[1:], chunk, is_last)
+        return carry[0].at[sequence].set(last), cache, draft_state
 
     hidden = jnp.zeros((plan.batch, plan.target.hidden_size), plan.target.dtype)
-    initial = (hidden, *(used or (plan.allocate("target"), plan.allocate("draft"))))
-    hidden, cache, draft_state = lax.fori_loop(0, ends[-1], run_chunk, initial)
+    initial = (hidden, plan.allocate("target"), plan.allocate("draft"))
+    hidden, cache, draft_state = lax.fori_loop(0, ends[-1], next_chunk, initial)
     return target.logits(plan.kernels, hidden), cache, draft_state
+
+
+def first_history(plan: Plan, tokens: Array, lengths: Array, seeds: Array, bias: Array) -> Arrays:
+    """Build the sampler's arrays for sequences that have no output yet."""
+    history = plan.allocate("sampler")
+    inside = jnp.arange(tokens.shape[1])[None] < lengths[:, None]
+    # Padding repeats the first token, so that every index is in bounds.
+    at = jnp.arange(plan.batch)[:, None], jnp.where(inside, tokens, tokens[:, :1])
+    seen = history["counts"].at[at].set(1) > 0
+    return history | {"seeds": seeds, "in_prompt": seen, "bias": jnp.broadcast_to(bias, seen.shape)}
+
+
+def first_tokens(
+    sampling: Sampling | None, history: Arrays, stop_mask: Array, logits: Array, lengths: Array
+) -> tuple[Array, Array]:
+    """Pick each sequence's first new token, and give its log-probability as sampled."""
+    zeros = jnp.zeros_like(lengths)
+
+    def greedy() -> tuple[Array, Array]:
+        return logits.argmax(-1).astype(jnp.int32), zeros.astype(jnp.float32)
+
+    def sample() -> tuple[Array, Array]:
+        assert sampling is not None
+        guide = sampler.make_guide(sampling, history, stop_mask, zeros, lengths, 1)
+        filtered = guide.filter(guide.adjust(logits[:, None], 0))
+        chosen = guide.choose(filtered, zeros[:, None])
+        return chosen[:, 0], sampler.sampling_log_probability(filtered, chosen, sampling)[:, 0]
+
+    return greedy() if sampling is None else sampler.unless_greedy(history, sample, greedy)
 
 
 @xla_options.jit
@@ -116,23 +147,10 @@ def first_state(
     lengths: Array,
     inputs: SamplingInputs,
 ) -> State:
-    """Run `prefill` on arguments that are already checked and padded."""
-    return initial_state(
-        plan, tokens, lengths, inputs, functools.partial(run_prompts, plan, target, draft)
-    )
+    """Run `prefill` on arguments that are already checked and padded.
 
-
-def initial_state(
-    plan: Plan,
-    tokens: Array,
-    lengths: Array,
-    inputs: SamplingInputs,
-    run: Callable[[Array, Array], tuple[Array, Arrays, Arrays]],
-) -> State:
-    """Prefill with `run`, sample each sequence's first new token, and build the state.
-
-    `run(tokens, lengths)` returns what `run_prompts` does. An invalid prompt is replaced by the
-    single token 0, so that it is safe to run, and its sequence is marked as failed.
+    An invalid prompt is replaced by the single token 0, so that it is safe to run, and its sequence
+    is marked as failed.
     """
     plan.check("loop.tokens", tokens)
     inside = jnp.arange(tokens.shape[1])[None] < lengths[:, None]
@@ -141,18 +159,15 @@ def initial_state(
     tokens = jnp.where(inside & valid[:, None], tokens, 0)
     lengths = jnp.where(valid, lengths, 1)
 
-    logits, cache, draft_state = run(tokens, lengths)
-    rows, zeros, history = jnp.arange(plan.batch), jnp.zeros_like(lengths), {}
-    if inputs.sampling is not None:
-        history = plan.allocate("sampler")
-        in_prompt = history["in_prompt"].at[rows[:, None], tokens].max(inside)
-        history |= {"seeds": inputs.seeds, "in_prompt": in_prompt}
-    guide = make_guide(inputs.sampling, history, inputs.stop_mask, zeros, lengths, 1)
-    first = guide.choose(guide.filter(guide.adjust(logits[:, None], 0)), zeros[:, None])[:, 0]
-    logprobs = log_probability(logits, first)
+    logits, cache, draft_state = run_prompts(plan, target, draft, tokens, lengths)
+    history = {}
+    if inputs.bias is not None:
+        history = first_history(plan, tokens, lengths, inputs.seeds, inputs.bias)
+    first, _ = first_tokens(inputs.sampling, history, inputs.stop_mask, logits, lengths)
+    logprobs = sampler.log_probability(logits, first)
     failed = ~(valid & jnp.isfinite(logprobs))
-    first_position = (rows, lengths)
-    history = update_history(history, first[:, None], ~failed[:, None])
+    first_position = (jnp.arange(plan.batch), lengths)
+    history = sampler.update_history(history, first[:, None], ~failed[:, None])
     state = State(plan, cache, draft_state, inputs.sampling, history, **plan.allocate("loop"))
     return state.replace(
         tokens=tokens.at[first_position].set(first),

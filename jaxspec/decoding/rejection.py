@@ -7,6 +7,7 @@ from jaxtyping import Float, Int
 
 from jaxspec.decoding.trees import TokenTree
 from jaxspec.sampling.filters import normalised, relative_probabilities
+from jaxspec.sampling.parameters import per_row
 from jaxspec.sampling.sampler import ACCEPT_STREAM, Guide, position_keys
 
 
@@ -35,7 +36,7 @@ def rejection_choices(
     uniforms = jax.vmap(jax.vmap(lambda key: jax.random.uniform(key, (), jnp.float32)))(keys)
     p_proposed, q_proposed = (jnp.take_along_axis(x, proposed, -1)[..., 0] for x in (p, q))
     residual = jnp.maximum(p - q, 0)
-    tested = live & (sampling.temperature > 0) & (q_proposed > 0)
+    tested = live & (per_row(sampling.temperature, live) > 0) & (q_proposed > 0)
     redrawn = (tested & (residual.max(-1) > 0))[..., None]
     corrected = jnp.where(redrawn, sampling.temperature * jnp.log(residual), logits[:, :-1])
     choices = guide.choose(jnp.concatenate([corrected, logits[:, -1:]], axis=1), tree.depth)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from jaxspec.decoding.inputs import SamplingInputs
-from jaxspec.decoding.state import State, without_caches
+from jaxspec.decoding.state import State
 from jaxspec.parallel.collectives import with_local_shards
 from jaxspec.parallel.mesh import BATCH_SHARDED, DATA, MODEL, REPLICATED, shard_map_on
 from jaxspec.parallel.weights import partition_specs
@@ -22,14 +22,14 @@ from jaxspec.plan import Buffer, Plan
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+def buffer_spec(buffer: Buffer) -> PartitionSpec:
+    mesh_axes = {buffer.batch_axis: DATA, buffer.head_axis: MODEL}
+    return PartitionSpec(*map(mesh_axes.get, range(len(buffer.shape))))
+
+
 def group_specs(plan: Plan, group: str) -> dict[str, PartitionSpec]:
     """Return the partition spec of each buffer in one of the plan's groups."""
-
-    def spec(buffer: Buffer) -> PartitionSpec:
-        mesh_axes = {buffer.batch_axis: DATA, buffer.head_axis: MODEL}
-        return PartitionSpec(*map(mesh_axes.get, range(len(buffer.shape))))
-
-    return {name: spec(buffer) for name, buffer in plan.group(group).items()}
+    return {name: buffer_spec(buffer) for name, buffer in plan.group(group).items()}
 
 
 def state_specs(plan: Plan) -> State:
@@ -39,17 +39,12 @@ def state_specs(plan: Plan) -> State:
     return State(plan, **fields)
 
 
-def result_specs(plan: Plan) -> State:
-    """Return the partition specs of a state without its caches."""
-    return without_caches(state_specs(plan))
-
-
 def _argument_specs(plan: Plan, argument: Any) -> Any:
     """Infer an argument's partition specs from its type. An argument with a `spec` is a model."""
     if isinstance(argument, State):
         return state_specs(plan)
     if isinstance(argument, SamplingInputs):
-        specs: Any = REPLICATED, BATCH_SHARDED, REPLICATED, BATCH_SHARDED
+        specs: Any = REPLICATED, BATCH_SHARDED, REPLICATED, BATCH_SHARDED, REPLICATED
         return SamplingInputs(*specs)
     if argument is None or hasattr(argument, "spec"):
         return partition_specs(argument)
@@ -65,8 +60,7 @@ def _rebind_states(plan: Plan, tree: Any, empty: Callable[[Buffer], Any]) -> Any
     def change(x: Any) -> Any:
         if not isinstance(x, State):
             return x
-        groups = ("target", "draft") if x.target else ()  # results come without the caches
-        models = {group: getattr(x, group) | empties(group) for group in groups}
+        models = {group: getattr(x, group) | empties(group) for group in ("target", "draft")}
         return x.replace(plan=plan, **models, **empties("loop"))
 
     return jax.tree.map(change, tree, is_leaf=lambda x: isinstance(x, State))

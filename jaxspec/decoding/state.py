@@ -32,7 +32,7 @@ class State:
     """The arrays that the draft declares in `DraftSpec.state`."""
     sampling: Sampling | None
     sampler: Arrays
-    """The seeds and the token counts that sampling needs. Empty under greedy decoding."""
+    """The seeds, the bias and the token counts that sampling needs. Empty under greedy decoding."""
     tokens: Int[Array, "batch capacity"]
     """Each sequence's prompt, followed by its output."""
     logprobs: Float[Array, "batch capacity"]
@@ -47,7 +47,8 @@ class State:
     """Whether the sequence has produced a stop token."""
     failed: Bool[Array, " batch"]
     """Whether the logits became non-finite, or a traced input was invalid."""
-    stop_mask: Bool[Array, " vocab"]
+    stop_mask: Bool[Array, "*batch vocab"]
+    """The stop tokens. In an engine, each sequence has its own."""
     rounds: Int[Array, " batch"]
     malformed: Int[Array, " batch"]
     """How many proposed nodes were dropped because they broke the draft protocol."""
@@ -82,7 +83,7 @@ class State:
 
         On a mesh that spans several processes, all of them must call this together.
         """
-        return to_host(without_caches(self))
+        return to_host(self.replace(target={}, draft={}, sampler={}))
 
     def output(self, row: int) -> slice:
         """Return the slice of `tokens[row]` that holds the new tokens. Not for use under jit."""
@@ -107,11 +108,6 @@ class State:
 
     def replace(self, **changes: Any) -> "State":
         return dataclasses.replace(self, **changes)
-
-
-def without_caches(state: State) -> State:
-    """Drop the KV cache, the draft's state and the sampler's history, which leaves the results."""
-    return state.replace(target={}, draft={}, sampler={})
 
 
 class RoundInfo(NamedTuple):

@@ -9,10 +9,11 @@ convolutions and a selector (`dflash2.py`).
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -115,7 +116,11 @@ class BlockDraft(nnx.Module):
 
     def commit(self, plan: Plan, target: Target, state: Arrays, rows: Committed) -> Arrays:
         entries = self.context_kv(plan.kernels, rows.features, rows.positions)
-        return {"kv": append(state["kv"], entries, rows.sequences, rows.start)}
+        for group in self.config.stack.cache_groups:
+            own = jnp.stack([entries[layer] for layer in group.layers])
+            kv = append(group.own(state), own, rows.sequences, rows.start)
+            state = state | group.prefixed({"kv": kv})
+        return state
 
     def run_blocks(
         self,
@@ -138,9 +143,13 @@ class BlockDraft(nnx.Module):
                 return sublayer(x)
             return self.convolutions[index].around(kernels, sublayer, x, tokens.shape)
 
+        def in_group(layers: tuple[int, ...], rank: int, *arguments: Any) -> Array:
+            return attend(layers[rank], *arguments)
+
         embedded = self.vocabulary.embed(target, tokens).astype(jnp.float32)
         embedded *= config.dflash2.embedding_scale if config.dflash2 else 1
-        return self.stack(kernels, embedded, positions, [attend], around=around).hidden
+        passes = [functools.partial(in_group, group.layers) for group in config.stack.cache_groups]
+        return self.stack(kernels, embedded, positions, passes, around=around).hidden
 
     def hidden(
         self, plan: Plan, target: Target, state: Arrays, context: Context
@@ -159,10 +168,10 @@ class BlockDraft(nnx.Module):
             layer: int, queries: Array, new_kv: Array, window: int | None, scale: float
         ) -> Array:
             view = TreeView(context.lengths, *self.visible(layer, window, positions), path)
-            rows = new_kv.shape[2]
-            return plan.kernels.tree_attention(
-                queries, new_kv, state["kv"], jnp.int32(layer), view, rows=rows, scale=scale
-            )
+            group = next(g for g in self.config.stack.cache_groups if layer in g.layers)
+            cache, rank = group.own(state), jnp.int32(group.layers.index(layer))
+            options = {"rows": new_kv.shape[2], "scale": scale, "pages": cache.get("kv_pages")}
+            return plan.kernels.tree_attention(queries, new_kv, cache["kv"], rank, view, **options)
 
         hidden = self.run_blocks(plan.kernels, target, context.anchors, positions, attend)
         plan.check("round.draft_hidden", hidden)

@@ -112,7 +112,7 @@ class StepwiseDraft(nnx.Module):
         projected = self.project(plan.kernels, target, rows.tokens, states[:, :-1], rows.positions)
         entries = unflatten_rows(projected.qkv.new_kv[None], rows.tokens.shape)
         return state | {
-            "kv": append(state["kv"], entries, rows.sequences, rows.start),
+            "kv": append(state, entries, rows.sequences, rows.start),
             "last": state["last"].at[rows.sequences].set(pick(states, rows.count)),
         }
 
@@ -120,7 +120,7 @@ class StepwiseDraft(nnx.Module):
         self,
         plan: Plan,
         target: Target,
-        cache: Array,
+        cache: Arrays,
         lengths: Array,
         frontier: Frontier,
         records: Array,
@@ -142,7 +142,7 @@ class StepwiseDraft(nnx.Module):
         self, plan: Plan, target: Target, state: Arrays, context: Context
     ) -> tuple[Proposal, Arrays]:
         def expand(frontier: Frontier, records: Array) -> tuple[Children, Array]:
-            return self.expand(plan, target, state["kv"], context.lengths, frontier, records)
+            return self.expand(plan, target, state, context.lengths, frontier, records)
 
         grown = grow(plan, context, expand, state["last"], state["records"])
         return grown.proposal, state | {"records": grown.scratch}

@@ -1,20 +1,20 @@
-"""`Completion`, the result of `generate`, and how it is read from a finished state."""
+"""`Completion`, the result of `generate`, and the rounds that it records."""
 
 import copy
 import dataclasses
-import itertools
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from jaxspec.decoding.state import State
 from jaxspec.display.html import completion_html, round_html
 from jaxspec.text.detokenizer import Detokenizer, OutputDecoder, Span, id_spans
-from jaxspec.text.stop_strings import StopMatch
 
 
 class Timings(NamedTuple):
-    """The seconds spent in each phase, for the whole call that produced a completion."""
+    """The seconds spent in each phase, for the whole call that produced a completion.
+
+    From an `Engine`, they are the request's own, and `prefill` includes its wait for a slot.
+    """
 
     compile: float
     prefill: float
@@ -91,7 +91,7 @@ class Completion(_Result):
     drafted: list[bool] = dataclasses.field(repr=False)
     """Whether the draft proposed each token."""
     finish_reason: str
-    """`"stop"`, `"length"`, or `"error"` if the logits became non-finite."""
+    """`"stop"`, `"length"`, `"cancelled"`, or `"error"` if the logits became non-finite."""
     accepted_length: float
     """The mean number of tokens per round, the bonus token included. Plain decoding has 1."""
     num_rounds: int
@@ -103,7 +103,15 @@ class Completion(_Result):
     seed: int | None = dataclasses.field(default=None, compare=False)
     """The seed that gives this result when the prompt runs alone."""
     prompt_tokens: int | None = dataclasses.field(default=None, compare=False)
-    """The prompt's length. This and `seed` are None only in a result that an earlier version pickled."""
+    """The prompt's length. Like `seed` and the next two, it is None only in an earlier version's pickle."""
+    cached_tokens: int | None = dataclasses.field(default=None, compare=False)
+    """How many of the prompt's tokens came from the prefix cache."""
+    sampling_logprobs: list[float] | None = dataclasses.field(
+        default=None, repr=False, compare=False
+    )
+    """Each token's log-probability under the distribution that was sampled, after every setting."""
+    top_logprobs: list[dict[int, float]] | None = dataclasses.field(default=None, repr=False)
+    """For each token, the likeliest tokens in its place, likeliest first. None unless asked for."""
 
     @property
     def spans(self) -> list[Span]:
@@ -144,64 +152,9 @@ def _path(tokens: list[int], parents: list[int], wanted: list[int]) -> list[int]
     return paths[0]
 
 
-def _trace(state: State, row: int, output: list[int], decoder: OutputDecoder | None) -> list[Round]:
-    """Rebuild the rounds that produced `output`, leaving out any that ran past a stop string."""
-    rounds, start = [], 1
-    for index in range(state.rounds[row]):
-        if start < len(output):
-            accepted = output[start : start + int(state.traced_accepted[row, index])]
-            tokens, parents = state.traced_tokens[row, index], state.traced_parents[row, index]
-            tree = _live_nodes(np.asarray(tokens), np.asarray(parents))
-            rounds.append(Round(*tree, len(accepted), _path(*tree, accepted), _tokenizer=decoder))
-            start += len(accepted) + 1
-    return rounds
-
-
-def _accepted_counts(drafted: list[bool]) -> list[int]:
-    """Recover the number of draft tokens that each round accepted from the `drafted` flags.
-
-    Every round ends with a bonus token, which is not drafted, except a last round that was cut
-    short.
-    """
-    ends = [index for index, flag in enumerate([*drafted, False]) if not flag]
-    counts = [after - before - 1 for before, after in itertools.pairwise(ends)]
-    return counts if counts[-1] else counts[:-1]
-
-
-def read_completion(
-    state: State,
-    row: int,
-    decoder: OutputDecoder | None,
-    timings: Timings,
-    match: StopMatch | None,
-    seed: int,
-) -> Completion:
-    """Build the `Completion` of the finished sequence in `row`, from a state on the host.
-
-    `match` is the stop string that ended the sequence, if one did.
-    """
-    new, reason = state.output(row), state.finish_reason(row)
-    assert reason is not None
-    tokens, rounds = state.tokens[row, new].tolist(), int(state.rounds[row])
-    drafted, committed = state.drafted[row, new].tolist(), int(state.picked[row]) - 1
-    accepted_at = state.accepted_at[row].tolist()
-    if match:  # the rounds that ran past the stop string do not count
-        counts = _accepted_counts(drafted)
-        rounds, committed = len(counts), len(tokens) - 1
-        accepted_at = [sum(count > depth for count in counts) for depth in range(state.plan.depth)]
-    text = decoder.decode(tokens[:-1] if reason == "stop" else tokens) if decoder else None
-    return Completion(
-        tokens=tokens,
-        text=match.text if match else text,
-        logprobs=state.logprobs[row, new].tolist(),
-        drafted=drafted,
-        finish_reason="stop" if match else reason,
-        accepted_length=committed / rounds if rounds else 1.0,
-        num_rounds=rounds,
-        accepted_at=accepted_at,
-        timings=timings,
-        rounds=_trace(state, row, tokens, decoder) if state.plan.trace else None,
-        seed=seed,
-        prompt_tokens=int(state.prompt_lengths[row]),
-        _tokenizer=decoder,
-    )
+def traced_round(
+    tokens: np.ndarray, parents: np.ndarray, accepted: list[int], decoder: OutputDecoder | None
+) -> Round:
+    """Build a `Round` from a verified tree and the draft tokens that went into the output."""
+    tree = _live_nodes(tokens, parents)
+    return Round(*tree, len(accepted), _path(*tree, accepted), _tokenizer=decoder)

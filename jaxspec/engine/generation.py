@@ -3,10 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, overload
 
-from jaxspec.display.progress import progress_bar
+from jaxspec.engine.calls import Call, by_prompt
 from jaxspec.engine.completion import Completion
 from jaxspec.engine.request import Request, prompt_ids
-from jaxspec.engine.scheduler import Scheduler
 from jaxspec.plan import Tree
 from jaxspec.protocols import Draft, Target
 from jaxspec.runtime.backends import warn_if_inexact
@@ -15,6 +14,10 @@ from jaxspec.text.records import Prompt
 from pallas_kernels import Kernels
 
 
+@overload
+def generate(
+    target: Target, prompts: str | Sequence[Prompt], *, n: int, **options: Any
+) -> list[Any]: ...
 @overload
 def generate(target: Target, prompts: str, **options: Any) -> Completion: ...
 @overload
@@ -25,18 +28,20 @@ def generate(  # type: ignore[misc]  # the overloads leave the options to this s
     *,
     draft: Draft | None = None,
     tree: Tree | None = None,
-    sampling: Sampling | None = None,
+    sampling: Sampling | Sequence[Sampling | None] | None = None,
     seed: int | Sequence[int] | None = None,
     max_new_tokens: int | Sequence[int | None] | None = None,
-    stop_ids: Iterable[int] | None = None,
-    stop_strings: str | Sequence[str] = (),
+    stop_ids: Iterable[Any] | None = None,
+    stop_strings: str | Sequence[Any] = (),
+    n: int | None = None,
+    top_logprobs: int | None = None,
     trace: bool = False,
     chat_template: bool | str = True,
     template_variables: Mapping[str, Any] | None = None,
     backend: str | Kernels = "auto",
     batch: int | None = None,
     progress: bool = True,
-) -> Completion | list[Completion]:
+) -> Completion | list[Any]:
     """Generate a completion for each prompt. The draft changes the speed, never the output.
 
     Args:
@@ -46,21 +51,24 @@ def generate(  # type: ignore[misc]  # the overloads leave the options to this s
             A data frame or a data set gives one record for each row.
         draft: The draft from `load_draft`. None means plain decoding, through the same loop.
         tree: The shape of each round's proposal. The default suits the device.
-        sampling: The sampling settings. By default, decoding is greedy.
+        sampling: The sampling settings: one for all prompts, or one for each. None means greedy.
         seed: One seed for all prompts, or one for each. Equal prompts with equal seeds give equal
             text. By default each sequence gets noise of its own, and the call still repeats.
         max_new_tokens: The most tokens to generate: one number for all prompts, or one for each.
             None means as many as the context allows.
         stop_ids: The tokens that end a sequence. None means the checkpoint's, and `()` means none.
+            A list of such values gives each prompt its own, and so does one for `stop_strings`.
         stop_strings: The strings that end a sequence. The completion's `tokens` end with the token
             that completes the string, and its `text` ends before the string.
+        n: How many samples to draw for each prompt, from one prefill. Each prompt's result is then a list.
+        top_logprobs: How many of the likeliest tokens to report at each position, up to 20.
         trace: Whether each completion records its `rounds`.
         chat_template: Whether a string is wrapped as a user turn, if the model has a chat template.
             It can also be the name of one of the checkpoint's templates, or a template's text.
         template_variables: Extra values for the template, such as `{"enable_thinking": False}`,
             `tools` or `continue_final_message`.
         backend: The kernels to use, as in `make_plan`.
-        batch: The most prompts that run at once, by default all of them. The rest are served by
+        batch: The most sequences that run at once, by default all of them. The rest are served by
             continuous batching. On a mesh, it must be a multiple of the `"data"` axis.
         progress: Whether to show progress on standard error, if there are more prompts than slots.
 
@@ -75,18 +83,8 @@ def generate(  # type: ignore[misc]  # the overloads leave the options to this s
     """
     if not (ids := prompt_ids(target, draft, prompts, chat_template, template_variables)):
         return []
-    request = Request(
-        target, draft, ids, max_new_tokens, sampling, backend, seed, stop_ids, stop_strings
-    )
-    scheduler = Scheduler(request, plan := request.plan(request.slots(batch), tree, trace))
+    options = max_new_tokens, sampling, backend, seed, stop_ids, stop_strings, n, top_logprobs
+    request = Request(target, draft, ids, *options)
+    call = Call.of(request, request.plan(request.slots(batch), tree, trace))
     warn_if_inexact(backend, target.spec)
-    count, finished, tokens = len(ids), 0, 0
-    with progress_bar("Generating", progress and count > plan.batch) as show:
-
-        def on_finish(completion: Completion) -> None:
-            nonlocal finished, tokens
-            finished, tokens = finished + 1, tokens + len(completion.tokens)
-            show(finished / count, f"{finished:,} of {count:,} prompts, {tokens:,} tokens")
-
-        completions = scheduler.run(on_finish)
-    return completions[0] if isinstance(prompts, str) else completions
+    return by_prompt(call.run(progress), n, isinstance(prompts, str))

@@ -1,153 +1,71 @@
-"""The compiled programs that the scheduler runs, cached by plan and by shape."""
+"""Compiles the functions that work on an engine's store, and caches them by plan and by shape."""
 
 import contextlib
 import copy
 import functools
-import time
+import statistics
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax.sharding import Mesh
 
-from jaxspec.decoding.inputs import SamplingInputs
-from jaxspec.decoding.loop import run_round, run_rounds
-from jaxspec.decoding.refill import (
-    Queue,
-    Refilled,
-    admit_prompts,
-    empty_state,
-    refilled_specs,
-    run_refilling,
-)
-from jaxspec.decoding.sharded import result_specs, state_specs
-from jaxspec.decoding.state import State, without_caches
-from jaxspec.engine.pace import Pace
+from jaxspec.decoding.sharded import buffer_spec
 from jaxspec.errors import PlanError
-from jaxspec.parallel.mesh import REPLICATED, no_ambient_mesh, replicate
+from jaxspec.parallel.collectives import with_local_shards
+from jaxspec.parallel.mesh import (
+    BATCH_SHARDED,
+    REPLICATED,
+    no_ambient_mesh,
+    replicate,
+    shard_map_on,
+)
+from jaxspec.parallel.weights import partition_specs
 from jaxspec.plan import Plan
 from jaxspec.protocols import Draft, Target
 from jaxspec.runtime.devices import default_device
 from jaxspec.runtime.program import Layout, Program
+from jaxspec.specs import Arrays
 from jaxspec.targets.transformer import Transformer
 
+_FOR_THE_HOST = ("log.", "swap.", "chunk_order.")
+"""The buffers that the host reads. On a mesh, a program leaves them whole on every device."""
 
-class Programs(NamedTuple):
-    """The compiled programs of one request, with the plan and the models already bound.
-
-    Each program takes the remaining arguments of the function that it compiles, and donates its
-    last `State` argument.
-    """
-
-    empty: Callable[..., State]
-    """Runs `empty_state`."""
-    admit: Callable[..., State]
-    """Takes the arguments of `admit_prompts`, and then each busy slot's budget."""
-    decode: Callable[..., State] | None
-    """Runs `run_round` if `stepping`, else `run_rounds`. None if `refill` runs the rounds."""
-    refill: Callable[..., Refilled] | None
-    """Runs `run_refilling`. None unless `refilling` without `stepping`."""
-    copy: Callable[..., State] | None
-    """Runs `copy_results`. None unless `stepping`."""
-    chunks: Pace
-    """How many chunks a device prefills in one call."""
-    rounds: Pace
-
-
-class _PacedProgram(Program):
-    """A program that keeps what its calls have shown of its speed, for later requests."""
-
-    def __init__(self, plan: Plan, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self.chunks, self.rounds = Pace(plan.mesh), Pace(plan.mesh)
-
-
-def copy_results(plan: Plan, results: State, spare: State) -> State:
-    """Copy a state's results, so that they can be read after the state is donated again.
-
-    `spare` is an earlier copy, which is donated so that the new one reuses its memory. Nothing may
-    be allocated between streamed rounds: XLA records a CUDA graph again whenever a buffer moves,
-    and that takes longer than a round.
-    """
-    return jax.tree.map(jnp.copy, results)
-
-
-_Shapes = tuple[tuple[Any, ...], Any]
+Shapes = tuple[tuple[Any, ...], Any]
 """A hashable description of a pytree: its leaves' shapes and dtypes, and its structure."""
 
 
-def _shapes(leaves: list[Any], structure: Any) -> _Shapes:
+def _shapes(leaves: list[Any], structure: Any) -> Shapes:
     return tuple((x.shape, x.dtype) for x in leaves), structure
 
 
-def _without_text(target: Target, draft: Draft | None) -> Target:
-    """Drop the target's tokenizer and stop tokens, so that changing them compiles nothing.
+def _abstract(shapes: Shapes) -> Any:
+    return jax.tree.unflatten(shapes[1], [jax.ShapeDtypeStruct(*x) for x in shapes[0]])
 
-    None of jaxspec's models reads them while it is traced, but a user's own draft might.
-    """
-    is_ours = draft is None or type(draft).__module__.startswith("jaxspec.")
-    if type(target) is Transformer and is_ours:
+
+def is_built_in(draft: Draft | None) -> bool:
+    return draft is None or type(draft).__module__.startswith("jaxspec.")
+
+
+def without_text(target: Target) -> Target:
+    """Drop a target's tokenizer and stop tokens, so that changing them compiles nothing."""
+    if type(target) is Transformer:
         target = copy.copy(target)
         target.tokenizer, target.stop_ids = None, ()
     return target
 
 
-@functools.lru_cache(maxsize=64)
-def _program(function: Any, plan: Plan, device: Any, *shapes: _Shapes) -> _PacedProgram:
-    """Start to compile `function` for a plan, the models' shapes and the arguments' shapes.
+class Flat(NamedTuple):
+    """A model, flattened once, because that costs milliseconds."""
 
-    The program is cached, so it must not pick up a mesh that the caller happens to have set, and the
-    default `device` is part of the key.
-
-    `keep_unused` keeps donated buffers in place. On a mesh it is off for all but the copy, because
-    there an unused argument can crash jax 0.11.2.
-    """
-    models, arguments = (
-        jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*x) for x in leaves])
-        for leaves, structure in shapes
-    )
-
-    @functools.wraps(function)
-    def call(models: Any, *arguments: Any) -> Any:
-        return function(plan, *models, *arguments)
-
-    donated = [index for index, x in enumerate(arguments) if isinstance(x, State)][-1:]
-    layout = None
-    if plan.mesh is not None and function is copy_results:
-        # The copy all-gathers the results, since a later gather would wait behind the next round.
-        layout = Layout(plan.mesh, (result_specs(plan), REPLICATED), REPLICATED)
-    elif plan.mesh is not None:
-        state = state_specs(plan)
-        result = refilled_specs(plan, gathered=True) if function is run_refilling else state
-        specs = [state if isinstance(x, State) else REPLICATED for x in arguments]
-        layout = Layout(plan.mesh, specs, result)
-    options = {
-        "rounds": function in (run_round, run_rounds, run_refilling),
-        "keep_unused": plan.mesh is None or function is copy_results,
-    }
-    with no_ambient_mesh() if plan.mesh is None else contextlib.nullcontext():
-        return _PacedProgram(
-            plan, call, models, *arguments, donate=donated, layout=layout, **options
-        )
+    leaves: list[Any]
+    shapes: Shapes
 
 
-def programs(
-    plan: Plan,
-    target: Target,
-    draft: Draft | None,
-    queue: Queue,
-    inputs: SamplingInputs,
-    refilling: bool = False,
-    stepping: bool = False,
-) -> tuple[Programs, float]:
-    """Compile a request's programs, and return them with the seconds that compiling took.
-
-    The programs compile concurrently, and the time is zero if all were cached. `refilling` asks for
-    continuous batching, and `stepping` for one round per call, as `stream` needs. On a mesh,
-    weights that are not on it yet, such as those of a user's own draft, are replicated.
-    """
-    leaves, models = jax.tree.flatten((_without_text(target, draft), draft))
+def flatten(model: Any, mesh: Mesh | None) -> Flat:
+    """Flatten a model. On a mesh, weights that are not on it yet, as in a user's draft, are replicated."""
+    leaves, structure = jax.tree.flatten(model)
     for leaf in leaves:
         if isinstance(leaf, jax.ShapeDtypeStruct):
             raise PlanError(
@@ -158,38 +76,108 @@ def programs(
                 f"A model holds {leaf!r:.80}, which is not an array. A draft must be a pytree of "
                 "arrays: derive its class from flax.nnx.Module."
             )
+    return Flat(leaves if mesh is None else replicate(mesh, leaves), _shapes(leaves, structure))
 
-    leaves = leaves if plan.mesh is None else replicate(plan.mesh, leaves)
-    misses, started, pending = _program.cache_info().misses, time.perf_counter(), []
-    both, no_models = _shapes(leaves, models), _shapes(*jax.tree.flatten(()))
 
-    def start(function: Any, models: _Shapes, *arguments: Any) -> _PacedProgram:
-        shapes = _shapes(*jax.tree.flatten(arguments))
-        pending.append(_program(function, plan, default_device(), models, shapes))
-        return pending[-1]
+class StoreProgram(Program):
+    """A program that takes some of the store's arrays by name, which are donated, and returns them.
 
-    zero, zeros = np.int32(0), np.zeros(plan.batch, np.int32)
-    empty = start(empty_state, no_models, inputs)
-    state, decode, refill, copier = empty.outputs, None, None, None
-    if refilling and not stepping:  # one program both prefills and decodes, to compile less
-        first = last = start(run_refilling, both, state, queue, inputs, zeros, zero, zero)
-        refill = functools.partial(first, leaves)
-    else:
-        first = start(admit_prompts, both, state, queue, inputs)
-        limits = (zeros,) if stepping else (zeros, zero, zero)
-        last = start(run_round if stepping else run_rounds, both, state, *limits)
-        decode = functools.partial(last, leaves)
-    if stepping:
-        results = without_caches(state)
-        copier = functools.partial(start(copy_results, no_models, results, results), [])
+    It remembers how long its latest steps took, so that a later call knows how many to ask for.
+    """
 
-    def admit(state: State, queue: Queue, inputs: SamplingInputs, allowed: Any) -> State:
-        if refill:
-            return refill(state, queue, inputs, allowed, zero, zero).state
-        return first(leaves, state, queue, inputs)
+    names: tuple[str, ...]
+    recent: tuple[float, ...] = ()
 
-    for program in pending:
-        program.wait()
-    seconds = (time.perf_counter() - started) * (_program.cache_info().misses > misses)
-    functions = functools.partial(empty, []), admit, decode, refill, copier
-    return Programs(*functions, first.chunks, last.rounds), seconds
+    def record(self, seconds: float) -> None:
+        self.recent = (*self.recent[-4:], seconds)
+
+    @property
+    def seconds(self) -> float | None:
+        """The median time of a step, or None before the first. A first call is slow, and is outvoted."""
+        return statistics.median_low(self.recent) if self.recent else None
+
+
+def compile_program(
+    function: Callable[..., Arrays],
+    plan: Plan,
+    models: tuple[Flat, ...],
+    names: list[str],
+    *arguments: Any,
+    adds: tuple[str, ...] = (),
+    **static: Any,
+) -> StoreProgram:
+    """Start to compile `function(plan, *models, store, *arguments, **static)`, unless it is cached.
+
+    `store` holds the plan's buffers `names`, and the function returns those and the buffers `adds`. An
+    argument is an array with a row for each sequence, or a dict of the plan's buffers.
+    """
+    shapes = tuple(model.shapes for model in models), _shapes(*jax.tree.flatten(arguments))
+    options = tuple(static.items())
+    return _compile(function, plan, default_device(), *shapes, tuple(names), adds, options)
+
+
+@functools.lru_cache(maxsize=128)
+def _compile(
+    function: Callable[..., Arrays],
+    plan: Plan,
+    device: Any,
+    model_shapes: tuple[Shapes, ...],
+    argument_shapes: Shapes,
+    names: tuple[str, ...],
+    adds: tuple[str, ...],
+    static: tuple[tuple[str, Any], ...],
+) -> StoreProgram:
+    """The default `device` is part of the key, and a mesh that the caller has set must not be used."""
+    models, arguments = tuple(map(_abstract, model_shapes)), _abstract(argument_shapes)
+    store = {name: jax.ShapeDtypeStruct(*plan.buffers[name][:2]) for name in names}
+
+    @functools.wraps(function)
+    def call(models: Any, *rest: Any) -> Arrays:
+        models = models if plan.mesh is None else with_local_shards(models)
+        return function(plan.local, *models, *rest, **dict(static))
+
+    def specs(names: Any, whole: tuple[str, ...] = ()) -> dict[str, Any]:
+        return {
+            n: REPLICATED if n.startswith(whole) else buffer_spec(plan.buffers[n]) for n in names
+        }
+
+    run, layout, results = call, None, (*names, *adds)
+    if plan.mesh is not None:
+        rest = (specs(x) if isinstance(x, dict) else BATCH_SHARDED for x in arguments)
+        inputs = partition_specs(models), specs(names), *rest
+        run = functools.wraps(function)(shard_map_on(plan.mesh, call, inputs, specs(results)))
+        from_host = [REPLICATED] * len(arguments)
+        layout = Layout(
+            plan.mesh, [specs(names, _FOR_THE_HOST), *from_host], specs(results, _FOR_THE_HOST)
+        )
+    # A stretch overwrites its log, which `keep_unused` keeps at one address. On a mesh, an unused
+    # argument can crash jax 0.11.2.
+    keep_unused = plan.mesh is None and "log.records" in names
+    options: dict[str, Any] = {"rounds": "log.records" in results, "keep_unused": keep_unused}
+    with no_ambient_mesh() if plan.mesh is None else contextlib.nullcontext():
+        program = StoreProgram(
+            run, models, store, *arguments, donate=(0,), layout=layout, **options
+        )
+    program.names = names
+    return program
+
+
+@functools.lru_cache(maxsize=128)
+def copier(shape: tuple[int, ...], mesh: Mesh | None, device: Any) -> Program:
+    """Start to compile a copy of one of a log's arrays, which the host reads while the next stretch runs.
+
+    The stretch cannot return a new array itself. XLA records a CUDA graph again whenever one of its
+    buffers moves, and that takes longer than a round.
+    """
+
+    def copy_log(_: Any, array: Any) -> Any:
+        return jnp.copy(array)
+
+    layout = None if mesh is None else Layout(mesh, [REPLICATED], REPLICATED)
+    with no_ambient_mesh() if mesh is None else contextlib.nullcontext():
+        return Program(copy_log, (), jax.ShapeDtypeStruct(shape, jnp.int32), layout=layout)
+
+
+def compiled_so_far() -> int:
+    """Count the programs that were not found in the cache."""
+    return _compile.cache_info().misses

@@ -1,14 +1,23 @@
 """A request: the prompts of one call with its settings, and the plan that they need."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
+from jaxspec.cache_plan import MAX_TOP_LOGPROBS
+from jaxspec.decoding.inputs import checked_seeds, make_sampling_inputs
+from jaxspec.engine.plans import PoolOptions, paged_plan
+from jaxspec.engine.sequence import Settings
 from jaxspec.errors import PlanError, whole_number
 from jaxspec.parallel.mesh import DATA, axis_size
+from jaxspec.parallel.multihost import on_leader
 from jaxspec.plan import (
     MAX_BATCH,
     MAX_CONTEXT,
+    MAX_DEPTH,
     Plan,
     Tree,
     check_model_types,
@@ -16,13 +25,19 @@ from jaxspec.plan import (
     make_plan,
 )
 from jaxspec.protocols import Draft, Target
+from jaxspec.runtime import devices
 from jaxspec.sampling.parameters import Sampling
-from jaxspec.sampling.seeds import prompt_seeds
+from jaxspec.sampling.seeds import prompt_seeds, sample_seeds
 from jaxspec.text.messages import plain
 from jaxspec.text.prompts import encode_prompts
 from jaxspec.text.records import Prompt
+from jaxspec.text.stop_strings import StopStrings, listed_strings
 from pallas_kernels import Kernels
 from pallas_kernels.batch_invariant import round_up
+
+MAX_SAMPLES = 2**16
+CALL_SNAPSHOTS = 4
+"""The most large snapshots that a closed call keeps. Prompts that share a prefix are seldom far apart."""
 
 
 def context_limit(target: Target, draft: Draft | None) -> tuple[int, str]:
@@ -49,6 +64,27 @@ def prompt_ids(
     return encode_prompts(target, [prompts] if isinstance(prompts, str) else prompts, *template)
 
 
+def checked_top(target: Target, top_logprobs: Any) -> int | None:
+    most = min(MAX_TOP_LOGPROBS, target.spec.vocab_size)
+    return None if top_logprobs is None else whole_number("top_logprobs", top_logprobs, 0, most)
+
+
+def call_plan(plan: Plan, settings: Sequence[Settings]) -> Plan:
+    """Give a dense plan the paged cache that a closed call of these sequences needs."""
+    sampled = not all(x.is_plain_greedy for x in settings)
+    headroom = MAX_DEPTH + 1 if any(x.forced is not None for x in settings) else plan.headroom
+    options = PoolOptions(sampled, headroom, min(plan.batch + 1, CALL_SNAPSHOTS))
+    return paged_plan(plan, options, plan.weight_bytes, on_leader(plan.mesh, devices.memory_bytes))
+
+
+def _holds_lists(values: Any) -> bool:
+    """Whether a value for the stops is a list with the stops of each prompt."""
+    lists = list | tuple | range | set | frozenset
+    return isinstance(values, list | tuple) and any(
+        x is None or isinstance(x, lists) for x in values
+    )
+
+
 @dataclasses.dataclass(frozen=True)
 class Request:
     """Prompts as token ids, and how to decode them. The fields are the arguments of `generate`."""
@@ -57,73 +93,146 @@ class Request:
     draft: Draft | None
     prompts: list[list[int]]
     max_new_tokens: Any
-    sampling: Sampling | None = None
+    sampling: Any = None
     backend: str | Kernels = "auto"
     seed: Any = None
-    stop_ids: Iterable[int] | None = None
-    stop_strings: str | Sequence[str] = ()
+    stop_ids: Iterable[Any] | None = None
+    stop_strings: str | Sequence[Any] = ()
+    n: int | None = None
+    top_logprobs: int | None = None
 
     def replace(self, **changes: Any) -> "Request":
         return dataclasses.replace(self, **changes)
 
-    def seeds(self) -> Any:
-        """Return `seed`, or else each prompt's default seed. Greedy decoding needs none."""
-        if self.seed is not None:
-            return self.seed
-        return 0 if self.sampling is None else prompt_seeds(self.prompts)
+    def _for_each_prompt(self, name: str, given: Any, is_list: bool) -> list[Any]:
+        if is_list and len(given) != len(self.prompts):
+            raise PlanError(
+                f"{name} has {len(given)} values. Pass one value, or one for each of the "
+                f"{len(self.prompts)} prompts."
+            )
+        return list(given) if is_list else [given] * len(self.prompts)
+
+    def samplings(self) -> list[Sampling | None]:
+        return self._for_each_prompt(
+            "sampling", self.sampling, isinstance(self.sampling, list | tuple)
+        )
+
+    def seeds(self) -> list[int]:
+        """Return each prompt's `seed`, or else its default seed. Greedy decoding needs none."""
+        seed = self.seed
+        if seed is None:
+            seed = 0 if self.sampling is None else prompt_seeds(self.prompts)
+        return checked_seeds(len(self.prompts), seed).tolist()
 
     def budgets(self) -> list[int | None]:
         """Return each prompt's `max_new_tokens`. None means the rest of the context."""
-        given, count = plain(self.max_new_tokens), len(self.prompts)
-        listed = given if isinstance(given, list | tuple | range) else [given] * count
-        if len(listed) != count:
-            raise PlanError(
-                f"max_new_tokens has {len(listed)} values. Pass one whole number, or one for each "
-                f"of the {count} prompts."
-            )
+        given = plain(self.max_new_tokens)
+        listed = self._for_each_prompt(
+            "max_new_tokens", given, isinstance(given, list | tuple | range)
+        )
         return [None if x is None else whole_number("max_new_tokens", x, 0) for x in listed]
 
-    def slots(self, batch: int | None) -> int:
+    def _samples(self) -> int:
+        return 1 if self.n is None else whole_number("n", self.n, 1, MAX_SAMPLES)
+
+    def slots(self, batch: int | None, default: int | None = None) -> int:
         """Return the number of slots to plan for. `generate`'s `batch` is only an upper limit."""
-        count = len(self.prompts)
-        most = MAX_BATCH if batch is None else whole_number("batch", batch, 1, MAX_BATCH)
-        if batch is None and count > most:
+        count, replicas = (
+            len(self.prompts) * self._samples(),
+            axis_size(self.target.spec.mesh, DATA),
+        )
+        if batch is None and default is None and count > MAX_BATCH:
             raise PlanError(
-                f"{count:,} prompts are too many for one batch. Pass batch={most:,} or less."
+                f"{count:,} sequences are too many for one batch. Pass batch={MAX_BATCH:,} or less."
             )
-        return min(most, round_up(count, axis_size(self.target.spec.mesh, DATA)))
+        if batch is None:
+            batch = MAX_BATCH if default is None else default * replicas
+        return min(whole_number("batch", batch, 1, MAX_BATCH), round_up(count, replicas))
 
     def plan(self, batch: int, tree: Tree | None = None, trace: bool = False) -> Plan:
-        """Make a plan with `batch` slots, each large enough for any prompt and its budget."""
+        """Make the plan of a round of `batch` sequences, each long enough for any prompt and its budget."""
         if not self.prompts:
             raise PlanError("prompts is empty. Pass at least one prompt.")
-        context, sampling = self._context(), self.sampling
-        least = int(sampling.min_new_tokens) if isinstance(sampling, Sampling) else 0
-        for prompt, budget in zip(self.prompts, self.budgets(), strict=True):
-            if least > (most := context - len(prompt) if budget is None else budget):
-                raise PlanError(
-                    f"min_new_tokens={least} is above the {most} tokens that "
-                    f"max_new_tokens={budget} allows. Pass min_new_tokens={most} or less."
-                )
-        if tree is None and getattr(sampling, "rule", None) == "rejection":
+        limit, owner = context_limit(self.target, self.draft)
+        # With no budget, a draft with a shorter context would cut the target's output short.
+        needed = self.check_context(
+            limit, owner, 1 if limit == context_limit(self.target, None)[0] else limit
+        )
+        context = limit if None in self.budgets() else min(context_bucket(needed), limit)
+        if tree is None and any(getattr(x, "rule", None) == "rejection" for x in self.samplings()):
             tree = default_tree(None if self.draft is None else self.draft.spec, batch, chain=True)
         options: dict[str, Any] = {"batch": batch, "backend": self.backend, "trace": trace}
-        return make_plan(self.target, self.draft, tree, max_context=context, **options)
+        return make_plan(
+            self.target, self.draft, tree, max_context=context, memory_limit=math.inf, **options
+        )
 
-    def _context(self) -> int:
-        """Choose the plan's `max_context`, or raise if some prompt cannot fit with its budget."""
-        (limit, owner), budgets = context_limit(self.target, self.draft), self.budgets()
-        # With no budget, a draft with a shorter context would cut the target's output short.
-        unlimited = 1 if limit == context_limit(self.target, None)[0] else limit
+    def check_context(self, limit: int, owner: str, unlimited: int) -> int:
+        """Return the longest context that a prompt needs with its budget, or raise if it is beyond `limit`.
+
+        A prompt without a budget needs `unlimited` more tokens.
+        """
+        budgets = self.budgets()
         needs = [
             len(prompt) + (unlimited if budget is None else budget)
             for prompt, budget in zip(self.prompts, budgets, strict=True)
         ]
-        if (needed := max(needs)) > limit:
+        if (needed := max(needs, default=0)) > limit:
             length = len(self.prompts[index := needs.index(needed)])
             fix = f", or pass max_new_tokens={limit - length} or less" if length < limit else ""
             raise PlanError(
                 f"Prompt {index} has {length} tokens, which with max_new_tokens={budgets[index]} is "
                 f"beyond {owner} context of {limit}. Shorten the prompt{fix}."
             )
-        return limit if None in budgets else min(context_bucket(needed), limit)
+        return needed
+
+    def settings(self, plan: Plan, trace: bool = False) -> list[Settings]:
+        """Check what the plan has not, and list the settings of each sequence, prompt by prompt."""
+        top, samples = checked_top(self.target, self.top_logprobs), self._samples()
+        stop_ids = self._for_each_prompt("stop_ids", self.stop_ids, _holds_lists(self.stop_ids))
+        strings = self._for_each_prompt(
+            "stop_strings", self.stop_strings, _holds_lists(self.stop_strings)
+        )
+        rows = zip(
+            self.prompts,
+            self.budgets(),
+            self.seeds(),
+            self.samplings(),
+            stop_ids,
+            strings,
+            strict=True,
+        )
+        checked: dict[tuple[int, ...], Settings] = {}  # most prompts share the very same objects
+        settings = []
+        for index, (prompt, budget, seed, *rules) in enumerate(rows):
+            if (key := tuple(map(id, rules))) not in checked:
+                checked[key] = self._checked_rules(plan, *rules)
+            shared, most = (
+                checked[key],
+                plan.max_context - len(prompt) if budget is None else budget,
+            )
+            if (least := int(shared.sampling.min_new_tokens if shared.sampling else 0)) > most:
+                raise PlanError(
+                    f"min_new_tokens={least} is above the {most} tokens that "
+                    f"max_new_tokens={budget} allows. Pass min_new_tokens={most} or less."
+                )
+            own: dict[str, Any] = {
+                "prompt": prompt,
+                "budget": most,
+                "index": index,
+                "trace": bool(trace),
+            }
+            own |= {"top_logprobs": top, "has_siblings": samples > 1}
+            seeds = [seed] if self.n is None else sample_seeds(seed, samples)
+            settings += [
+                dataclasses.replace(shared, seed=x, sample=i, **own) for i, x in enumerate(seeds)
+            ]
+        return settings
+
+    def _checked_rules(self, plan: Plan, sampling: Any, stop_ids: Any, strings: Any) -> Settings:
+        """Check one prompt's sampling and stops, and return them as the settings of an empty prompt."""
+        mask = make_sampling_inputs(plan, self.target, sampling, 0, stop_ids).stop_mask
+        stop_strings = None
+        if strings := listed_strings(strings):
+            least = int(sampling.min_new_tokens if sampling else 0)
+            stop_strings = StopStrings(strings, self.target.tokenizer, least)
+        return Settings([], 0, sampling, 0, frozenset(np.flatnonzero(mask).tolist()), stop_strings)

@@ -1,284 +1,217 @@
-"""The host's scheduler for `generate` and `stream`: continuous batching and stop strings."""
+"""The scheduler: continuous batching with chunked prefill, for every client of the decoding loop.
 
-import dataclasses
-import functools
+Read `step` first. The scheduler sends the device some chunks of prefill and a stretch of rounds, and
+only then reads the results of what it sent before. So the device does not wait for the host. No result
+depends on how the work is cut up.
+"""
+
 import time
-import warnings
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from jaxspec.decoding.inputs import SamplingInputs, make_sampling_inputs
-from jaxspec.decoding.refill import Queue
-from jaxspec.decoding.state import State, without_caches
-from jaxspec.engine.completion import Completion, Timings, read_completion
-from jaxspec.engine.programs import Programs, programs
-from jaxspec.engine.request import Request
-from jaxspec.parallel.mesh import DATA, axis_size, replicate, to_host
-from jaxspec.plan import Plan
-from jaxspec.text.detokenizer import OutputDecoder
-from jaxspec.text.stop_strings import POLL_INTERVAL, StopMatch, StopStrings, listed_strings
+from jaxspec.cache_plan import MAX_STRETCH
+from jaxspec.decoding import messages
+from jaxspec.engine.replica import Replica
+from jaxspec.engine.runner import Log, Runner, Variant
+from jaxspec.engine.sequence import Sequence, Update
+from jaxspec.engine.speculation import Speculation
+from jaxspec.parallel.multihost import on_leader
+
+LONG_SECONDS = 0.25
+"""The time of a call that nobody waits for. A program cannot be stopped, so this bounds Ctrl-C's delay."""
+STRETCH_SECONDS = 0.008
+"""The time of a stretch while the host has something to react to."""
+HOST_SECONDS_PER_ROW = 50e-6
+"""What the host spends on each row of a stretch. A stretch must last that much longer to hide it."""
+PREFILL_SECONDS = 0.03
+"""The time for which prefill may pause the running streams."""
+MAX_CHUNKS = 64
 
 
-class Update(NamedTuple):
-    """One prompt's output so far. Only its last update has a `completion`."""
+class _Flight(NamedTuple):
+    """Work that has been sent to the device: `steps` rounds of a variant, or else chunks of prefill."""
 
-    prompt: int
-    """The prompt's index in the request."""
-    tokens: np.ndarray
-    logprobs: np.ndarray
-    drafted: np.ndarray
-    completion: Completion | None
-    decoder: OutputDecoder | None
-
-
-class _Sequence(NamedTuple):
-    """The prompt in a busy slot, with what the host needs to read its output."""
-
-    prompt: int
-    decoder: OutputDecoder | None
-    find_stop: Callable[[np.ndarray], StopMatch | None] | None
+    variant: Variant | None
+    steps: int
+    logs: list[Log]
+    last: Any
+    """The array that is ready once all the work is done."""
+    sent: float
 
 
-def pack(plan: Plan, prompts: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
-    """Pad validated prompts to the shape of the token buffer, and also return their lengths."""
-    tokens = np.zeros(plan.buffers["loop.tokens"].shape, np.int32)
-    for row, ids in zip(tokens, prompts, strict=True):
-        row[: len(ids)] = ids
-    return tokens, np.array([len(ids) for ids in prompts], np.int32)
+def _steps(seconds: float, each: float | None, most: int) -> int:
+    return max(1, min(round(seconds / each), most)) if each else 1
 
 
 class Scheduler:
-    """Runs a request's prompts through the plan's slots, with continuous batching.
+    """Runs sequences through a runner's slots, in the order of their arrival. It is not thread-safe.
 
-    When a sequence finishes, the next waiting prompt takes its slot. The state is donated to each
-    program, so only one copy of the KV cache is ever in memory.
+    With `interactive`, somebody reads the output as it comes, so stretches are short and alternate with
+    prefill. Otherwise prefill goes first, which fills the batch soonest.
     """
 
-    def __init__(self, request: Request, plan: Plan) -> None:
-        """Check the sampling settings and stop strings. Nothing runs until `updates` is read."""
-        self._request, self._plan, target = request, plan, request.target
-        settings = request.sampling, request.seeds(), request.stop_ids
-        self._inputs = make_sampling_inputs(plan, target, *settings, len(request.prompts))
-        min_tokens = int(request.sampling.min_new_tokens if request.sampling else 0)
-        self.strings = None
-        if strings := listed_strings(request.stop_strings):
-            self.strings = StopStrings(strings, target.tokenizer, min_tokens)
-        self._busy: dict[int, _Sequence] = {}
-        self._waiting = deque(range(len(request.prompts)))
-        budgets = [plan.max_context if x is None else x for x in request.budgets()]
-        self._budgets = np.array(budgets, np.int32)
-        self._allowed = np.zeros(plan.batch, np.int32)
-        """The budget of the sequence in each slot. A stop string lowers it."""
-        self._malformed = 0
-        self.timings = Timings(0.0, 0.0, 0.0)
+    def __init__(self, runner: Runner, variants: list[Variant], interactive: bool) -> None:
+        self.runner, self.speculation = runner, Speculation(runner, variants)
+        self.replicas = [Replica(index, runner) for index in range(runner.replicas)]
+        self.decoding_since: float | None = None
+        """When the first round was sent."""
+        self._interactive, self._balances = interactive, len({v.plan.batch for v in variants}) > 1
+        self._waiting: dict[Sequence, None] = {}
+        self._placed: dict[Sequence, Replica] = {}
+        self._flights, self._due, self._device_free_at = deque[_Flight](), 0, 0.0
+        self._updates: list[Update] = []
 
     @property
-    def _min_busy(self) -> int:
-        """The fewest busy slots with which rounds go on: all while prompts wait, else one."""
-        return self._plan.batch if self._waiting else 1
+    def is_idle(self) -> bool:
+        return not (self._waiting or self._placed or self._updates)
 
-    def _chunks(self, prompt: int) -> int:
-        return -(-len(self._request.prompts[prompt]) // self._plan.chunk)
+    def add(self, sequence: Sequence) -> None:
+        if sequence.completion is None:
+            self._waiting[sequence] = None
 
-    def _queue(self, queued: dict[int, int]) -> tuple[Queue, SamplingInputs]:
-        """Build the arguments that put prompt `queued[slot]` in each of those slots."""
-        plan, inputs = self._plan, self._inputs
-        indices, prompts = np.zeros(plan.batch, int), [list[int]()] * plan.batch
-        span = np.zeros((plan.batch, 2), np.int32)
-        for slot, index in queued.items():
-            indices[slot], prompts[slot] = index, self._request.prompts[index]
-            span[slot, 1] = self._chunks(index)
-        arrays: Any = *pack(plan, prompts), span, self._budgets[indices]
-        inputs = inputs._replace(seeds=inputs.seeds[indices], valid=inputs.valid[indices])
-        return Queue(*arrays), inputs
+    def cancel(self, sequence: Sequence) -> None:
+        """End a sequence with what it has so far, unless it has finished. It need not have been added."""
+        if sequence.completion is None:
+            self._report(sequence.finish("cancelled"))
 
-    def _start(self, slot: int, prompt: int) -> None:
-        """Note that a prompt has been prefilled in `slot`."""
-        tokenizer = self._request.target.tokenizer
-        decoder = OutputDecoder(tokenizer, self._request.prompts[prompt]) if tokenizer else None
-        find_stop = self.strings.watcher(decoder) if self.strings and decoder else None
-        self._busy[slot] = _Sequence(prompt, decoder, find_stop)
-        self._allowed[slot] = self._budgets[prompt]
+    def _report(self, update: Update) -> None:
+        self._updates.append(update)
+        if update.completion is not None:
+            self._waiting.pop(update.sequence, None)
+            if replica := self._placed.pop(update.sequence, None):
+                replica.remove(update.sequence)
 
-    def _timed(self, field: str, program: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
-        """Run a program, and return its result and its seconds, which are added to `field`."""
-        started = time.perf_counter()
-        result = jax.block_until_ready(program(*arguments))
-        return result, self._add_time(field, started) - started
+    def step(self) -> list[Update]:
+        """Make some progress, and return what is new. Each call waits for at most one earlier flight."""
+        if not self._due:
+            earlier = len(self._flights)
+            self._assign_slots()
+            prefill_remains = self._send_prefill()
+            # A closed call waits for its first prefill, so that its timings tell the two phases apart.
+            is_first = self.decoding_since is None and bool(self._flights)
+            if self._interactive or not (prefill_remains or is_first):
+                self._send_stretches()
+            self._due = earlier
+        if self._due:
+            self._due -= 1
+            self._collect()
+        updates, self._updates = self._updates, []
+        return updates
 
-    def _add_time(self, field: str, since: float) -> float:
-        """Add the time elapsed `since` to `field` of the timings, and return the current time."""
-        now = time.perf_counter()
-        self.timings = self.timings._replace(**{field: getattr(self.timings, field) + now - since})
-        return now
+    def _assign_slots(self) -> None:
+        """Give free slots to waiting sequences. In a closed call's first batch, prompt `i` gets slot `i`."""
+        for replica in self.replicas:
+            replica.resume()
+        empty = []
+        while self._waiting and (open_ := [r for r in self.replicas if r.free_slots]):
+            sequence = next(iter(self._waiting))
+            del self._waiting[sequence]
+            replica = max(open_, key=lambda r: len(r.free_slots)) if self._balances else open_[0]
+            replica.add(sequence)
+            self._placed[sequence] = replica
+            empty += [sequence] * (not sequence.settings.budget)
+        for sequence in empty:
+            self._report(sequence.finish("length"))
 
-    def updates(self, stepping: bool = False) -> Iterator[Update]:
-        """Decode every prompt, and yield an `Update` for each busy slot whenever the host polls.
-
-        The host polls each time the device's loop returns, which with stop strings is at least
-        every `POLL_INTERVAL` rounds. With `stepping`, it polls after every round.
-        """
-        plan, request, (queue, inputs) = self._plan, self._request, self._queue({})
-        modes = len(request.prompts) > plan.batch, stepping
-        compiled, seconds = programs(plan, request.target, request.draft, queue, inputs, *modes)
-        self.timings = self.timings._replace(compile=seconds)
-        state = self._admit(compiled, compiled.empty(inputs), "prefill")
-        host = state.to_host()
-        while True:
-            yield from self._poll(host, self._busy)
-            if not (self._busy or self._waiting):
-                return self._warn_if_malformed()
-            if self._waiting and len(self._busy) < plan.batch and not self._can_refill(compiled):
-                state = self._admit(compiled, state, "decode")
-                host = state.to_host()
-            elif stepping:
-                state = yield from self._stream_rounds(compiled, state)
-                host = state.to_host()
-            else:
-                state, host = yield from self._run_rounds(compiled, state, host.rounds)
-
-    def run(self, on_finish: Callable[[Completion], None] = lambda _: None) -> list[Completion]:
-        """Decode every prompt, and return the completions in the order of the prompts."""
-        finished = {}
-        for update in self.updates():
-            if update.completion is not None:
-                finished[update.prompt] = update.completion
-                on_finish(update.completion)
-        return [dataclasses.replace(finished[i], timings=self.timings) for i in sorted(finished)]
-
-    def _admit(self, compiled: Programs, state: State, field: str) -> State:
-        """Prefill a waiting prompt in each free slot, in as many calls as the pace asks for."""
-        free = [slot for slot in range(self._plan.batch) if slot not in self._busy]
-        queued = {slot: self._waiting.popleft() for slot in free[: len(self._waiting)]}
-        queue, inputs = self._queue(queued)
-        # Each data-parallel replica works through the chunks of its own slots, in order.
-        chunks = np.asarray(queue.span)[:, 1].reshape(axis_size(self._plan.mesh, DATA), -1)
-        before, total, done = chunks.cumsum(1) - chunks, int(chunks.sum(1).max()), 0
-        while done < total:
-            stop = min(done + compiled.chunks.limit, total)
-            span: Any = np.stack([(end - before).clip(0, chunks) for end in (done, stop)], axis=-1)
-            piece = queue._replace(span=span.reshape(-1, 2).astype(np.int32))
-            state, seconds = self._timed(field, compiled.admit, state, piece, inputs, self._allowed)
-            compiled.chunks.record(stop - done, seconds)
-            done = stop
-        for slot, index in queued.items():
-            self._start(slot, index)
-        return state
-
-    def _can_refill(self, compiled: Programs) -> bool:
-        """Whether the next waiting prompt is short enough to be prefilled between rounds."""
-        return bool(compiled.refill) and self._chunks(self._waiting[0]) <= compiled.chunks.limit
-
-    def _run_rounds(
-        self, compiled: Programs, state: State, before: Any
-    ) -> Generator[Update, None, tuple[State, State]]:
-        """Run one call's rounds, and return the state with its copy on the host.
-
-        `before` holds each slot's count of rounds so far.
-        """
-        most = compiled.rounds.limit
-        most = most if self.strings is None else min(most, POLL_INTERVAL)
-        if compiled.refill:
-            state, seconds, started = yield from self._refill(compiled, state, most)
-            before = np.where(started, 0, before)
-        else:
-            assert compiled.decode
-            limits = self._allowed.copy(), np.int32(most), np.int32(1)
-            state, seconds = self._timed("decode", compiled.decode, state, *limits)
-        host = state.to_host()
-        compiled.rounds.record(int((host.rounds - before).max()), seconds)
-        return state, host
-
-    def _refill(
-        self, compiled: Programs, state: State, max_rounds: int
-    ) -> Generator[Update, None, tuple[State, float, np.ndarray]]:
-        """Queue waiting prompts behind the slots, free slots first, and run the refill program.
-
-        This yields the last updates of the sequences that were replaced. Prompts that did not start
-        go back to the front of the queue. Returns the state, the seconds, and which slots started.
-        """
-        assert compiled.refill
-        queued, room = {}, compiled.chunks.limit * axis_size(self._plan.mesh, DATA)
-        for slot in sorted(range(self._plan.batch), key=self._busy.__contains__):
-            if not self._waiting or (room := room - self._chunks(self._waiting[0])) < 0:
+    def _send_prefill(self) -> bool:
+        """Send chunks of prefill, and start the sequences that they complete. Returns whether more remain."""
+        seconds = PREFILL_SECONDS if self._interactive else LONG_SECONDS
+        limit, sent = _steps(seconds, self.runner.chunk.seconds, MAX_CHUNKS), time.perf_counter()
+        chunks, logs, last = 0, list[Log](), None
+        while chunks < limit and len(logs) < MAX_CHUNKS:
+            jobs = [replica.next_chunk() for replica in self.replicas]
+            if any(jobs):
+                chunks, last = chunks + 1, self.runner.prefill(jobs)
+            if any(starts := [replica.next_start() for replica in self.replicas]):
+                logs.append(self.runner.start(starts))
+                last = logs[-1].records
+            elif not any(jobs):
                 break
-            queued[slot] = self._waiting.popleft()
-        limits = self._allowed.copy(), np.int32(max_rounds), np.int32(self._min_busy)
-        arguments = state, *self._queue(queued), *limits
-        (state, *results), seconds = self._timed("decode", compiled.refill, *arguments)
-        started, ended = to_host(results)
-        yield from self._poll(ended, [slot for slot in self._busy if started[slot]])
-        for slot, index in reversed(queued.items()):
-            if started[slot]:
-                self._start(slot, index)
-            else:
-                self._waiting.appendleft(index)
-        return state, seconds, started
+        if last is not None:
+            self._send(_Flight(None, chunks, logs, last, sent))
+        return (chunks == limit or len(logs) == MAX_CHUNKS) and any(r.queued for r in self.replicas)
 
-    def _stream_rounds(self, compiled: Programs, state: State) -> Generator[Update, None, State]:
-        """Run one round at a time, until a slot needs a new prompt or all have finished.
+    def _send_stretches(self) -> None:
+        """Send one stretch for each acceptance rule that a running sequence has."""
+        running = [x for replica in self.replicas for x in replica.running if x.rounds_left > 0]
+        for rule in dict.fromkeys(sequence.settings.rule for sequence in running):
+            self._send_stretch(rule)
 
-        The host polls each round's results while the device runs the next, so the returned state is
-        one round ahead of the last poll. The results alternate between two buffers.
-        """
-        step, copy, mesh = compiled.decode, compiled.copy, self._plan.mesh
-        assert step
-        assert copy
+    def _send_stretch(self, rule: str) -> None:
+        groups = [
+            [x for x in replica.running if x.settings.rule == rule and x.rounds_left > 0]
+            for replica in self.replicas
+        ]
+        if not (everyone := [sequence for group in groups for sequence in group]):
+            return
+        variant = self.speculation.choose(rule, max(map(len, groups)) * len(groups))
+        plan, seconds = variant.plan, LONG_SECONDS
+        if self._interactive or self._waiting or any(x.settings.stop_strings for x in everyone):
+            seconds = STRETCH_SECONDS + HOST_SECONDS_PER_ROW * len(everyone)
+        most = min(MAX_STRETCH, max(sequence.rounds_left for sequence in everyone))
+        rounds, width = _steps(seconds, variant.program.seconds, most), plan.batch // len(groups)
+        rows = {}
+        for replica, group in zip(self.replicas, groups, strict=True):
+            able, rounds = replica.make_room(group[:width], plan.size("path"), rounds)
+            for rank, sequence in enumerate(able):
+                slot = replica.running[sequence]
+                row = replica.index * width + (
+                    slot if plan.batch == self.runner.plan.batch else rank
+                )
+                rows[row] = sequence, slot, replica.cache.tables[slot]
+        if rows:
+            sent = time.perf_counter()
+            self.decoding_since = self.decoding_since or sent
+            log = self.runner.stretch(variant, rows, rounds)
+            _count_in_flight(log, rounds)
+            self._send(_Flight(variant, rounds, [log], log.records, sent))
 
-        @functools.lru_cache(maxsize=1)
-        def on_device(values: tuple[int, ...]) -> Any:
-            array = np.array(values, np.int32)
-            return jax.device_put(array) if mesh is None else replicate(mesh, array)
+    def _send(self, flight: _Flight) -> None:
+        self._flights.append(flight)
+        if not self.runner.overlaps:
+            self._collect()
 
-        def advance(state: State, spare: State) -> tuple[State, State]:
-            state = step(state, on_device(tuple(self._allowed.tolist())))
-            return state, copy(without_caches(state), spare)
+    def _collect(self) -> None:
+        """Wait for the oldest flight, note its time, and pass its output to its sequences."""
+        variant, steps, logs, last, sent = self._flights.popleft()
+        waited = not last.is_ready()
+        last.block_until_ready()
+        now = time.perf_counter()
+        seconds = on_leader(self.runner.plan.mesh, lambda: now - max(sent, self._device_free_at))
+        if waited or not self._due:  # otherwise the next flight may have been running for a while
+            self._device_free_at = now
+        if variant is None and steps:
+            self.runner.chunk.record(seconds / steps)
+        for log in logs:
+            records = messages.unpack(log.plan, "record", np.asarray(log.records))
+            if variant is not None:
+                _count_in_flight(log, -steps)
+                active = records["active"]
+                if active[:, steps - 1].any():  # a stretch that ended early is mostly overhead
+                    counts = int(active.sum()), int(records["count"].sum())
+                    self.speculation.record(variant, seconds, steps, *counts)
+            self._deliver(log, records)
 
-        since = time.perf_counter()
-        spare = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), without_caches(state))
-        state, following = advance(state, spare)
-        while len(self._busy) >= self._min_busy:
-            results = following
-            state, following = advance(state, spare)
-            host, spare = results.to_host(), results
-            since = self._add_time("decode", since)
-            yield from self._poll(host, self._busy)
-        jax.block_until_ready(state.tokens)
-        self._add_time("decode", since)
-        return state
+    def _deliver(self, log: Log, records: dict[str, np.ndarray]) -> None:
+        top = None if log.top is None else np.asarray(log.top)
+        for row, sequence in log.rows.items():
+            if sequence.completion is None:
+                own = {name: x[row] for name, x in records.items()}
+                self._report(sequence.extend(own, None if top is None else top[row]))
+                if (replica := self._placed.get(sequence)) and sequence in replica.running:
+                    replica.cache.trim(replica.running[sequence], sequence.length)
 
-    def _poll(self, host: State, slots: Iterable[int]) -> Iterator[Update]:
-        """Yield an `Update` for each of `slots`, and free those whose sequence has finished.
+    def drain(self) -> None:
+        """Wait for the flights that remain once every sequence has ended."""
+        self._due = 0
+        while self._flights:
+            self._collect()
 
-        A stop string ends a sequence by lowering its budget, so the device stops the sequence at its
-        next call.
-        """
-        allowed: Any = self._allowed
-        host = host.replace(budgets=allowed)
-        running = host.remaining > 0
-        for slot, (index, decoder, find_stop) in [(slot, self._busy[slot]) for slot in slots]:
-            match = completion = None
-            if find_stop and (match := find_stop(np.asarray(host.tokens[slot, host.output(slot)]))):
-                allowed[slot] = match.tokens
-            if match or not running[slot]:
-                seed = int(self._inputs.seeds[index])
-                completion = read_completion(host, slot, decoder, self.timings, match, seed)
-                self._malformed += int(host.malformed[slot])
-                del self._busy[slot]
-            new = host.output(slot)
-            arrays = host.tokens, host.logprobs, host.drafted
-            tokens, logprobs, drafted = (np.asarray(x[slot, new]) for x in arrays)
-            yield Update(index, tokens, logprobs, drafted, completion, decoder)
 
-    def _warn_if_malformed(self) -> None:
-        if self._request.draft is not None and self._malformed:
-            warnings.warn(
-                f"The {self._request.draft.spec.name} draft proposed {self._malformed} nodes with "
-                "an id outside the vocabulary, a parent that does not precede them, or a depth "
-                "beyond the plan's. They were dropped, so the output is right, but fix the draft.",
-                stacklevel=2,
-            )
+def _count_in_flight(log: Log, rounds: int) -> None:
+    tokens = rounds * log.plan.size("path")
+    for sequence in log.rows.values():
+        sequence.rounds_in_flight += rounds
+        sequence.tokens_in_flight += tokens

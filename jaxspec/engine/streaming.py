@@ -4,16 +4,17 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from jaxspec.engine.calls import Call
 from jaxspec.engine.completion import Completion
 from jaxspec.engine.request import Request, prompt_ids
-from jaxspec.engine.scheduler import Scheduler, Update
+from jaxspec.engine.sequence import Sequence as EngineSequence
+from jaxspec.engine.sequence import Update
 from jaxspec.plan import Tree
 from jaxspec.protocols import Draft, Target
 from jaxspec.runtime.backends import warn_if_inexact
 from jaxspec.sampling.parameters import Sampling
-from jaxspec.text.detokenizer import Detokenizer, OutputDecoder, Span, id_spans
+from jaxspec.text.detokenizer import Detokenizer, Span, id_spans
 from jaxspec.text.records import Prompt
-from jaxspec.text.stop_strings import StopStrings
 from pallas_kernels import Kernels
 
 
@@ -35,6 +36,10 @@ class Piece:
     """The prompt's whole result on its last piece, and otherwise None."""
     logprobs: list[float] | None = dataclasses.field(default=None, repr=False, compare=False)
     """The log-probability of each of `tokens`. None only in a piece that an earlier version pickled."""
+    top_logprobs: list[dict[int, float]] | None = dataclasses.field(default=None, repr=False)
+    """The likeliest tokens in the place of each of `tokens`. None unless they were asked for."""
+    sample: int = 0
+    """With `n`, the index of the prompt's sample."""
 
 
 def stream(
@@ -43,11 +48,13 @@ def stream(
     *,
     draft: Draft | None = None,
     tree: Tree | None = None,
-    sampling: Sampling | None = None,
+    sampling: Sampling | Sequence[Sampling | None] | None = None,
     seed: int | Sequence[int] | None = None,
     max_new_tokens: int | Sequence[int | None] | None = None,
-    stop_ids: Iterable[int] | None = None,
-    stop_strings: str | Sequence[str] = (),
+    stop_ids: Iterable[Any] | None = None,
+    stop_strings: str | Sequence[Any] = (),
+    n: int | None = None,
+    top_logprobs: int | None = None,
     trace: bool = False,
     chat_template: bool | str = True,
     template_variables: Mapping[str, Any] | None = None,
@@ -58,7 +65,7 @@ def stream(
 
     The arguments are those of `generate`, except `progress`. A prompt's pieces join to exactly the
     `tokens` and `text` of its completion. Bad input raises in this call, but decoding happens as
-    you iterate, one round ahead of you. You may stop iterating at any time.
+    you iterate, a little ahead of you. You may stop iterating at any time.
 
     Example:
         >>> for piece in stream(target, "Why is the sky blue?", draft=draft, max_new_tokens=64):
@@ -66,47 +73,54 @@ def stream(
     """
     if not (ids := prompt_ids(target, draft, prompts, chat_template, template_variables)):
         return iter(())
-    request = Request(
-        target, draft, ids, max_new_tokens, sampling, backend, seed, stop_ids, stop_strings
-    )
-    scheduler = Scheduler(request, request.plan(request.slots(batch), tree, trace))
+    options = max_new_tokens, sampling, backend, seed, stop_ids, stop_strings, n, top_logprobs
+    request = Request(target, draft, ids, *options)
+    call = Call.of(request, request.plan(request.slots(batch), tree, trace))
     warn_if_inexact(backend, target.spec)
-    return _pieces(scheduler)
+    reader = PieceReader()
+    return (piece for update in call.updates(interactive=True) for piece in reader.pieces(update))
+
+
+class PieceReader:
+    """Turns the scheduler's updates into pieces, one for each round of each sequence."""
+
+    def __init__(self) -> None:
+        self._outputs: dict[EngineSequence, _Output] = {}
+
+    def pieces(self, update: Update) -> Iterator[Piece]:
+        sequence, steps, completion = update
+        output = self._outputs.pop(sequence, None) or _Output(sequence)
+        if completion is None:
+            self._outputs[sequence] = output
+        ends, output.steps = sequence.ends[output.steps : steps], steps
+        if completion is not None:
+            ends[-1:] = [len(completion.tokens)]
+        for index, end in enumerate(ends, 1):
+            yield output.piece(end, completion if index == len(ends) else None)
 
 
 class _Output:
-    """Tracks how much of one prompt's output has been yielded."""
+    """Tracks how much of one sequence's output has been yielded."""
 
-    def __init__(self, decoder: OutputDecoder | None, strings: StopStrings | None) -> None:
-        self._text = Detokenizer(decoder) if decoder else None
-        self._strings, self._tokens, self._characters = strings, 0, 0
+    def __init__(self, sequence: EngineSequence) -> None:
+        self._sequence, self.steps, self._tokens, self._characters = sequence, 0, 0, 0
+        self._text = Detokenizer(sequence.decoder) if sequence.decoder else None
 
-    def piece(self, update: Update) -> Piece:
-        """Return what is new in `update`, holding back text that may begin a stop string."""
-        arrays = update.tokens, update.logprobs, update.drafted
-        tokens, logprobs, drafted = (x[self._tokens :].tolist() for x in arrays)
-        self._tokens = len(update.tokens)
+    def piece(self, end: int, completion: Completion | None) -> Piece:
+        """Return the output up to token `end`, holding back text that may begin a stop string."""
+        sequence, settings = self._sequence, self._sequence.settings
+        new, self._tokens = slice(self._tokens, end), end
+        tokens, drafted = sequence.tokens[new], sequence.drafted[new]
+        top = None if settings.top_logprobs is None else sequence.top_logprobs[new]
+        rest = completion, sequence.logprobs[new], top, settings.sample
         if self._text is None:
-            spans = id_spans(tokens, drafted)
-            return Piece(update.prompt, tokens, None, spans, update.completion, logprobs)
+            return Piece(settings.index, tokens, None, id_spans(tokens, drafted), *rest)
         self._text.add(tokens, drafted)
         held = 0
-        if update.completion is not None:
-            self._text.finish(update.completion.text or "")
-        elif self._strings is not None:
-            held = self._strings.partial_match(self._text.text)
+        if completion is not None:
+            self._text.finish(completion.text or "")
+        elif settings.stop_strings is not None:
+            held = settings.stop_strings.partial_match(self._text.text)
         start, self._characters = self._characters, len(self._text.text) - held
         spans = self._text.spans(start, self._characters)
-        text = "".join(span.text for span in spans)
-        return Piece(update.prompt, tokens, text, spans, update.completion, logprobs)
-
-
-def _pieces(scheduler: Scheduler) -> Iterator[Piece]:
-    outputs: dict[int, _Output] = {}
-    for update in scheduler.updates(stepping=True):
-        output = outputs.pop(update.prompt, None) or _Output(update.decoder, scheduler.strings)
-        if update.completion is None:
-            outputs[update.prompt] = output
-        piece = output.piece(update)
-        if piece.tokens or piece.completion:
-            yield piece
+        return Piece(settings.index, tokens, "".join(span.text for span in spans), spans, *rest)

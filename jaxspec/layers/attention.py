@@ -57,7 +57,7 @@ class AttentionSpec:
 
     @property
     def cache(self) -> KVCache:
-        return KVCache(self.kv_heads, self.head_dim)
+        return KVCache(self.kv_heads, self.head_dim, self.window)
 
     @property
     def shape(self) -> AttentionShape:

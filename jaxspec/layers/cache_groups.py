@@ -2,7 +2,7 @@
 
 Layers whose caches have the same kind and shape form a group, and a group's arrays are stacked into
 one buffer with a layer axis. A model can therefore mix KV caches with recurrent states, and layers
-with different head sizes.
+with different head sizes or sliding windows.
 """
 
 from collections.abc import Sequence

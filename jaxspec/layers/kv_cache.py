@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
+from jaxspec.cache_plan import NULL_PAGE
 from jaxspec.layers.linear import unflatten_rows
 from jaxspec.layers.training_attention import causal_attention
 from jaxspec.layers.tree_attention import TreeAttention, first_visible
@@ -14,23 +15,24 @@ from jaxspec.protocols import Chunk, Earlier, Nodes
 from jaxspec.runtime.devices import cache_dtype, on_cpu
 from jaxspec.specs import Arrays, BufferSpec
 from pallas_kernels import Kernels
-from pallas_kernels.attention.reference import Cache, PromptView
+from pallas_kernels.attention.reference import Cache, PromptView, locate
 
 
 @dataclasses.dataclass(frozen=True)
 class KVCache:
     """The `LayerCache` of attention layers. It describes the buffers and holds no arrays.
 
-    The cache is contiguous, not paged: position `p` of a sequence is at index `p` of the "capacity"
-    axis.
+    In the functional core the cache is dense: position `p` of a sequence is at index `p` of the
+    "capacity" axis. In an engine it is paged, and "kv_pages" holds the page table.
     """
 
     kv_heads: int
     head_dim: int
+    window: int | None
 
     def buffers(self, layers: int, dtype: str) -> tuple[BufferSpec, ...]:
         axes = (layers, 2, "batch", self.kv_heads, "capacity", self.head_dim)
-        return (BufferSpec("kv", axes, cache_dtype(dtype), head_axis=3),)
+        return (BufferSpec("kv", axes, cache_dtype(dtype), 3, paged=True, window=self.window),)
 
     def records(self, layers: int, dtype: str) -> tuple[BufferSpec, ...]:
         axes = (layers, 2, self.kv_heads, "batch", "rows", self.head_dim)
@@ -45,12 +47,12 @@ class KVCache:
         )
 
     def prefill_pass(self, kernels: Kernels, cache: Arrays, chunk: Chunk) -> "PrefillAttention":
-        return PrefillAttention(kernels, cache["kv"], chunk)
+        return PrefillAttention(kernels, cache, chunk)
 
     def verify_pass(
         self, kernels: Kernels, cache: Arrays, nodes: Nodes, earlier: Earlier
     ) -> TreeAttention:
-        return TreeAttention(kernels, cache["kv"], nodes, earlier)
+        return TreeAttention(kernels, cache, nodes, earlier)
 
     def commit(self, kernels: Kernels, cache: Arrays, records: Arrays, *accepted: Array) -> Arrays:
         """Copy the keys and values of each accepted path into the cache, after the committed ones.
@@ -65,7 +67,7 @@ class KVCache:
             committed = committed + jnp.minimum(count, 0)
         sequences = jnp.arange(len(path))
         new = records["kv"][:, :, :, sequences[:, None], path]
-        return {"kv": append(cache["kv"], new, sequences, committed)}
+        return {"kv": append(cache, new, sequences, committed)}
 
 
 class PrefillAttention:
@@ -74,7 +76,7 @@ class PrefillAttention:
     Each call writes one layer's new keys and values to the KV cache, and then attends to the cache.
     """
 
-    def __init__(self, kernels: Kernels, cache: Cache, chunk: Chunk) -> None:
+    def __init__(self, kernels: Kernels, cache: Arrays, chunk: Chunk) -> None:
         self._kernels, self._cache, self._chunk, self._last = kernels, cache, chunk, chunk.positions
 
     def __call__(
@@ -82,38 +84,43 @@ class PrefillAttention:
     ) -> Array:
         sequence, start = self._chunk.sequence, self._chunk.start
         entries = new_kv[None, :, :, None]
-        self._cache = append(self._cache, entries, sequence[None], start[None], layer)
+        kv = append(self._cache, entries, sequence[None], start[None], layer)
+        self._cache, pages = self._cache | {"kv": kv}, self._cache.get("kv_pages")
         view = PromptView(sequence, first_visible(self._last, window), self._last)
         index = jnp.int32(layer)
-        return self._kernels.prompt_attention(queries, self._cache, index, view, scale=scale)
+        return self._kernels.prompt_attention(queries, kv, index, view, scale=scale, pages=pages)
 
     def results(self) -> Arrays:
-        return {"kv": self._cache}
+        return {"kv": self._cache["kv"]}
 
 
 def append(
-    cache: Cache,
+    cache: Arrays,
     entries: Float[Array, "written_layers 2 kv_heads entries rows head"],
     sequences: Int[Array, " entries"],
     start: Int[Array, " entries"],
     first_layer: int = 0,
 ) -> Cache:
-    """Write keys and values to the KV cache. Entry `i` goes to `sequences[i]`, from `start[i]` on.
+    """Write keys and values to `cache["kv"]`. Entry `i` goes to `sequences[i]`, from `start[i]` on.
 
     Padding rows are written too. The plan's headroom leaves space for them, and they are
-    overwritten before the sequence grows to include their positions.
+    overwritten before the sequence grows to include their positions. In a paged cache, a round's
+    rows are dropped where the sequence has no page.
     """
-    entries = entries.swapaxes(2, 3).astype(cache.dtype)
-    if len(sequences) == 1:
-        corner = (first_layer, 0, sequences[0], 0, start[0], 0)
-        return lax.dynamic_update_slice(cache, entries, corner)
+    kv, pages = cache["kv"], cache.get("kv_pages")
+    _, _, pool, heads, page_size, width = kv.shape
+    entries = entries.swapaxes(2, 3).astype(kv.dtype)
+    # Only a prefill chunk has as many rows as a page, and it begins where a page does.
+    if len(sequences) == 1 and (pages is None or entries.shape[4] == page_size):
+        page, slot = locate(kv, pages, sequences[0], start[0])
+        return lax.dynamic_update_slice(kv, entries, (first_layer, 0, page, 0, slot, 0))
     # XLA scatters whole rows of a flattened cache in place, without a transpose.
     layer, k_or_v, entry, head, row = (
         lax.broadcasted_iota(jnp.int32, entries.shape[:-1], axis) for axis in range(5)
     )
-    _, _, batch, heads, capacity, width = cache.shape
-    lane = (((first_layer + layer) * 2 + k_or_v) * batch + sequences[entry]) * heads + head
-    flat = cache.reshape(-1, capacity, width)
-    indices = lane.ravel(), (start[entry] + row).ravel()
-    flat = flat.at[indices].set(entries.reshape(-1, width), unique_indices=True)
-    return flat.reshape(cache.shape)
+    page, slot = locate(kv, pages, sequences[entry], start[entry] + row)
+    if pages is not None:  # each dropped row gets an index of its own, beyond the page
+        slot = jnp.where(page == NULL_PAGE, page_size + entry * entries.shape[4] + row, slot)
+    lane = (((first_layer + layer) * 2 + k_or_v) * pool + page) * heads + head
+    flat = kv.reshape(-1, page_size, width).at[lane.ravel(), slot.ravel()]
+    return flat.set(entries.reshape(-1, width), unique_indices=True, mode="drop").reshape(kv.shape)

@@ -10,7 +10,7 @@ from jaxspec.layers.linear import unflatten_rows
 from jaxspec.protocols import Earlier, Nodes
 from jaxspec.specs import Arrays
 from pallas_kernels import Kernels
-from pallas_kernels.attention.reference import Cache, TreeView
+from pallas_kernels.attention.reference import TreeView
 
 
 def first_visible(positions: Array, window: int | None, oldest: int = 0) -> Array:
@@ -38,12 +38,12 @@ class TreeAttention:
     def __init__(
         self,
         kernels: Kernels,
-        cache: Cache,
+        cache: Arrays,
         nodes: Nodes,
         earlier: Earlier = None,
         oldest: int = 0,
     ) -> None:
-        self._kernels, self._cache = kernels, cache
+        self._kernels, self._kv, self._pages = kernels, cache["kv"], cache.get("kv_pages")
         self._earlier = earlier and (earlier[0]["kv"], earlier[1])
         self._shape, self._new_kv = nodes.tokens.shape, list[Array]()
         last = nodes.positions
@@ -63,9 +63,9 @@ class TreeAttention:
         if self._earlier is not None:
             grown = self._insert(self._earlier[0][layer], unflatten_rows(new_kv, self._shape))
             new_kv = grown.reshape(*new_kv.shape[:2], -1, new_kv.shape[-1])
-        return self._kernels.tree_attention(
-            queries, new_kv, self._cache, index, self._view(window), rows=rows, scale=scale
-        )
+        options = {"rows": rows, "scale": scale, "pages": self._pages}
+        view = self._view(window)
+        return self._kernels.tree_attention(queries, new_kv, self._kv, index, view, **options)
 
     def _insert(self, records: Array, new: Array) -> Array:
         assert self._earlier is not None

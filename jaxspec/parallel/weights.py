@@ -152,8 +152,9 @@ def in_checkpoint_order(weight: nnx.Variable) -> Any:
         if sharding is None or len(sections) < 2:
             return x
         ends = [end // sharding.devices for end in itertools.accumulate(sections[:-1])]
-        pieces = jnp.split(x.reshape(sharding.devices, -1, *x.shape[1:]), ends, axis=1)
-        return jnp.concatenate([piece.reshape(-1, *x.shape[1:]) for piece in pieces])
+        xp: Any = np if isinstance(x, np.ndarray) else jnp
+        pieces = xp.split(x.reshape(sharding.devices, -1, *x.shape[1:]), ends, axis=1)
+        return xp.concatenate([piece.reshape(-1, *x.shape[1:]) for piece in pieces])
 
     return _map_sharded(restored, weight.get_value(), sharding)
 

@@ -39,6 +39,11 @@ def choose_kernels(backend: str | Kernels, target: TargetSpec, draft: DraftSpec 
     return pallas_kernels.pallas(wrap=with_lowering_cache)
 
 
+def has_equal_bits(kernels: Kernels) -> bool:
+    """Return whether a row's bits on this backend and device ignore the rows beside it."""
+    return on_cpu() or kernels is not pallas_kernels.XLA
+
+
 def warn_if_inexact(backend: str | Kernels, target: TargetSpec) -> None:
     """Warn the caller of `generate` or `stream` if `"auto"` has to give up batch invariance."""
     if backend == "auto" and not on_cpu() and (obstacle := pallas_obstacle(target)):

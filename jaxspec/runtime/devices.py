@@ -42,6 +42,11 @@ def memory_bytes() -> float:
     return math.inf
 
 
+def bytes_in_use() -> int:
+    """Return the memory that arrays take on the device now, or 0 if that is unknown."""
+    return (default_device().memory_stats() or {}).get("bytes_in_use", 0)
+
+
 def array_bytes(tree: Any) -> int:
     """Return the total bytes of a pytree's arrays, abstract or real. A shared array counts once."""
     arrays = {id(leaf): leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "shape")}

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int, UInt
 
 from jaxspec.runtime import devices
-from jaxspec.sampling.parameters import Sampling
+from jaxspec.sampling.parameters import Sampling, per_row
 from pallas_kernels.batch_invariant import ordered_sum
 
 _SCALE = 2**30
@@ -31,7 +31,8 @@ def _cutoff(
     """Find the largest cutoff for which the weights of the keys at or above it reach `needed`.
 
     The search fixes the cutoff's bits from the highest down, one digit for each pass over the keys.
-    Unless `enabled`, the result is 0, which keeps every token.
+    `enabled` is one flag, or one for each sequence. Where it is off, the result is 0, which keeps
+    every token.
     """
     on_cpu = devices.on_cpu()
     bits = 1 if on_cpu else 2  # a CPU pays for each comparison, and a GPU for each pass
@@ -49,18 +50,25 @@ def _cutoff(
         return found | (sum((total >= needed).astype(jnp.uint32) for total in sums) << shift)
 
     zero, steps = jnp.zeros(keys.shape[:-1], jnp.uint32), 32 // bits
-    if on_cpu:
-        found = lax.cond(enabled, lambda: lax.fori_loop(0, steps, refine, zero), lambda: zero)
-        return found[..., None]
-    # On a GPU, a branch costs more than the search, and a loop doubles the search's time.
-    found = lax.fori_loop(0, steps, refine, zero, unroll=steps)
-    return jnp.where(enabled, found, 0)[..., None]
+
+    def search() -> Array:  # on a GPU, a loop doubles the search's time
+        return lax.fori_loop(0, steps, refine, zero, unroll=1 if on_cpu else steps)
+
+    # Outside a CUDA graph, a branch costs a GPU more than the search. An engine's programs, which
+    # have settings for each sequence, are in such a graph.
+    found = lax.cond(enabled.any(), search, lambda: zero) if on_cpu or enabled.ndim else search()
+    return jnp.where(per_row(enabled, found), found, 0)[..., None]
+
+
+def scaled(logits: Array, sampling: Sampling) -> Array:
+    """Shift the logits so that the highest is 0, and divide them by the temperature unless it is 0."""
+    temperature = per_row(sampling.temperature, logits)
+    return (logits - logits.max(-1, keepdims=True)) / jnp.where(temperature > 0, temperature, 1)
 
 
 def relative_probabilities(logits: Array, sampling: Sampling) -> Array:
     """Return each token's probability at the temperature, relative to that of the top token."""
-    temperature = jnp.where(sampling.temperature > 0, sampling.temperature, 1)
-    return jnp.exp((logits - logits.max(-1, keepdims=True)) / temperature)
+    return jnp.exp(scaled(logits, sampling))
 
 
 def normalised(weights: Array) -> Array:
@@ -70,10 +78,11 @@ def normalised(weights: Array) -> Array:
 def apply_filters(logits: Float[Array, "*rows vocab"], sampling: Sampling) -> Array:
     """Apply top-k, top-p and min-p in turn. A dropped token's logit becomes minus infinity."""
     keys, relative = _sortable(logits), relative_probabilities(logits, sampling)
-    wanted = jnp.full(keys.shape[:-1], sampling.top_k)
+    top_k, top_p = (per_row(x, keys[..., 0]) for x in (sampling.top_k, sampling.top_p))
+    wanted = jnp.broadcast_to(top_k, keys.shape[:-1])
     ones = jnp.ones(keys.shape, jnp.int32)
     keep = keys >= _cutoff(keys, ones, wanted, jnp.asarray(sampling.top_k > 0))
     mass = jnp.round(normalised(jnp.where(keep, relative, 0)) * _SCALE).astype(jnp.int32)
-    wanted = jnp.ceil(mass.sum(-1).astype(jnp.float32) * sampling.top_p).astype(jnp.int32)
+    wanted = jnp.ceil(mass.sum(-1).astype(jnp.float32) * top_p).astype(jnp.int32)
     keep &= keys >= _cutoff(keys, mass, jnp.maximum(wanted, 1), jnp.asarray(sampling.top_p < 1))
-    return jnp.where(keep & (relative >= sampling.min_p), logits, -jnp.inf)
+    return jnp.where(keep & (relative >= per_row(sampling.min_p, logits)), logits, -jnp.inf)

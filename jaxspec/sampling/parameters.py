@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxspec.errors import PlanError
+from jaxspec.sampling.logit_bias import LogitBias
 
 
 class _Range(NamedTuple):
@@ -43,8 +44,8 @@ FILTERS = ("top_k", "top_p", "min_p")
 class Sampling:
     """The sampling settings. They are a traced pytree, so changing a number does not recompile.
 
-    The settings apply in this order: penalties, the minimum length, temperature, top-k, top-p and
-    min-p. A token that ties with the last one that a filter keeps is kept too.
+    The settings apply in this order: the bias, penalties, the minimum length, temperature, top-k,
+    top-p and min-p. A token that ties with the last one that a filter keeps is kept too.
 
     Attributes:
         temperature: Divides the logits. 0 means greedy decoding.
@@ -61,6 +62,7 @@ class Sampling:
             the same noise, keyed by seed and position, so any draft gives exactly the tokens of
             `draft=None`. `"rejection"` is the rejection sampling of Leviathan et al. (2023), for
             chains only. It preserves the target's distribution, but not the exact tokens.
+        logit_bias: A number to add to the logit of each of these token ids. `-inf` bans the token.
     """
 
     temperature: float = 1.0
@@ -72,6 +74,7 @@ class Sampling:
     frequency_penalty: float = 0.0
     min_new_tokens: int = 0
     rule: Literal["shared", "rejection"] = "shared"
+    logit_bias: Mapping[int, float] | None = None
 
     def __post_init__(self) -> None:
         if self.rule not in ("shared", "rejection"):
@@ -84,28 +87,45 @@ class Sampling:
             numeric = value.ndim == 0 and any(jnp.issubdtype(value.dtype, kind) for kind in kinds)
             if not numeric or not (traced or bounds.holds(value)):
                 raise PlanError(f"{name}={given!r} is out of bounds. Pass {bounds.wanted}.")
+        if self.logit_bias is not None:
+            object.__setattr__(self, "logit_bias", LogitBias.of(self.logit_bias))
 
     def tree_flatten(self) -> tuple[list[Any], str]:
-        return [getattr(self, name) for name in _RANGES], self.rule
+        bias = [] if self.logit_bias is None else [self.logit_bias]
+        return [*(getattr(self, name) for name in _RANGES), *bias], self.rule
 
     @classmethod
     def tree_unflatten(cls, rule: str, values: list[Any]) -> "Sampling":
         sampling = object.__new__(cls)  # skips the checks, which JAX's placeholder leaves fail
-        vars(sampling).update(zip(_RANGES, values, strict=True), rule=rule)
+        vars(sampling).update(zip((*_RANGES, "logit_bias"), values, strict=False), rule=rule)
         return sampling
 
 
 def with_fixed_dtypes(sampling: Sampling) -> Sampling:
-    """Convert the settings to arrays of fixed dtypes.
+    """Convert the settings to arrays of fixed dtypes, and leave out the bias, which goes as a table.
 
     `temperature=1` and `temperature=0.5` then share one compiled program.
     """
-    values, rule = sampling.tree_flatten()
-    arrays = [
-        (jnp if isinstance(value, jax.core.Tracer) else np).asarray(value, bounds.dtype)
-        for value, bounds in zip(values, _RANGES.values(), strict=True)
-    ]
-    return Sampling.tree_unflatten(rule, arrays)
+    values = [(getattr(sampling, name), bounds.dtype) for name, bounds in _RANGES.items()]
+    arrays = [(jnp if isinstance(x, jax.core.Tracer) else np).asarray(x, t) for x, t in values]
+    return Sampling.tree_unflatten(sampling.rule, arrays)
+
+
+def to_words(sampling: Sampling | None) -> np.ndarray:
+    """Pack the scalar settings into 32-bit words. None gives the settings of greedy decoding."""
+    fixed = with_fixed_dtypes(sampling or Sampling(temperature=0))
+    return np.stack(jax.tree.leaves(jax.tree.map(lambda x: x.view(np.int32), fixed)))
+
+
+def from_words(words: jax.Array, rule: str) -> Sampling:
+    """Unpack a row of `to_words` for each sequence. Each setting has the shape `[batch, 1, 1]`."""
+    dtypes = enumerate(bounds.dtype for bounds in _RANGES.values())
+    return Sampling.tree_unflatten(rule, [words[:, i, None, None].view(t) for i, t in dtypes])
+
+
+def per_row(setting: Any, like: jax.Array) -> Any:
+    """Shape a setting, which is a scalar or has a value for each sequence, to broadcast to `like`."""
+    return setting.reshape(-1, *[1] * (like.ndim - 1)) if jnp.ndim(setting) else setting
 
 
 def in_range(sampling: Sampling) -> jax.Array:

@@ -6,6 +6,7 @@ on the text before it, whatever the draft, the tree or the batch. A draft that a
 to its own logits matches the target's sample more often.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,10 +14,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxspec.sampling.filters import apply_filters
-from jaxspec.sampling.parameters import Sampling
+from jaxspec.sampling.filters import apply_filters, scaled
+from jaxspec.sampling.parameters import Sampling, per_row
 from jaxspec.specs import Arrays
 from pallas_kernels.batch_invariant import no_fma, ordered_sum
+from pallas_kernels.topk.reference import two_level_topk
 
 TARGET_STREAM, DRAFT_STREAM, ACCEPT_STREAM = range(3)
 """Independent random streams. The shared rule uses only the first, and rejection all three."""
@@ -29,9 +31,31 @@ def log_probability(
 
     The result is NaN if any logit in the row is NaN or positive infinity.
     """
-    shifted = logits - logits.max(-1, keepdims=True)
-    chosen = jnp.take_along_axis(shifted, tokens[..., None], axis=-1)[..., 0]
-    return chosen - jnp.log(ordered_sum(jnp.exp(shifted)))
+    return _log_softmax_at(logits - logits.max(-1, keepdims=True), tokens[..., None])[..., 0]
+
+
+def _log_softmax_at(shifted: Array, columns: Array) -> Array:
+    total = jnp.log(ordered_sum(jnp.exp(shifted)))
+    return jnp.take_along_axis(shifted, columns, axis=-1) - total[..., None]
+
+
+def likeliest(logits: Float[Array, "*rows vocab"], count: int) -> tuple[Array, Array]:
+    """Return each row's `count` likeliest tokens, and what `log_probability` gives for them."""
+    tokens = two_level_topk(logits, count)[1]
+    return tokens, _log_softmax_at(logits - logits.max(-1, keepdims=True), tokens)
+
+
+def sampling_log_probability(filtered: Array, tokens: Array, sampling: Sampling) -> Array:
+    """Return each token's log-probability after the temperature and the filters. Greedy gives 0."""
+    logprobs = _log_softmax_at(scaled(filtered, sampling), tokens[..., None])[..., 0]
+    return jnp.where(per_row(sampling.temperature, logprobs) > 0, logprobs, 0)
+
+
+def unless_greedy(history: Arrays, compute: Callable[[], Any], greedy: Callable[[], Any]) -> Any:
+    """Return `compute()`, or the equal but cheaper `greedy()` if no sequence has a `Sampling`."""
+    if "sampled" not in history:
+        return compute()
+    return lax.cond(history["sampled"].any(), compute, greedy)
 
 
 def position_keys(seeds: Array, first: Array, count: int, stream: int) -> Array:
@@ -64,7 +88,7 @@ class Guide(NamedTuple):
 
     sampling: Sampling | None = None
     history: Any = None
-    """The arrays of `State.sampler`: the seeds, and the token counts for the penalties."""
+    """The arrays of `State.sampler`: the seeds, the bias, and the token counts for the penalties."""
     produced: Any = None
     """How many new tokens each sequence has so far."""
     stop_mask: Any = None
@@ -78,13 +102,14 @@ class Guide(NamedTuple):
         ids: Array | None = None,
         path: Int[Array, "batch rows steps"] | None = None,
     ) -> Array:
-        """Apply the penalties, and mask the stop tokens until `min_new_tokens` is reached.
+        """Apply the bias and the penalties, and mask the stop tokens until `min_new_tokens` is reached.
 
         `path` lists the uncommitted draft tokens that lead to each row, padded with -1, so that the
         penalties count them too. `level` may be a `[batch, rows]` array.
         """
         if (s := self.sampling) is None:
             return logits
+        logits = logits + _columns(self.history["bias"], logits, ids)
         counts = _columns(self.history["counts"], logits, ids)
         if path is not None:
             token = lax.broadcasted_iota(jnp.int32, logits.shape, 2)
@@ -93,7 +118,7 @@ class Guide(NamedTuple):
         damped = jnp.where(logits > 0, logits / s.repetition_penalty, logits * s.repetition_penalty)
         cost = no_fma(counts * s.frequency_penalty) + jnp.where(counts > 0, s.presence_penalty, 0)
         logits = jnp.where(seen, damped, logits) - cost
-        too_early = (self.produced[:, None] + level < s.min_new_tokens)[..., None]
+        too_early = (self.produced[:, None] + level)[..., None] < s.min_new_tokens
         stops = jnp.broadcast_to(self.stop_mask, self.history["counts"].shape)
         return jnp.where(too_early & _columns(stops, logits, ids), -jnp.inf, logits)
 
@@ -143,9 +168,14 @@ def make_guide(
     """
     if sampling is None:
         return Guide()
-    noise = gumbel(history["seeds"], first, (positions, len(stop_mask)), stream)
+    shape = (positions, stop_mask.shape[-1])
+
+    def draw() -> Array:
+        return no_fma(gumbel(history["seeds"], first, shape, stream) * sampling.temperature)
+
+    noise = unless_greedy(history, draw, lambda: jnp.zeros((len(first), *shape), jnp.float32))
     # The barrier keeps XLA from drawing the noise again in each operation that reads it.
-    noise = lax.optimization_barrier(no_fma(noise * sampling.temperature))
+    noise = lax.optimization_barrier(noise)
     return Guide(sampling, history, produced, stop_mask, noise)
 
 

@@ -54,3 +54,11 @@ def batch_seeds(tokens: Any, lengths: Any) -> Any:
         hashes = jax.sharding.reshard(hashes, PartitionSpec())
     equal = (hashes[:, None] == hashes[None]).all(-1)
     return _seeds(hashes, (equal & np.tri(len(equal), k=-1, dtype=bool)).sum(1))
+
+
+def sample_seeds(seed: int, count: int) -> list[int]:
+    """Return the seeds of a prompt's `count` samples, hashed from its seed and their indices."""
+    indices = np.arange(count, dtype=np.uint32)
+    return _mix(
+        _mix(np.full(count, seed, np.uint32) ^ _SALTS[0]) + _mix(indices + _SALTS[1])
+    ).tolist()

@@ -91,7 +91,8 @@ class Transformer(nnx.Module):
         self, kernels: Kernels, cache: Arrays, chunk: Chunk, taps: Taps = ()
     ) -> tuple[Activations, Arrays]:
         passes = [g.cache.prefill_pass(kernels, g.own(cache), chunk) for g in self._groups]
-        return self._run(kernels, chunk, passes, taps)
+        out, written = self._run(kernels, chunk, passes, taps)
+        return out, cache | written
 
     def verify(
         self,
@@ -121,4 +122,4 @@ class Transformer(nnx.Module):
         new: Arrays = {}
         for g in self._groups:
             new |= g.prefixed(g.cache.commit(kernels, g.own(cache), g.own(records), *accepted))
-        return new
+        return cache | new

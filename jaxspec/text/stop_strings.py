@@ -4,14 +4,9 @@ import bisect
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from jaxspec.errors import PlanError
 from jaxspec.text.detokenizer import Detokenizer, OutputDecoder
 from jaxspec.text.tokenizer import Tokenizer
-
-POLL_INTERVAL = 8
-"""The most rounds that the device runs between two checks for a stop string."""
 
 
 class StopMatch(NamedTuple):
@@ -62,7 +57,7 @@ class StopStrings:
         starts = (n for s in self._strings for n in range(1, len(s)) if text.endswith(s[:n]))
         return max(starts, default=0)
 
-    def watcher(self, decoder: OutputDecoder) -> Callable[[np.ndarray], StopMatch | None]:
+    def watcher(self, decoder: OutputDecoder) -> Callable[[list[int]], StopMatch | None]:
         """Return an incremental version of `find`, for one growing output.
 
         The function decodes only the new tokens, and calls `find` on the whole output only once the
@@ -71,14 +66,14 @@ class StopStrings:
         text, seen = Detokenizer(decoder), 0
         longest = max(map(len, self._strings), default=0)
 
-        def poll(tokens: np.ndarray) -> StopMatch | None:
+        def poll(tokens: list[int]) -> StopMatch | None:
             nonlocal seen
             start = max(len(text.text) - longest, 0)
-            new, seen = tokens[seen:].tolist(), len(tokens)
+            new, seen = tokens[seen:], len(tokens)
             text.add(new, [False] * len(new))
             tail = text.text[start:] + text.unsettled
             seems_done = any(string in tail for string in self._strings)
-            return self.find(decoder, tokens.tolist()) if seems_done else None
+            return self.find(decoder, tokens) if seems_done else None
 
         return poll
 

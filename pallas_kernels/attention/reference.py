@@ -1,12 +1,15 @@
 """The reference for attention over a KV cache and a tree of uncommitted tokens.
 
-The KV cache is `[layers, 2, batch, kv_heads, capacity, head]`, keys before values, with position
-`p` in slot `p`. Slots past a sequence's committed length may hold anything, NaN included. Queries
-are grouped by the KV head that they read, and `group` is the number of query heads for each.
+The KV cache is `[layers, 2, pool, kv_heads, page, head]`: a pool of pages, keys before values. A page
+table, `pages`, lists each sequence's pages in order. Without a table the cache is dense, and sequence
+`b` has the single page `b`.
+
+Slots past a sequence's committed length may hold anything, NaN included. Queries are grouped by the
+KV head that they read, and `group` is the number of query heads for each.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +21,7 @@ from pallas_kernels.batch_invariant import narrow_exp, ordered_sum, pad_axis, ro
 from pallas_kernels.device import on_cpu
 
 KEY_BLOCK = 64
-"""Keys are read in blocks of this many positions. A cache's capacity is a multiple of it."""
+"""Keys are read in blocks of this many positions. A page's size is a multiple of it."""
 
 MAX_PATH = 32
 """The most uncommitted tokens that one query may attend to, itself included."""
@@ -29,7 +32,8 @@ MASKED_SCORE = -1e30
 NODE_TILE = 4
 """On a CPU, up to this many nodes share one pass over the KV cache."""
 
-Cache = Float[Array, "layers 2 batch kv_heads capacity head"]
+Cache = Float[Array, "layers 2 pool kv_heads page head"]
+Pages = Int[Array, "sequences table"] | None
 Queries = Float[Array, "kv_heads query_rows group head"]
 
 
@@ -65,6 +69,18 @@ def check_attention(cache: Cache, path: int = 1) -> None:
         raise ValueError(f"The cache's capacity {cache.shape[4]} is no multiple of {KEY_BLOCK}.")
     if path > MAX_PATH:
         raise ValueError(f"A query sees {path} uncommitted rows, but the limit is {MAX_PATH}.")
+
+
+def capacity_of(cache: Cache, pages: Pages) -> int:
+    """Return the number of positions that one sequence can address."""
+    return cache.shape[4] * (1 if pages is None else pages.shape[1])
+
+
+def locate(cache: Any, pages: Any, sequence: Array, position: Array) -> tuple[Array, Array]:
+    """Return the page that holds a sequence's position, and the position's slot in that page."""
+    if pages is None:
+        return sequence, position
+    return pages[sequence, lax.div(position, cache.shape[4])], lax.rem(position, cache.shape[4])
 
 
 def _product(spec: str, a: Array, b: Array) -> Array:
@@ -112,13 +128,20 @@ def _block_mask(block: Array, first: Array, last: Array) -> Bool[Array, "rows bl
     return (positions[None] >= first[:, None]) & (positions[None] <= last[:, None])
 
 
-def _read_block(cache: Cache, layer: Array, sequence: Array, start: Array) -> Array:
+def _read_block(cache: Cache, pages: Pages, layer: Array, sequence: Array, start: Array) -> Array:
+    page, slot = locate(cache, pages, sequence, start)
     size = (1, 2, 1, cache.shape[3], KEY_BLOCK, cache.shape[5])
-    return lax.dynamic_slice(cache, (layer, 0, sequence, 0, start, 0), size)[0, :, 0]
+    return lax.dynamic_slice(cache, (layer, 0, page, 0, slot, 0), size)[0, :, 0]
 
 
 def prompt_attention(
-    queries: Queries, cache: Cache, layer: Int[Array, ""], view: PromptView, *, scale: float
+    queries: Queries,
+    cache: Cache,
+    layer: Int[Array, ""],
+    view: PromptView,
+    *,
+    scale: float,
+    pages: Pages = None,
 ) -> Float[Array, "rows width"]:
     """Compute attention for a prefill chunk whose own keys and values are already in the cache."""
     check_attention(cache)
@@ -127,7 +150,7 @@ def prompt_attention(
 
     def read_step(block: Array) -> tuple[Array, Array]:
         mask = _block_mask(block, first, last)
-        return mask, _read_block(cache, layer, view.sequence, block * KEY_BLOCK)
+        return mask, _read_block(cache, pages, layer, view.sequence, block * KEY_BLOCK)
 
     blocks = first.min() // KEY_BLOCK, last.max() // KEY_BLOCK + 1
     out = _attend_blocks(queries.reshape(kv_heads, rows * group, head), *blocks, scale, read_step)
@@ -144,6 +167,7 @@ def tree_attention(
     *,
     rows: int,
     scale: float,
+    pages: Pages = None,
 ) -> Float[Array, "out_rows width"]:
     """Compute each node's attention over its sequence's KV cache and its own path in the tree.
 
@@ -154,12 +178,18 @@ def tree_attention(
     """
     check_attention(cache, view.path.shape[-1])
     attend = _tile_by_tile if on_cpu() else dense_tree_attention
-    out = attend(queries[:, : view.last.size], new_kv, cache, layer, view, scale)
+    out = attend(queries[:, : view.last.size], new_kv, cache, layer, view, scale, pages)
     return pad_axis(round_to(out.reshape(view.last.size, -1), queries.dtype), 0, rows)
 
 
 def _tile_by_tile(
-    queries: Queries, new_kv: Array, cache: Cache, layer: Array, view: TreeView, scale: float
+    queries: Queries,
+    new_kv: Array,
+    cache: Cache,
+    layer: Array,
+    view: TreeView,
+    scale: float,
+    pages: Pages = None,
 ) -> Float[Array, "batch nodes kv_heads group head"]:
     """Compute batch-invariant tree attention on a CPU, for one tile of nodes at a time.
 
@@ -192,7 +222,7 @@ def _tile_by_tile(
             block = step - current * tail
             slot = block * KEY_BLOCK + jnp.arange(KEY_BLOCK) - committed
             ancestors = new_kv[:, :, path[leaves[current], jnp.clip(slot, 0, depth - 1)]]
-            cached = _read_block(cache, layer, sequence, block * KEY_BLOCK)
+            cached = _read_block(cache, pages, layer, sequence, block * KEY_BLOCK)
             kv = jnp.where((slot < 0)[:, None], cached, ancestors.astype(cached.dtype))
             mask = _block_mask(block, first, last)
             return mask & ((step < shared) | (branch == current))[:, None], kv
@@ -227,7 +257,13 @@ def _branches(
 
 
 def dense_tree_attention(
-    queries: Queries, new_kv: Array, cache: Cache, layer: Array, view: TreeView, scale: float
+    queries: Queries,
+    new_kv: Array,
+    cache: Cache,
+    layer: Array,
+    view: TreeView,
+    scale: float,
+    pages: Pages = None,
 ) -> Float[Array, "batch nodes kv_heads group head"]:
     """Compute tree attention as one masked softmax over the whole KV cache.
 
@@ -236,7 +272,11 @@ def dense_tree_attention(
     batch, nodes, depth = view.path.shape
     kv_heads, _, group, head = queries.shape
     queries = queries.reshape(kv_heads, batch, nodes, group, head)
-    keys, values = cache[layer, 0], cache[layer, 1]
+    if pages is None:
+        keys, values = cache[layer, 0], cache[layer, 1]
+    else:
+        by_head = (cache[layer, which, pages].swapaxes(1, 2) for which in range(2))
+        keys, values = (x.reshape(batch, kv_heads, -1, head) for x in by_head)
     slots = jnp.arange(keys.shape[2])[None]
     live = slots < view.committed[:, None]
     path_keys, path_values = new_kv[:, :, view.path]
@@ -251,7 +291,8 @@ def dense_tree_attention(
     path_scores = _product("hbngd,hbnkd->bnhgk", queries, path_keys)
     scores = jnp.concatenate([cache_scores, path_scores], axis=-1)
     weights = jax.nn.softmax(jnp.where(mask[:, :, None, None], scores * scale, MASKED_SCORE))
-    values = jnp.where(live[:, None, :, None], values, 0)
+    seen = live & (slots >= view.first.min(-1, keepdims=True))
+    values = jnp.where(seen[:, None, :, None], values, 0)
     path_values = jnp.where(on_path[None, ..., None], path_values, 0)
     from_cache = _product("bnhgk,bhkd->bnhgd", weights[..., :-depth], values)
     return from_cache + _product("bnhgk,hbnkd->bnhgd", weights[..., -depth:], path_values)

@@ -27,9 +27,12 @@ from jax import Array, lax
 from pallas_kernels.attention.reference import (
     KEY_BLOCK,
     MAX_PATH,
+    Pages,
     PromptView,
     TreeView,
+    capacity_of,
     check_attention,
+    locate,
 )
 from pallas_kernels.attention.sm90_merge import Partial, merge_splits
 from pallas_kernels.attention.sm90_softmax import (
@@ -95,18 +98,24 @@ class _Block:
 
     queries: Any
     cache: Any
+    pages: Any
     ready: Any
     layer: Array
     kv_head: Array
     batch: Array
     scale: float
 
-    def fetch(self, sequence: Array, start: Array, pair: Any, slot: Any) -> None:
-        """Start copying the KV block at position `start` into `pair`. Barrier `slot` signals it."""
+    def fetch(self, sequence: Array, start: Array, pair: Any, barrier: Any) -> None:
+        """Start copying keys and values from position `start` on, until `pair` is full.
+
+        They must lie within one page. `barrier` gets two arrivals.
+        """
+        count = pair.shape[1]
+        page, slot = locate(self.cache, self.pages, sequence, start)
         for which in range(2):
-            source = self.cache.at[self.layer, which, sequence, self.kv_head]
-            rows = source.at[pl.ds(start, KEY_BLOCK)]
-            plgpu.copy_gmem_to_smem(rows, pair.at[which], self.ready.at[slot])
+            source = self.cache.at[self.layer, which, page, self.kv_head]
+            rows = source.at[pl.ds(pl.multiple_of(slot, count), count)]
+            plgpu.copy_gmem_to_smem(rows, pair.at[which], barrier)
 
     def with_softmax(
         self, row: Array, count: int, stages: int, work: Callable[..., None], *more: Any
@@ -157,7 +166,7 @@ def _attend_far(
 
         def fetch(step: Array) -> None:
             slot = lax.rem(step, stages)
-            block.fetch(sequence, start_of(step), kv_smem.at[slot], slot)
+            block.fetch(sequence, start_of(step), kv_smem.at[slot], block.ready.at[slot])
 
         def add_block(step: Array, state: SoftmaxState) -> SoftmaxState:
             slot, start = lax.rem(step, stages), start_of(step)
@@ -190,7 +199,7 @@ def _attend_near(
     """Attend one node's queries to its near keys.
 
     The node's window is copied from the KV cache, and its uncommitted slots are overwritten with
-    the keys and values on the node's path. `gathered` is the barrier for the copies of the path.
+    the keys and values on the node's path. `gathered` is the barrier for all these copies.
     """
     start, first, last, committed = (near.spans[node, field] for field in range(4))
     path = [near.path[node, step] for step in range(near.path.shape[1])]
@@ -198,11 +207,11 @@ def _attend_near(
 
     def work(softmax: Softmax, kv_smem: Any, path_kv: Any) -> None:
         kv, lowest = kv_smem.at[0], lax.div(committed, ROWS)
-        block.fetch(block.batch, pl.multiple_of(start, MAX_PATH), kv, 0)
+        for half in (0, MAX_PATH):  # the window may span two pages
+            block.fetch(block.batch, start + half, kv.at[:, pl.ds(half, MAX_PATH)], gathered)
         for step, row in enumerate(path):
             place = path_kv.at[lax.rem(committed, ROWS) + step]
             plgpu.copy_gmem_to_smem(near.new_kv.at[:, block.kv_head, row], place, gathered)
-        plgpu.barrier_wait(block.ready.at[0])
         plgpu.barrier_wait(gathered)
 
         @pl.loop(lowest, lax.div(last, ROWS) + 1)
@@ -270,14 +279,15 @@ def _far_tables(queries: Array, splits: int, sequences: Array, first: Array, las
 
 
 def _attend(
-    launch: Launcher, queries: Array, cache: Array, layer: Array, far: Far, near: Near | None,
-    nodes: int, scale: float,
+    launch: Launcher, queries: Array, cache: Array, pages: Pages, layer: Array, far: Far,
+    near: Near | None, nodes: int, scale: float,
 ) -> list[Partial]:  # fmt: skip
     """Launch the kernel. Return the far keys' partial results, then the near keys' if any."""
     kv_heads, _, group, head = queries.shape
     batch, tiles, _, count = far.limits.shape
-    splits = 1 if near is None else _count_splits(cache.shape[4])
-    schedule = _schedule(splits, batch * kv_heads * tiles, cache.shape[4], head)
+    capacity = capacity_of(cache, pages)
+    splits = 1 if near is None else _count_splits(capacity)
+    schedule = _schedule(splits, batch * kv_heads * tiles, capacity, head)
     far_tasks = schedule.workers * tiles
     if queries.shape[1] < (rows := padded_query_rows(batch * nodes, group)):
         queries = pad_axis(queries, 1, rows)
@@ -285,11 +295,11 @@ def _attend(
     partials = [far_type] if near is None else [far_type, near_type]
 
     def body(
-        q_ref: Any, cache_ref: Any, layer_ref: Any, far: Far, near: Near | None, out: Any,
-        ready: Any, gathered: Any,
+        q_ref: Any, cache_ref: Any, pages_ref: Any, layer_ref: Any, far: Far, near: Near | None,
+        out: Any, ready: Any, gathered: Any,
     ) -> None:  # fmt: skip
         task, sequence, kv_head = map(lax.axis_index, ("task", "batch", "kv_head"))
-        block = _Block(q_ref, cache_ref, ready, layer_ref[0], kv_head, sequence, scale)
+        block = _Block(q_ref, cache_ref, pages_ref, ready, layer_ref[0], kv_head, sequence, scale)
 
         @pl.when(task < far_tasks)
         def _() -> None:
@@ -312,15 +322,16 @@ def _attend(
         grid_names=("batch", "task", "kv_head"),
         scratch_types=[
             plgpu.Barrier(num_arrivals=2, num_barriers=schedule.stages),
-            plgpu.Barrier(num_arrivals=1 if near is None else near.path.shape[1]),
+            plgpu.Barrier(num_arrivals=1 if near is None else 4 + near.path.shape[1]),
         ],
-    )(queries.reshape(kv_heads, -1, head), cache, layer.reshape(1), far, near)[0]
+    )(queries.reshape(kv_heads, -1, head), cache, pages, layer.reshape(1), far, near)[0]
 
 
 @functools.partial(jax.jit, static_argnames=("launch", "scale"))
 def prompt_attention(
-    launch: Launcher, queries: Array, cache: Array, layer: Array, view: PromptView, *, scale: float
-) -> Array:
+    launch: Launcher, queries: Array, cache: Array, layer: Array, view: PromptView, *, scale: float,
+    pages: Pages = None,
+) -> Array:  # fmt: skip
     """See `pallas_kernels.attention.reference.prompt_attention`.
 
     All the keys are in the KV cache, so they are read as far keys, in a single split.
@@ -328,7 +339,7 @@ def prompt_attention(
     check_attention(cache)
     (kv_heads, _, group, _), rows = queries.shape, view.last.size
     far = _far_tables(queries, 1, view.sequence[None], view.first[None], view.last[None])
-    results = _attend(launch, queries, cache, layer, far, None, rows, scale)[0].results
+    results = _attend(launch, queries, cache, pages, layer, far, None, rows, scale)[0].results
     by_head = results[0, :, 0, : rows * group].reshape(kv_heads, rows, -1)
     return by_head.swapaxes(0, 1).reshape(rows, -1)
 
@@ -336,15 +347,15 @@ def prompt_attention(
 @functools.partial(jax.jit, static_argnames=("launch", "rows", "scale"))
 def tree_attention(
     launch: Launcher, queries: Array, new_kv: Array, cache: Array, layer: Array, view: TreeView,
-    *, rows: int, scale: float,
+    *, rows: int, scale: float, pages: Pages = None,
 ) -> Array:  # fmt: skip
     """See `pallas_kernels.attention.reference.tree_attention`."""
     batch, nodes, depth = view.path.shape
     check_attention(cache, depth)
     start = jnp.maximum(view.last // MAX_PATH - 1, 0) * MAX_PATH
-    splits = _count_splits(cache.shape[4])
+    splits = _count_splits(capacity_of(cache, pages))
     far = _far_tables(queries, splits, jnp.arange(batch), view.first, start - 1)
     spans = [start, view.first - start, view.last - start, view.committed[:, None] - start]
     near = Near(jnp.stack(spans, axis=-1).reshape(-1, 4), view.path.reshape(-1, depth), new_kv)
-    far_part, near_part = _attend(launch, queries, cache, layer, far, near, nodes, scale)
+    far_part, near_part = _attend(launch, queries, cache, pages, layer, far, near, nodes, scale)
     return merge_splits(launch, far_part, near_part, queries.shape[2], rows)

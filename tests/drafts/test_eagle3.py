@@ -14,7 +14,7 @@ from tests.support import GOLDEN, expected, golden_copy, golden_target, slow
 
 
 def observe(plan, target, draft, state, tokens):
-    expand = functools.partial(draft.expand, plan, target, state.draft["kv"], state.lengths)
+    expand = functools.partial(draft.expand, plan, target, state.draft, state.lengths)
     levels = walk(context_of(state), expand, state.draft["last"], state.draft["records"], tokens)
     return {
         "hidden": jnp.stack([children.memory[0, 0] for children in levels]),

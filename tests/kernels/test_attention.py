@@ -94,8 +94,10 @@ def test_a_crowded_grid_has_one_stage_and_the_same_bits(kernels, monkeypatch):
 def test_dense_form_agrees():
     queries, new_kv, cache, view = tree_inputs([0, 121], PARENTS, 2, 3, 16, window=20)
     arrays = map(jnp.float32, (queries, new_kv, cache))
-    out = dense_tree_attention(*arrays, LAYER, view, SCALE).reshape(14, -1)
-    assert_close(out, expected_tree(queries, new_kv, cache, view), 6e-3)
+    *rows, dense = arrays
+    for stored, pages in ((dense, None), scattered(dense)):
+        out = dense_tree_attention(*rows, stored, LAYER, view, SCALE, pages).reshape(14, -1)
+        assert_close(out, expected_tree(queries, new_kv, cache, view), 6e-3)
 
 
 @pytest.mark.parametrize(("length", "window"), [(125, None), (158, 70)])
@@ -166,6 +168,30 @@ def test_prompt_attention(kernels, start, window, head):
     ]
     assert_close(
         kernels.prompt_attention(queries, cache, LAYER, view, scale=SCALE), np.array(expected), 6e-3
+    )
+
+
+def scattered(cache):
+    """The same cache as a shuffled pool of pages of 64 positions, with its page table."""
+    layers, _, batch, heads, capacity, head = cache.shape
+    pages = cache.reshape(layers, 2, batch, heads, -1, 64, head).swapaxes(3, 4)
+    order = np.random.default_rng(0).permutation(batch * capacity // 64)
+    pool = pages.reshape(layers, 2, -1, heads, 64, head)[:, :, order]
+    return pool, jnp.int32(np.argsort(order).reshape(batch, -1))
+
+
+def test_pages_change_no_bit(kernels):
+    """The near keys of the first sequence span two pages, and the second's path enters a new one."""
+    queries, new_kv, cache, view = tree_inputs([135, 190], PARENTS, 2, 2, 128)
+    (pool, pages), options = scattered(cache), {"rows": 14, "scale": SCALE}
+    dense = kernels.tree_attention(queries, new_kv, cache, LAYER, view, **options)
+    paged = kernels.tree_attention(queries, new_kv, pool, LAYER, view, pages=pages, **options)
+    assert_same_bits(paged, dense)
+
+    chunk = PromptView(jnp.int32(1), jnp.zeros(14, jnp.int32), jnp.arange(170, 184))
+    assert_same_bits(
+        kernels.prompt_attention(queries, pool, LAYER, chunk, scale=SCALE, pages=pages),
+        kernels.prompt_attention(queries, cache, LAYER, chunk, scale=SCALE),
     )
 
 

@@ -1,5 +1,6 @@
 """Whole models on the kernels: lowered for CUDA at real sizes, and run at a tiny one."""
 
+import functools
 import runpy
 
 import jax
@@ -9,8 +10,23 @@ import pytest
 import jaxspec
 import pallas_kernels
 from jaxspec import Tree
+from jaxspec.decoding.admission import prefill_chunk
+from jaxspec.decoding.messages import blank
+from jaxspec.decoding.stretch import run_stretch
+from jaxspec.engine.plans import PoolOptions, paged_plan
 from tests.kernels.conftest import checked_pallas, needs_kernels
-from tests.support import HYBRID, TINY, ScriptedDraft, bits, block_draft, mesh, plain, prompt, slow
+from tests.support import (
+    HYBRID,
+    TINY,
+    ScriptedDraft,
+    abstract_store,
+    bits,
+    block_draft,
+    mesh,
+    plain,
+    prompt,
+    slow,
+)
 from tests.test_examples import ROOT
 
 pytestmark = needs_kernels
@@ -72,6 +88,26 @@ def test_the_loop_lowers_for_cuda(family, shape, vocab_size, batch, devices):
     for group in ("round", "draft_scratch"):  # the kernel's outputs are the plan's buffers
         far, near = (plan.buffers[f"{group}.attention_{name}"].shape for name in ("far", "near"))
         assert all(f"tensor<{'x'.join(map(str, shape))}xbf16>" in module for shape in (far, near))
+
+
+def test_an_engines_programs_lower_for_cuda():
+    sizes = dict(zip(KEYS, (4096, 12288, 32, 8, 128), strict=True))
+    target = jaxspec.load_target(TINY | sizes | {"num_hidden_layers": 1}, weights="abstract")
+    draft = jaxspec.load_draft("ngram", target)
+    dense = jaxspec.make_plan(
+        target, draft, batch=1, max_context=256, backend=pallas_kernels.pallas()
+    )
+    plan = paged_plan(dense, PoolOptions(True, 32, 1), 0, 1e12)
+    unchecked = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
+    for function, order in (
+        (prefill_chunk, "chunk_order"),
+        (functools.partial(run_stretch, rule="shared"), "stretch_order"),
+    ):
+        run = jax.jit(functools.partial(function, plan))
+        export = jax.export.export(run, platforms=["cuda"], disabled_checks=unchecked)
+        module = export(target, draft, abstract_store(plan), blank(plan, order)[0]).mlir_module()
+        assert "mosaic_gpu_v2" in module
+        assert "dot_general" not in module
 
 
 @pytest.mark.parametrize(

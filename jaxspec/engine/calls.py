@@ -1,0 +1,118 @@
+"""A closed call: sequences that are all known at the start, decoded in the caller's own thread."""
+
+import dataclasses
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from jaxspec.decoding.loop import FORCED
+from jaxspec.display.progress import progress_bar
+from jaxspec.engine.completion import Completion, Timings
+from jaxspec.engine.plans import scoring_round
+from jaxspec.engine.programs import compiled_so_far
+from jaxspec.engine.request import Request, call_plan
+from jaxspec.engine.runner import Runner, Variant
+from jaxspec.engine.scheduler import Scheduler
+from jaxspec.engine.sequence import Sequence, Settings, Update
+from jaxspec.plan import Plan
+from jaxspec.protocols import Draft, Target
+
+
+def start_scheduler(
+    plan: Plan, target: Target, draft: Draft | None, rules: Iterable[str], interactive: bool = False
+) -> tuple[Scheduler, Callable[[], None]]:
+    """Start compiling a scheduler with one shape of round. Call the second result before its first step."""
+    runner = Runner(plan, target, draft)
+    variants = [
+        Variant(*(scoring_round(plan) if rule == FORCED else (plan, rule))) for rule in rules
+    ]
+    for variant in variants:
+        runner.begin_compiling(variant)
+
+    def wait() -> None:
+        runner.wait()
+        for variant in variants:
+            runner.compile(variant)
+        runner.allocate()
+
+    return Scheduler(runner, variants, interactive), wait
+
+
+class Call:
+    """Decodes a list of sequences on a cache of its own. Nothing runs until `updates` is read."""
+
+    def __init__(
+        self, plan: Plan, target: Target, draft: Draft | None, settings: list[Settings]
+    ) -> None:
+        self._plan, self._models = call_plan(plan, settings), (target, draft)
+        self.sequences = [Sequence(x, target.tokenizer, plan.depth) for x in settings]
+        self._timings = Timings(0.0, 0.0, 0.0)
+
+    @classmethod
+    def of(cls, request: Request, plan: Plan) -> "Call":
+        return cls(plan, request.target, request.draft, request.settings(plan, plan.trace))
+
+    def updates(self, interactive: bool = False) -> Iterator[Update]:
+        """Yield each sequence's progress. A completion has the call's timings up to that moment."""
+        misses, started = compiled_so_far(), time.perf_counter()
+        rules = dict.fromkeys(sequence.settings.rule for sequence in self.sequences)
+        scheduler, wait = start_scheduler(self._plan, *self._models, rules, interactive)
+        wait()
+        compiled = time.perf_counter()
+        seconds = (compiled - started) * (compiled_so_far() > misses)
+        for sequence in self.sequences:
+            scheduler.add(sequence)
+        try:
+            while not scheduler.is_idle:
+                updates, now = scheduler.step(), time.perf_counter()
+                decoding = scheduler.decoding_since or now
+                self._timings = Timings(seconds, decoding - compiled, now - decoding)
+                for update in updates:
+                    yield update._replace(
+                        completion=update.completion and self._timed(update.completion)
+                    )
+        finally:
+            scheduler.runner.free()
+        warn_if_malformed(self._models[1], self.sequences)
+
+    def _timed(self, completion: Completion) -> Completion:
+        return dataclasses.replace(completion, timings=self._timings)
+
+    def run(self, progress: bool = False) -> list[Completion]:
+        """Decode every sequence, and return the completions in order, with the whole call's timings."""
+        shown = progress and len(self.sequences) > self._plan.batch
+        return list(map(self._timed, completions_of(self.sequences, self.updates(), shown)))
+
+
+def completions_of(
+    sequences: list[Sequence], updates: Iterable[Update], progress: bool
+) -> list[Completion]:
+    """Read the updates to their end, and return the sequences' completions in order."""
+    finished: dict[Sequence, Completion] = {}
+    tokens = 0
+    with progress_bar("Generating", progress) as show:
+        for sequence, _, completion in updates:
+            if completion is not None:
+                finished[sequence], tokens = completion, tokens + len(completion.tokens)
+                status = f"{len(finished):,} of {len(sequences):,} prompts, {tokens:,} tokens"
+                show(len(finished) / len(sequences), status)
+    return [finished[sequence] for sequence in sequences]
+
+
+def by_prompt(completions: list[Completion], n: int | None, is_single: bool) -> Any:
+    """Group the completions into a list of `n` for each prompt. A single prompt gives its result alone."""
+    results: list[Any] = completions
+    if n is not None:
+        results = [completions[start : start + n] for start in range(0, len(completions), n)]
+    return results[0] if is_single else results
+
+
+def warn_if_malformed(draft: Draft | None, sequences: list[Sequence]) -> None:
+    if draft is not None and (count := sum(sequence.malformed for sequence in sequences)):
+        warnings.warn(
+            f"The {draft.spec.name} draft proposed {count} nodes with an id outside the vocabulary, a "
+            "parent that does not precede them, or a depth beyond the plan's. They were dropped, so "
+            "the output is right, but fix the draft.",
+            stacklevel=2,
+        )

@@ -1,0 +1,309 @@
+"""`Engine`: a paged KV cache and a running batch that outlive a call."""
+
+import functools
+import math
+import secrets
+import threading
+import weakref
+from collections import abc
+from typing import Any, Self
+
+import numpy as np
+
+from jaxspec.decoding.inputs import MAX_SEED
+from jaxspec.decoding.loop import FORCED
+from jaxspec.engine.calls import by_prompt, completions_of, warn_if_malformed
+from jaxspec.engine.completion import Completion
+from jaxspec.engine.handle import RequestHandle
+from jaxspec.engine.plans import PoolOptions, engine_rounds, paged_plan, scoring_round
+from jaxspec.engine.programs import flatten, without_text
+from jaxspec.engine.request import Request, context_limit, prompt_ids
+from jaxspec.engine.runner import Runner, Variant
+from jaxspec.engine.scheduler import Scheduler
+from jaxspec.engine.scoring import Continuation, read_scores, scoring_settings
+from jaxspec.engine.sequence import Sequence, Settings
+from jaxspec.engine.streaming import Piece
+from jaxspec.engine.worker import Worker
+from jaxspec.errors import EngineError, whole_number
+from jaxspec.loading.updates import updated_target
+from jaxspec.parallel.mesh import DATA, axis_size
+from jaxspec.parallel.multihost import on_leader
+from jaxspec.plan import MAX_DEPTH, Plan, Tree, check_model_types, make_plan
+from jaxspec.protocols import Draft, Target
+from jaxspec.runtime import devices
+from jaxspec.runtime.backends import has_equal_bits, warn_if_inexact
+from jaxspec.sampling.parameters import Sampling
+from jaxspec.text.records import Prompt
+from pallas_kernels import Kernels
+
+DEFAULT_BATCH, CPU_BATCH = 32, 4
+
+
+class Engine:
+    """Serves requests that come and go, from one paged KV cache that reuses their prefixes.
+
+    A request's tokens and log-probabilities are those of plain decoding alone, whatever else the engine
+    does. Every method may be called from any thread. The constructor compiles what can serve any load,
+    and faster programs for lighter loads follow in the background.
+
+    Args:
+        target: The model from `load_target`.
+        draft: The draft from `load_draft`, or None for plain decoding.
+        tree: The shape of each round's proposal. By default, the engine chooses it for the present load.
+        batch: The most sequences that run at once. The default is 32 for each data-parallel replica, or
+            4 on a CPU.
+        max_context: The most tokens in a prompt and its output together. The default is the models' limit.
+        cache_tokens: The tokens that the KV cache holds, over all sequences. The default is what the
+            device has room for, up to `batch * max_context`.
+        backend: The kernels to use, as in `make_plan`.
+        max_queue: The most sequences that may wait for a slot. Beyond it, `submit` raises `EngineError`.
+
+    Example:
+        >>> with Engine(target, draft=draft, max_context=4096) as engine:
+        ...     print(engine.submit("Why is the sky blue?", max_new_tokens=64).result().text)
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        *,
+        draft: Draft | None = None,
+        tree: Tree | None = None,
+        batch: int | None = None,
+        max_context: int | None = None,
+        cache_tokens: int | None = None,
+        backend: str | Kernels = "auto",
+        max_queue: int = 16384,
+    ) -> None:
+        check_model_types(target, draft)
+        self._target, self._draft, mesh = target, draft, target.spec.mesh
+        self._max_queue: float = whole_number("max_queue", max_queue, 0)
+        if mesh is not None and mesh.is_multi_process:  # the processes would not agree on a refusal
+            self._max_queue = math.inf
+        if batch is None:
+            batch = axis_size(mesh, DATA) * (CPU_BATCH if devices.on_cpu() else DEFAULT_BATCH)
+        context = context_limit(target, draft)[0] if max_context is None else max_context
+        sizes: dict[str, Any] = {"batch": batch, "max_context": context, "memory_limit": math.inf}
+        dense = make_plan(target, draft, tree, backend=backend, **sizes)
+        tokens = (
+            None if cache_tokens is None else whole_number("cache_tokens", cache_tokens, 1, 2**31)
+        )
+        options = PoolOptions(True, MAX_DEPTH + 1, max(dense.local.batch, 8), tokens)
+        taken = on_leader(mesh, lambda: max(dense.weight_bytes, devices.bytes_in_use()))
+        self._plan = paged_plan(dense, options, taken, on_leader(mesh, devices.memory_bytes))
+        warn_if_inexact(backend, target.spec)
+        self._own_tree, self._adaptive = (
+            tree is None,
+            tree is None and has_equal_bits(dense.kernels),
+        )
+        self._lock, self._update_lock = threading.Lock(), threading.Lock()
+        self._random = np.random.default_rng(on_leader(mesh, lambda: secrets.randbits(63)))
+
+        runner, rounds = (
+            Runner(self._plan, target, draft),
+            engine_rounds(self._plan, self._adaptive, "shared"),
+        )
+        variants = [Variant(*round_) for round_ in (*rounds, scoring_round(self._plan))]
+        runner.compile(variants[0])
+        runner.wait()
+        runner.allocate()
+        self._worker = Worker(Scheduler(runner, variants, interactive=True))
+        self._close = weakref.finalize(self, self._worker.close)  # which also runs at exit
+        self._worker.compile_later(variants[1:])
+
+    @property
+    def plan(self) -> Plan:
+        """The plan of a round with every slot busy. Printing it shows the pool and every other buffer."""
+        return self._plan
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Cancel the requests that have not ended, and free the device's memory."""
+        self._close()
+
+    def wait_until_compiled(self) -> None:
+        """Wait for the programs that compile in the background, as a benchmark should."""
+        self._worker.wait_until_compiled()
+
+    def submit(
+        self,
+        prompt: Prompt,
+        *,
+        sampling: Sampling | None = None,
+        seed: int | None = None,
+        max_new_tokens: int | None = None,
+        stop_ids: abc.Iterable[int] | None = None,
+        stop_strings: str | abc.Sequence[str] = (),
+        n: int | None = None,
+        top_logprobs: int | None = None,
+        trace: bool = False,
+        chat_template: bool | str = True,
+        template_variables: abc.Mapping[str, Any] | None = None,
+    ) -> RequestHandle:
+        """Queue one prompt, and return at once. The arguments are those of `generate`, for one prompt.
+
+        Without a `seed`, the request gets a random one, which its completion reports.
+
+        Raises:
+            PlanError: The request is unusable. No other request is affected.
+            EngineError: The queue is full, or the engine is closed or has failed.
+        """
+        ids = prompt_ids(self._target, self._draft, [prompt], chat_template, template_variables)
+        if seed is None:
+            with self._lock:
+                seed = int(self._random.integers(MAX_SEED + 1))
+        options = max_new_tokens, sampling, "auto", seed, stop_ids, stop_strings, n, top_logprobs
+        settings = self._settings(Request(self._target, self._draft, ids, *options), trace)
+        return self._submit(
+            settings, functools.partial(by_prompt, n=n, is_single=True), self._max_queue
+        )
+
+    def generate(
+        self,
+        prompts: str | abc.Sequence[Prompt],
+        *,
+        sampling: Sampling | abc.Sequence[Sampling | None] | None = None,
+        seed: int | abc.Sequence[int] | None = None,
+        max_new_tokens: int | abc.Sequence[int | None] | None = None,
+        stop_ids: abc.Iterable[Any] | None = None,
+        stop_strings: str | abc.Sequence[Any] = (),
+        n: int | None = None,
+        top_logprobs: int | None = None,
+        trace: bool = False,
+        chat_template: bool | str = True,
+        template_variables: abc.Mapping[str, Any] | None = None,
+        progress: bool = True,
+    ) -> Any:
+        """Do what `jaxspec.generate` does, on this engine. `max_queue` does not limit the prompts."""
+        ids = prompt_ids(self._target, self._draft, prompts, chat_template, template_variables)
+        options = max_new_tokens, sampling, "auto", seed, stop_ids, stop_strings, n, top_logprobs
+        settings = self._settings(Request(self._target, self._draft, ids, *options), trace)
+        completions = self._run(settings, progress and len(settings) > self._plan.batch)
+        return by_prompt(completions, n, isinstance(prompts, str))
+
+    def stream(
+        self,
+        prompts: str | abc.Sequence[Prompt],
+        *,
+        sampling: Sampling | abc.Sequence[Sampling | None] | None = None,
+        seed: int | abc.Sequence[int] | None = None,
+        max_new_tokens: int | abc.Sequence[int | None] | None = None,
+        stop_ids: abc.Iterable[Any] | None = None,
+        stop_strings: str | abc.Sequence[Any] = (),
+        n: int | None = None,
+        top_logprobs: int | None = None,
+        trace: bool = False,
+        chat_template: bool | str = True,
+        template_variables: abc.Mapping[str, Any] | None = None,
+    ) -> abc.Iterator[Piece]:
+        """Do what `jaxspec.stream` does, on this engine. Dropping the iterator cancels its prompts."""
+        ids = prompt_ids(self._target, self._draft, prompts, chat_template, template_variables)
+        options = max_new_tokens, sampling, "auto", seed, stop_ids, stop_strings, n, top_logprobs
+        settings = self._settings(Request(self._target, self._draft, ids, *options), trace)
+
+        def pieces() -> abc.Iterator[Piece]:
+            handle = self._submit(settings, list)
+            try:
+                yield from handle
+                handle.result()
+            finally:
+                handle.cancel()
+
+        return pieces()
+
+    def score(
+        self,
+        prompts: str | abc.Sequence[Prompt],
+        continuations: Continuation | abc.Sequence[Continuation],
+        *,
+        top_logprobs: int | None = None,
+        chat_template: bool | str = True,
+        template_variables: abc.Mapping[str, Any] | None = None,
+    ) -> Any:
+        """Do what `jaxspec.score` does, on this engine, beside its other requests."""
+        options = top_logprobs, self._plan.max_context, chat_template, template_variables
+        settings = scoring_settings(self._target, prompts, continuations, *options)
+        completions = self._run(settings)
+        if any(completion.finish_reason == "cancelled" for completion in completions):
+            raise EngineError("The engine was closed before it had scored every pair.")
+        scores = read_scores(settings, completions, top_logprobs)
+        return scores[0] if isinstance(prompts, str) else scores
+
+    def update_weights(self, source: Any) -> None:
+        """Replace the target's weights, and empty the prefix cache. Nothing is compiled.
+
+        Everything is checked first, and an error changes nothing. The call then waits for the requests
+        that were submitted before it, which end on the old weights. Later ones get the new weights.
+
+        Args:
+            source: A target of the same architecture, a checkpoint's folder or hub id, or a mapping from
+                some or all of the checkpoint's tensor names to arrays.
+
+        Raises:
+            CheckpointError: The weights do not fit the engine's target.
+        """
+        with self._update_lock, self._worker.callers_settings():
+            self._worker.check_open()
+            target = updated_target(self._target, source)
+            leaves = flatten(without_text(target), target.spec.mesh).leaves
+            self._target = target
+            self._worker.update_weights(leaves)
+
+    def _settings(self, request: Request, trace: bool) -> list[Settings]:
+        self._worker.check_open()
+        request.check_context(self._plan.max_context, "the engine's", 1)
+        # Under the rejection rule, the engine's own choice is a chain.
+        plan = self._rejection_rounds[0].plan if self._own_tree else self._plan
+        return request.settings(plan, trace) if request.prompts else []
+
+    @functools.cached_property
+    def _rejection_rounds(self) -> list[Any]:
+        return engine_rounds(self._plan, self._own_tree, "rejection")
+
+    def _compile_for(self, rule: str) -> None:
+        """Wait for a program that has this rule, so that the scheduler never has to."""
+        scheduler = self._worker.scheduler
+        with self._lock:
+            variants, later = scheduler.speculation.variants, []
+            if not any(variant.rule == rule for variant in variants):
+                later = [Variant(*round_) for round_ in self._rejection_rounds]
+                scheduler.speculation.variants = variants = variants + later
+        with self._worker.callers_settings():
+            scheduler.runner.compile(next(variant for variant in variants if variant.rule == rule))
+        if later:
+            self._worker.compile_later(later[1:])
+
+    def _submit(
+        self,
+        settings: list[Settings],
+        shape: abc.Callable[[list[Completion]], Any],
+        limit: float = math.inf,
+    ) -> RequestHandle:
+        self._worker.check_open()
+        for rule in {x.rule for x in settings} & {"rejection", FORCED}:
+            self._compile_for(rule)
+        sequences = [Sequence(x, self._target.tokenizer, self._plan.depth) for x in settings]
+
+        def result(completions: list[Completion]) -> Any:
+            warn_if_malformed(
+                self._draft, sequences
+            )  # through `self`, a handle keeps its engine alive
+            return shape(completions)
+
+        handle = RequestHandle(sequences, self._worker.cancel, result)
+        self._worker.submit(sequences, handle, limit)
+        return handle
+
+    def _run(self, settings: list[Settings], progress: bool = False) -> list[Completion]:
+        """Decode sequences to their ends. Ctrl-C cancels them."""
+        handle = self._submit(settings, list)
+        try:
+            completions_of(handle._sequences, handle._wait_for_updates(), progress)
+            return handle.result()
+        finally:
+            handle.cancel()

@@ -1,0 +1,122 @@
+"""An engine's plans: the size of its pool, and the shapes of round that run on it."""
+
+import bisect
+import dataclasses
+import functools
+from typing import NamedTuple
+
+from jaxspec.cache_plan import CachePlan
+from jaxspec.decoding.loop import FORCED
+from jaxspec.decoding.store import model_specs
+from jaxspec.drafts.forced import ForcedDraft
+from jaxspec.errors import PlanError, whole_number
+from jaxspec.parallel.mesh import DATA, axis_size
+from jaxspec.plan import DEFAULT_NODES, MAX_DEPTH, Plan, Tree, check_memory, default_tree, with_tree
+from jaxspec.runtime import devices
+
+POOL_SHARE, CPU_POOL_SHARE = 0.75, 0.25
+"""The share of the free memory that the buffers take by default. The rest is for XLA's temporaries."""
+CHEAP_ROWS = 256
+"""Up to about this many rows, an accelerator's pass can be bound by latency or by memory."""
+SHORT_CHAIN = 3
+
+
+class Round(NamedTuple):
+    """A shape of round, and its acceptance rule."""
+
+    plan: Plan
+    rule: str
+
+
+class PoolOptions(NamedTuple):
+    sampled: bool
+    headroom: int
+    large_snapshots: int
+    """How many snapshots to keep, if they are too large to keep one for each page."""
+    cache_tokens: int | None = None
+
+
+def _with_pool(plan: Plan, options: PoolOptions, pages: int) -> Plan:
+    windows = tuple(dict.fromkeys(spec.window for _, spec in model_specs(plan) if spec.paged))
+    slots = plan.batch // axis_size(plan.mesh, DATA)
+    shape = slots, plan.max_context, options.headroom, plan.chunk, pages, windows
+    paged = dataclasses.replace(plan, trace=False, cache=CachePlan(*shape, pages, options.sampled))
+    snapshot = sum(b.bytes for b in paged.group("snapshots").values()) / paged.size("snapshots")
+    page = sum(
+        b.bytes / b.shape[2] for name, b in paged.buffers.items() if b.formula.count("* pages")
+    )
+    if snapshot <= page / 4:
+        return paged
+    return dataclasses.replace(
+        paged, cache=CachePlan(*shape, options.large_snapshots, options.sampled)
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def paged_plan(plan: Plan, options: PoolOptions, taken: int, limit: float) -> Plan:
+    """Give a dense plan a paged cache, or raise `PlanError` if none fits.
+
+    Args:
+        plan: The plan of a round that has a row for every slot.
+        options: What the cache must hold. By default, the pool is as large as the device has room for,
+            up to a whole context for each slot.
+        taken: The bytes of each device that are not available, the weights included.
+        limit: The bytes of each device.
+    """
+    replicas, least = axis_size(plan.mesh, DATA), -(-plan.max_context // plan.chunk)
+    most = least * plan.batch // replicas
+    if options.cache_tokens is not None:
+        tokens = whole_number("cache_tokens", options.cache_tokens, 1, 2**31)
+        if tokens < (needed := replicas * plan.max_context):
+            raise PlanError(
+                f"cache_tokens={tokens} cannot hold a sequence of max_context={plan.max_context}"
+                f"{' on each replica' * (replicas > 1)}. Pass cache_tokens={needed} or more, or a "
+                "smaller max_context."
+            )
+        paged = _with_pool(plan, options, -(-tokens // (replicas * plan.chunk)))
+    else:
+        room = (limit - taken) * (CPU_POOL_SHARE if devices.on_cpu() else POOL_SHARE)
+        if (paged := _with_pool(plan, options, most)).buffer_bytes > room:
+            sizes = range(least + 1, most)
+            fitting = bisect.bisect(
+                sizes, room, key=lambda n: _with_pool(plan, options, n).buffer_bytes
+            )
+            paged = _with_pool(plan, options, least + fitting)
+    check_memory(dataclasses.replace(paged, weight_bytes=taken), limit)
+    return paged
+
+
+@functools.lru_cache(maxsize=64)
+def scoring_round(plan: Plan) -> Round:
+    """Return the round that scores: the longest chain, for as many rows as are cheap."""
+    replicas = axis_size(plan.mesh, DATA)
+    batch = min(plan.batch, replicas * (1 if devices.on_cpu() else CHEAP_ROWS // (MAX_DEPTH + 1)))
+    chain = {"depth": MAX_DEPTH, "topk": 1, "nodes": MAX_DEPTH + 1}
+    return Round(dataclasses.replace(plan, draft=ForcedDraft.spec, batch=batch, **chain), FORCED)  # type: ignore[arg-type]
+
+
+def _batches(plan: Plan) -> list[int]:
+    """List the batch sizes to compile, from all the slots down to one row for each replica."""
+    replicas = axis_size(plan.mesh, DATA)
+    rows = (1, 4, 16, 64, 256, 1024) if devices.on_cpu() else (1, 8, 32, 128, 512, 2048)
+    return [plan.batch, *(n * replicas for n in rows if n * replicas < plan.batch)]
+
+
+def engine_rounds(plan: Plan, adaptive: bool, rule: str) -> list[Round]:
+    """List the rounds among which an `Engine` chooses. The first can serve any load.
+
+    Unless `adaptive`, they all have the plan's tree. Under the rejection rule, they have the default chain.
+    """
+    if adaptive and plan.draft is not None and rule == "rejection":
+        plan, adaptive = with_tree(plan, plan.batch, default_tree(plan.draft, 1, chain=True)), False
+    plans = [dataclasses.replace(plan, batch=batch) for batch in _batches(plan)]
+    if adaptive and plan.draft is not None:
+        for batch in _batches(plan):
+            rows = batch // axis_size(plan.mesh, DATA)
+            chain = with_tree(plan, batch, default_tree(plan.draft, rows, chain=True))
+            plans += [chain, dataclasses.replace(chain, depth=0, nodes=1, paused=True)]
+            if rows * DEFAULT_NODES <= CHEAP_ROWS:
+                plans.append(with_tree(plan, batch, default_tree(plan.draft, 1)))
+            elif chain.depth > SHORT_CHAIN:
+                plans.append(with_tree(plan, batch, Tree(SHORT_CHAIN)))
+    return [Round(plan, rule) for plan in dict.fromkeys(plans)]

@@ -1,0 +1,293 @@
+"""The model runner: it owns the weights and the store, and sends the scheduler's work to the device.
+
+No method waits for the device, except to swap pages out. Results come back as arrays to read later.
+"""
+
+import dataclasses
+import functools
+import threading
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxspec.decoding import admission, messages
+from jaxspec.decoding.loop import FORCED
+from jaxspec.decoding.store import IDLE, pools, stored_names
+from jaxspec.decoding.stretch import run_stretch
+from jaxspec.drafts.forced import ForcedDraft
+from jaxspec.engine.cache_manager import ChunkJob
+from jaxspec.engine.programs import (
+    Flat,
+    StoreProgram,
+    compile_program,
+    copier,
+    flatten,
+    is_built_in,
+    without_text,
+)
+from jaxspec.engine.sequence import Sequence
+from jaxspec.parallel.mesh import DATA, axis_size, replicate, to_host
+from jaxspec.plan import Plan
+from jaxspec.protocols import Draft, Target
+from jaxspec.runtime import xla_options
+from jaxspec.runtime.devices import default_device
+from jaxspec.runtime.program import Program
+from jaxspec.sampling.logit_bias import bias_table
+from jaxspec.sampling.parameters import to_words
+from jaxspec.specs import Arrays
+
+
+class StartJob(NamedTuple):
+    """The fields of a `start_order`."""
+
+    sequence: Sequence
+    slot: int
+    snapshot: int
+    copies: list[tuple[int, int]] | None
+
+
+class Log(NamedTuple):
+    """A call's records on the device, with the sequence in each of their rows."""
+
+    plan: Plan
+    rows: dict[int, Sequence]
+    records: Array
+    top: Array | None
+
+
+@dataclasses.dataclass(eq=False)
+class Variant:
+    """One shape of round, with one acceptance rule. It is `ready` once it has been compiled."""
+
+    plan: Plan
+    rule: str
+    ready: bool = False
+    program: StoreProgram = dataclasses.field(init=False)
+    copiers: dict[str, Program] = dataclasses.field(default_factory=dict)
+    log: Arrays = dataclasses.field(default_factory=dict)
+    lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
+
+
+def _empty_store(plan: Plan, store: Arrays) -> Arrays:
+    names = stored_names(plan, "slots", "snapshots")
+    return {name: jnp.zeros(*plan.buffers[name][:2]) for name in names}
+
+
+def _place(plan: Plan, array: np.ndarray) -> Array:
+    return jax.device_put(array) if plan.mesh is None else replicate(plan.mesh, array)
+
+
+class Runner:
+    """Runs programs on one store. `plan` has a row for every slot, and fixes the store's shapes.
+
+    The constructor starts compiling the programs that admit a prompt, and `allocate` waits for them.
+    """
+
+    def __init__(self, plan: Plan, target: Target, draft: Draft | None) -> None:
+        assert plan.cache is not None
+        self.plan, self.replicas = plan, axis_size(plan.mesh, DATA)
+        # None of jaxspec's models reads the tokenizer while it is traced, but a user's draft might.
+        self.target = flatten(without_text(target) if is_built_in(draft) else target, plan.mesh)
+        self._draft, self._store = flatten(draft, plan.mesh), Arrays()
+        self.marks_end = not is_built_in(draft) and bool(plan.group("draft"))
+        """Whether a snapshot may depend on `Committed.ends_prompt`, which no built-in draft reads."""
+        on_gpu = default_device().platform == "gpu"
+        self.overlaps = plan.mesh is None and (not on_gpu or bool(xla_options.loop_options()))
+        """Whether the host is free while a stretch runs. A GPU loop outside a CUDA graph occupies it."""
+        self._row, self._first_token = row, _ = _row_plans(plan)
+        self._tables = functools.lru_cache(maxsize=8)(functools.partial(_vocabulary_tables, row))
+
+        def words(message: str) -> np.ndarray:
+            return messages.blank(row, message)[0]
+
+        names, everything = stored_names(row, "snapshots"), stored_names(row, "slots", "snapshots")
+        models, done = (self.target, self._draft), ("chunk_order.count",)
+        self.chunk = compile_program(
+            admission.prefill_chunk, row, models, names, words("chunk_order"), adds=done
+        )
+        tables = [np.empty((row.batch, row.size("vocab")), dtype) for dtype in (bool, np.float32)]
+        arguments, log = (
+            (words("start_order"), *tables),
+            tuple(f"log.{x}" for x in row.group("log")),
+        )
+        self._start = compile_program(
+            admission.start_sequence, row, models[:1], everything, *arguments, adds=log
+        )
+        self._empty = compile_program(_empty_store, row, (), [], adds=tuple(everything))
+        self._swaps: list[StoreProgram] = []
+        if plan.cache.can_run_short:
+            paged = list(pools(row))
+            pages = {
+                f"swap.{name}": jax.ShapeDtypeStruct(*b[:2])
+                for name, b in row.group("swap").items()
+            }
+            order = words("swap_order")
+            self._swaps = [
+                compile_program(admission.read_pages, row, (), paged, order, adds=tuple(pages)),
+                compile_program(admission.write_pages, row, (), paged, order, pages),
+            ]
+
+    def _models(self, variant: Variant) -> tuple[Flat, Flat]:
+        return self.target, _FORCED_DRAFT if variant.rule == FORCED else self._draft
+
+    def begin_compiling(self, variant: Variant) -> None:
+        """Trace a variant's program, which then compiles in the background."""
+        plan, stored = variant.plan, self.plan.buffers
+        assert plan.cache is not None
+        names = [n for n in stored_names(plan, "slots") if plan.buffers[n].shape == stored[n].shape]
+        log = {f"log.{name}": buffer.shape for name, buffer in plan.group("log").items()}
+        order, rule = (
+            messages.blank(plan, "stretch_order")[0],
+            variant.rule if plan.cache.sampled else None,
+        )
+        variant.program = compile_program(
+            run_stretch, plan, self._models(variant), [*names, *log], order, rule=rule
+        )
+        variant.copiers = {
+            name: copier(shape, plan.mesh, default_device()) for name, shape in log.items()
+        }
+
+    def compile(self, variant: Variant) -> None:
+        """Make a variant ready. Any thread may call this."""
+        with variant.lock:
+            if not variant.ready:
+                if not variant.copiers:
+                    self.begin_compiling(variant)
+                for program in (variant.program, *variant.copiers.values()):
+                    program.wait()
+                variant.ready = True
+
+    def wait(self) -> None:
+        for program in (self.chunk, self._start, self._empty, *self._swaps):
+            program.wait()
+
+    def allocate(self) -> None:
+        self._store = self._empty([], {})
+
+    def free(self) -> None:
+        """Drop the store and the weights, whoever still refers to the runner."""
+        self._store = {}
+        self.target = self._draft = _FORCED_DRAFT
+        self._tables.cache_clear()
+
+    def _run(
+        self,
+        program: StoreProgram,
+        models: tuple[Flat, ...],
+        *arguments: Any,
+        log: Arrays | None = None,
+    ) -> Arrays:
+        """Call a program on the store, and return those of its results that are not in the store."""
+        arrays = self._store | (log or {})
+        leaves = [leaf for model in models for leaf in model.leaves]
+        results = program(leaves, {name: arrays[name] for name in program.names}, *arguments)
+        self._store |= {name: results.pop(name) for name in program.names if name in self._store}
+        return results
+
+    def prefill(self, jobs: list[ChunkJob | None]) -> Array:
+        """Prefill one chunk on each replica that has a job. The result is only for waiting on."""
+        words, order = messages.blank(self._row, "chunk_order")
+        order["source"][:] = order["keep"][:] = IDLE
+        for row, job in enumerate(jobs):
+            if job is not None:
+                order["count"][row], order["tokens"][row, : len(job.tokens)] = (
+                    len(job.tokens),
+                    job.tokens,
+                )
+                for name in ("start", "ends_prompt", "source", "keep", "tables"):
+                    order[name][row] = getattr(job, name)
+        return self._run(self.chunk, (self.target, self._draft), words)["chunk_order.count"]
+
+    def start(self, jobs: list[StartJob | None]) -> Log:
+        """Start one sequence on each replica that has a job. The log has their first tokens."""
+        words, order = messages.blank(self._row, "start_order")
+        order["slot"][:] = order["snapshot"][:] = IDLE
+        tables: list[tuple[frozenset[int], Any]] = [(frozenset(), None)] * len(jobs)
+        rows = {}
+        for row, job in enumerate(jobs):
+            if job is not None:
+                rows[row], settings = job.sequence, job.sequence.settings
+                text = np.concatenate(
+                    [job.sequence.prompt, np.array(settings.forced or (), np.int32)]
+                )
+                order["tokens"][row, : len(text)] = text
+                fields = job._asdict() | {
+                    "length": len(settings.prompt),
+                    "budget": settings.budget,
+                    "seed": settings.seed,
+                    "settings": to_words(settings.sampling),
+                    "sampled": settings.sampling is not None,
+                    "wants_top": bool(settings.top_logprobs),
+                    "forced": settings.forced is not None,
+                    "copies": job.copies or 0,
+                }
+                for name in order.keys() - {"tokens"}:
+                    order[name][row] = fields[name]
+                bias = None if settings.sampling is None else settings.sampling.logit_bias
+                tables[row] = settings.stop_ids, bias
+        log = self._run(self._start, (self.target,), words, *self._tables(tuple(tables)))
+        return _on_its_way(self._first_token, rows, log.__getitem__)
+
+    def stretch(
+        self, variant: Variant, rows: dict[int, tuple[Sequence, int, np.ndarray]], rounds: int
+    ) -> Log:
+        """Run up to `rounds` rounds. `rows` gives each busy row's sequence, slot and page tables."""
+        plan = variant.plan
+        words, order = messages.blank(plan, "stretch_order")
+        order["slot"][:], order["rounds"][:] = IDLE, rounds
+        for row, (_, slot, tables) in rows.items():
+            order["slot"][row], order["tables"][row] = slot, tables
+        if not variant.log:
+            shapes = {name: plan.buffers[name].shape for name in variant.copiers}
+            variant.log = {name: _place(plan, np.zeros(x, np.int32)) for name, x in shapes.items()}
+        variant.log = log = self._run(
+            variant.program, self._models(variant), words, log=variant.log
+        )
+        sequences = {row: sequence for row, (sequence, *_) in rows.items()}
+        return _on_its_way(plan, sequences, lambda name: variant.copiers[name]([], log[name]))
+
+    def _swap_order(self, replica: int, pages: np.ndarray) -> np.ndarray:
+        words, order = messages.blank(self._row, "swap_order")
+        order["pages"][replica] = pages
+        return words
+
+    def read_pages(self, replica: int, pages: np.ndarray) -> Arrays:
+        """Copy one page of each pool to the host."""
+        return to_host(self._run(self._swaps[0], (), self._swap_order(replica, pages)))
+
+    def write_pages(self, replica: int, pages: np.ndarray, contents: Arrays) -> None:
+        self._run(self._swaps[1], (), self._swap_order(replica, pages), contents)
+
+
+_FORCED_DRAFT = flatten(ForcedDraft(), None)
+
+
+@functools.lru_cache(maxsize=64)
+def _row_plans(plan: Plan) -> tuple[Plan, Plan]:
+    """Return the plan with one row for each replica, and the plan of a first token's log."""
+    row = dataclasses.replace(plan, batch=axis_size(plan.mesh, DATA))
+    return row, admission.first_token_plan(row)
+
+
+def _vocabulary_tables(
+    plan: Plan, rows: tuple[tuple[frozenset[int], Any], ...]
+) -> tuple[Array, Array]:
+    """Put each row's stop tokens and bias on the device, as tables over the vocabulary."""
+    stop_mask = np.zeros((len(rows), plan.size("vocab")), bool)
+    for mask, (stop_ids, _) in zip(stop_mask, rows, strict=True):
+        mask[list(stop_ids)] = True
+    bias = np.stack([bias_table(bias, plan.size("vocab"))[0] for _, bias in rows])
+    return _place(plan, stop_mask), _place(plan, bias)
+
+
+def _on_its_way(plan: Plan, rows: dict[int, Sequence], fetch: Any) -> Log:
+    """Begin to copy a log to the host, with its likeliest tokens only if a sequence wants them."""
+    wants_top = any(sequence.settings.top_logprobs for sequence in rows.values())
+    log = Log(plan, rows, fetch("log.records"), fetch("log.top") if wants_top else None)
+    for array in (log.records, log.top):
+        if array is not None:
+            array.copy_to_host_async()
+    return log

@@ -1,0 +1,139 @@
+"""New weights for a target that is in use: from another target, a checkpoint or a mapping of tensors."""
+
+import copy
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxspec.errors import CheckpointError, listed_problems
+from jaxspec.loading.config import Config
+from jaxspec.loading.families import family_of
+from jaxspec.loading.target import load_target
+from jaxspec.parallel.mesh import no_ambient_mesh, to_host
+from jaxspec.parallel.weights import in_checkpoint_order, is_variable, place, sharding_of
+from jaxspec.protocols import Target
+from jaxspec.specs import TargetSpec
+from jaxspec.targets.transformer import Transformer
+from pallas_kernels.quantised import QuantisedMatrix
+
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+@no_ambient_mesh()
+def updated_target(target: Target, source: Any) -> Target:
+    """Return `target` with the weights of `source`, or raise `CheckpointError`. `target` is unchanged."""
+    if isinstance(source, Mapping) and isinstance(target, Transformer):
+        return _with_tensors(target, source)
+    if isinstance(source, str | os.PathLike):
+        source = load_target(source, target.spec.dtype, progress=False, mesh=target.spec.mesh)
+    if not isinstance(getattr(source, "spec", None), TargetSpec):
+        raise CheckpointError(
+            f"source={source!r:.80} is not usable. Pass a target, a checkpoint's folder, or, for a model "
+            "from load_target, a mapping from tensor names to arrays."
+        )
+    if isinstance(source, Transformer) and isinstance(target, Transformer):
+        source = copy.copy(source)
+        source.tokenizer, source.stop_ids = target.tokenizer, target.stop_ids
+    _check_alike(target, source)
+    return source
+
+
+def _check_alike(target: Target, source: Target) -> None:
+    def described(model: Target) -> dict[str, str]:
+        leaves = jax.tree.leaves_with_path(model)
+        return {jax.tree_util.keystr(path): f"{x.dtype}{list(x.shape)}" for path, x in leaves}
+
+    ours, theirs = described(target), described(source)
+    problems = [
+        f"{name} is {theirs.get(name, 'missing')}, not {ours.get(name, 'absent')}"
+        for name in ours | theirs
+        if ours.get(name) != theirs.get(name)
+    ]
+    if not problems and len({jax.tree.structure(model) for model in (source, target)}) > 1:
+        problems = [
+            "its config or its mesh differs, for example in RoPE, a norm or the context length"
+        ]
+    if problems:
+        raise CheckpointError(
+            f"The new weights do not fit the engine's target: {listed_problems(problems)}. Pass weights "
+            "of the same architecture, dtype and quantisation, or create a new Engine."
+        )
+    if any(not isinstance(x, jax.Array) or x.is_deleted() for x in jax.tree.leaves(source)):
+        raise CheckpointError(
+            "The new target's weights are abstract, deleted or not on a device. Pass a loaded target."
+        )
+
+
+def _to_numpy(array: Any) -> np.ndarray:
+    if hasattr(array, "detach"):  # PyTorch, whose bfloat16 NumPy cannot read
+        array = array.detach().cpu()
+        return (array.float() if array.is_floating_point() else array).numpy()
+    return np.asarray(to_host(array))
+
+
+def _checked_tensors(target: Transformer, given: Mapping[Any, Any]) -> dict[str, np.ndarray]:
+    """Copy the tensors to the host under jaxspec's names, and raise for all that do not fit at once."""
+    params = [x for x in jax.tree.leaves(target, is_leaf=is_variable) if isinstance(x, nnx.Param)]
+    shapes = {name: shape for param in params for name, shape in param.sources}
+    packed = {n for p in params if isinstance(p.get_value(), QuantisedMatrix) for n, _ in p.sources}
+    is_tied, rename = (
+        _HEAD not in shapes,
+        family_of(Config.of(target.meta.config, "config")).tensor_name,
+    )
+    shapes.setdefault(_HEAD, shapes[_EMBEDDING])
+    tensors, problems = dict[str, np.ndarray](), []
+    for stored, array in given.items():
+        if (name := rename(str(stored))) is None or name.endswith("rotary_emb.inv_freq"):
+            continue  # as in loading, which skips a vision tower
+        if name not in shapes or name in tensors:
+            problems.append(
+                f"{stored} is {'given twice' if name in tensors else 'not part of this model'}"
+            )
+        elif name in packed:
+            problems.append(
+                f"{stored} is quantised in the target, which only a checkpoint can replace"
+            )
+        elif not jnp.issubdtype((array := _to_numpy(array)).dtype, jnp.floating):
+            problems.append(f"{stored} is {array.dtype}, not floating point")
+        elif array.shape != tuple(shapes[name]):
+            problems.append(f"{stored} has the shape {list(array.shape)}, not {list(shapes[name])}")
+        else:
+            tensors[name] = array.astype(jnp.dtype(target.spec.dtype))
+            problems += [f"{stored} is not finite"] * (not np.isfinite(tensors[name]).all())
+    if is_tied and (head := tensors.pop(_HEAD, None)) is not None:
+        differs = not np.array_equal(head, tensors.setdefault(_EMBEDDING, head))
+        problems += [f"{_HEAD} differs from {_EMBEDDING}, to which it is tied"] * differs
+    if problems or not tensors:
+        raise CheckpointError(
+            f"The new weights do not fit the engine's target: {listed_problems(problems) or 'there are none'}"
+            ". Pass arrays with the names and shapes of the target's checkpoint."
+        )
+    return tensors
+
+
+def _with_tensors(target: Transformer, given: Mapping[Any, Any]) -> Transformer:
+    """Replace some tensors. They are converted and fused on the host, where that needs no compilation."""
+    tensors = _checked_tensors(target, given)
+
+    def replaced(node: Any) -> Any:
+        if not isinstance(node, nnx.Param) or not any(name in tensors for name, _ in node.sources):
+            return node
+        names, old = [name for name, _ in node.sources], [np.empty(0)] * len(node.sources)
+        if not tensors.keys() >= set(names):
+            whole = in_checkpoint_order(jax.tree.map(to_host, node))
+            old = np.split(whole, np.cumsum([shape[0] for _, shape in node.sources[:-1]]))
+        fused = np.concatenate([tensors.get(name, x) for name, x in zip(names, old, strict=True)])
+        mesh = target.spec.mesh
+        placed = (
+            jax.device_put(fused)
+            if mesh is None
+            else place(mesh, names[0], fused, sharding_of(node))
+        )
+        return jax.tree.map(lambda _: placed, node)
+
+    return jax.tree.map(replaced, target, is_leaf=is_variable)
