@@ -3,7 +3,7 @@
     export XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async XLA_PYTHON_CLIENT_PREALLOCATE=false
     export XLA_FLAGS=--xla_gpu_enable_command_buffer=
     compute-sanitizer --target-processes application-only --padding 4096 --error-exitcode 1 \\
-        python benchmarks/memcheck.py {smollm2,burst,overrun}
+        python benchmarks/memcheck.py {smollm2,burst,pool,overrun}
 
 The sanitizer sees only allocations, and this allocator gives each array its own; under `platform`,
 the planted overrun goes unseen. Each limit is chosen so that the headroom ends on the cache's last slot.
@@ -55,14 +55,19 @@ def smollm2(args):
     print(f"{len(prompts)} prompts equal plain decoding at the limit of {limit}")
 
 
-def burst(_):
-    """EAGLE-3 trees of topk 8 on random weights: seven long prompts, then seven at the limit."""
+def small_pair():
+    """A target and an EAGLE-3 draft, on random weights."""
     shape = {"hidden_size": 512, "intermediate_size": 1024, "head_dim": 128, "vocab_size": 4096}
     shape |= {"num_attention_heads": 8, "num_key_value_heads": 2, "max_position_embeddings": 2048}
     config = shape | {"model_type": "qwen3", "num_hidden_layers": 2}
     target = jaxspec.load_target(config, "bfloat16", weights="random")
     eagle = config | {"architectures": ["Qwen3Eagle3Model"], "num_hidden_layers": 1}
-    draft = jaxspec.load_draft(eagle, target, taps=[0, 1, 2], weights="random")
+    return target, jaxspec.load_draft(eagle, target, taps=[0, 1, 2], weights="random")
+
+
+def burst(_):
+    """Trees of topk 8 on the dense cache: seven long prompts, then seven at the limit."""
+    target, draft = small_pair()
     tree, limit, rng = Tree(depth=5, topk=8), 1536 - 6, np.random.default_rng(0)
     for lengths in ([1500] * 7, [limit - room for room in (0, 1, 2, 2, 3, 5, 7)]):
         prompts = [rng.integers(4096, size=length) for length in lengths]
@@ -71,6 +76,27 @@ def burst(_):
         ):
             assert run_to_limit(target, draft, tree, [ids], limit) == [together]
         print(f"Outputs and proposals equal the solo runs for lengths {lengths}", flush=True)
+
+
+def pool(_):
+    """Trees of topk 8 in an engine whose pool runs full, with shared prefixes and prompts at the limit."""
+    (target, draft), limit, rng = small_pair(), 1536 - 32, np.random.default_rng(0)
+    shared = rng.integers(4096, size=512).tolist()
+    lengths = [762, 763, 764, 765, 766, 767, 768, limit - 1, limit - 3, limit - 7]
+    prompts = [shared + rng.integers(4096, size=length - 512).tolist() for length in lengths]
+    options = {"max_new_tokens": [min(16, limit - n) for n in lengths], "stop_ids": ()}
+    sizes = {"batch": 7, "max_context": limit, "cache_tokens": 6 * 256, "backend": "pallas"}
+    with jaxspec.Engine(target, draft=draft, tree=Tree(depth=5, topk=8), **sizes) as engine:
+        engine.wait_until_compiled()
+        assert engine.plan.size("capacity") == limit + engine.plan.size("headroom")
+        out = engine.generate(prompts, top_logprobs=2, progress=False, **options)
+        scores = engine.score(prompts, [completion.tokens for completion in out])
+    plain = jaxspec.generate(target, prompts, batch=1, progress=False, **options)
+    assert [(c.tokens, c.logprobs) for c in out] == [(c.tokens, c.logprobs) for c in plain]
+    assert [score.logprobs for score in scores] == [c.logprobs for c in plain]
+    print(
+        f"{len(prompts)} prompts in a pool of 6 pages equal their plain solo runs, and so do their scores"
+    )
 
 
 def overrun(_):
@@ -89,7 +115,7 @@ def overrun(_):
 
 
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (smollm2, burst, overrun)}
+    cases = {case.__name__: case for case in (smollm2, burst, pool, overrun)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=cases)
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -45,6 +45,8 @@ def check_prompt(place: str, ids: list[int], vocab_size: int) -> None:
 
 
 def check_token_ids(owner: str, ids: list[Any], vocab_size: int) -> None:
+    if ids and set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocab_size:
+        return  # a long prompt's first token would wait milliseconds for the loop
     for token in ids:
         if not is_integer(token) or not 0 <= token < vocab_size:
             raise PlanError(

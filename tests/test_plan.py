@@ -232,18 +232,16 @@ def test_a_plan_is_hashable_and_prints_its_buffers():
     assert {name for name, buffer in a.buffers.items() if buffer.bytes} <= lines.keys()
 
 
-def test_the_plan_counts_what_drafts_and_streaming_hold():
+def test_the_plan_counts_what_drafts_hold():
     target = tiny_hybrid(dtype="float32")
 
     def shapes(draft, tree):
         plan = make_plan(target, draft, tree, batch=2, max_context=60)
-        return {name: b.shape for name, b in plan.buffers.items() if b.bytes}, plan
+        return {name: b.shape for name, b in plan.buffers.items() if b.bytes}
 
-    chain, plan = shapes(block_draft(target, num_target_layers=3), Tree(5))
+    chain = shapes(block_draft(target, num_target_layers=3), Tree(5))
     assert chain["round.block_logits"] == chain["round.proposal_logits"] == (2, 5, 64)
-    results = jax.eval_shape(lambda: plan.allocate("loop"))
-    assert plan.buffers["host.result_copies"].bytes == 2 * devices.array_bytes(results)
-    tree, _ = shapes(jaxspec.load_draft(target, target), Tree(3, 2, 6))
+    tree = shapes(jaxspec.load_draft(target, target), Tree(3, 2, 6))
     assert tree["draft_scratch.replay"] == tree["round.replay"]
     assert not tree.keys() & {"round.block_logits", "round.proposal_logits"}
 

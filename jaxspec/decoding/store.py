@@ -47,8 +47,10 @@ def _at(plan: Plan, name: str, rows: Array) -> tuple[slice | Array, ...]:
 
 
 def read_rows(plan: Plan, store: Arrays, group: str, rows: Array) -> Arrays:
-    """Copy `rows` of each of the store's arrays in a group, with zeros for an idle row."""
+    """Check the store against the plan, and copy `rows` of a group's arrays. An idle row gets zeros."""
     prefix = f"{group}."
+    for name, array in store.items():
+        plan.check(name, array)
     return {
         name.removeprefix(prefix): x.at[_at(plan, name, rows)].get(mode="fill", fill_value=0)
         for name, x in store.items()

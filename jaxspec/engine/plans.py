@@ -117,6 +117,6 @@ def engine_rounds(plan: Plan, adaptive: bool, rule: str) -> list[Round]:
             plans += [chain, dataclasses.replace(chain, depth=0, nodes=1, paused=True)]
             if rows * DEFAULT_NODES <= CHEAP_ROWS:
                 plans.append(with_tree(plan, batch, default_tree(plan.draft, 1)))
-            elif chain.depth > SHORT_CHAIN:
+            if rows > 1 and chain.depth > SHORT_CHAIN:
                 plans.append(with_tree(plan, batch, Tree(SHORT_CHAIN)))
     return [Round(plan, rule) for plan in dict.fromkeys(plans)]

@@ -21,7 +21,7 @@ from jaxspec.parallel.multihost import on_leader
 
 LONG_SECONDS = 0.25
 """The time of a call that nobody waits for. A program cannot be stopped, so this bounds Ctrl-C's delay."""
-STRETCH_SECONDS = 0.008
+STRETCH_SECONDS = 0.01
 """The time of a stretch while the host has something to react to."""
 HOST_SECONDS_PER_ROW = 50e-6
 """What the host spends on each row of a stretch. A stretch must last that much longer to hide it."""
@@ -75,6 +75,13 @@ class Scheduler:
         """End a sequence with what it has so far, unless it has finished. It need not have been added."""
         if sequence.completion is None:
             self._report(sequence.finish("cancelled"))
+
+    def set_weights(self, leaves: list[Any]) -> None:
+        """Replace the target's weights while the scheduler is idle, and forget what the old ones cached."""
+        assert self.is_idle
+        self.runner.target = self.runner.target._replace(leaves=leaves)
+        for replica in self.replicas:
+            replica.cache.forget()
 
     def _report(self, update: Update) -> None:
         self._updates.append(update)

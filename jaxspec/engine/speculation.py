@@ -29,6 +29,7 @@ class Speculation:
         """For each tree, decayed sums of its tokens and of its rounds."""
         self._trials = collections.Counter[Variant]()
         self._last_run: dict[Variant, float] = {}
+        self._last_seconds: dict[Variant, float] = {}
         self._clock = self._last_probe = 0.0
 
     def choose(self, rule: str, rows: int) -> Variant:
@@ -53,8 +54,7 @@ class Speculation:
             return untried[0]
         best = max(variants, key=self._speed)
         other = min((v for v in variants if v is not best), key=self._last_run.__getitem__)
-        cost = max(other.program.seconds or 0, self._clock - self._last_run[best])
-        if (self._clock - self._last_probe) * PROBE_SHARE < cost:
+        if (self._clock - self._last_probe) * PROBE_SHARE < self._last_seconds[other]:
             return best
         self._last_probe = self._clock
         return other
@@ -69,7 +69,7 @@ class Speculation:
         """Note that a stretch ran `rounds` rounds, which were `sequence_rounds` for single sequences."""
         variant.program.record(seconds / rounds)
         self._trials[variant] += 1
-        self._clock += seconds
+        self._clock, self._last_seconds[variant] = self._clock + seconds, seconds
         if variant.rule == "shared":
             before, decay = (
                 self._accepted.get(variant.plan.tree, (0, 0)),

@@ -156,9 +156,7 @@ class Worker:
             if isinstance(item, Sequence):
                 scheduler.add(item)
                 continue
-            scheduler.runner.target = scheduler.runner.target._replace(leaves=item[0])
-            for replica in scheduler.replicas:
-                replica.cache.forget()
+            scheduler.set_weights(item[0])
             self._futures.remove(item[1])
             item[1].set_result(None)
 

@@ -22,6 +22,11 @@ from pallas_kernels import device_obstacle
 
 _PDL = "xla_gpu_enable_pdl"
 _COMMAND_BUFFER = "xla_gpu_enable_command_buffer"
+_LOOP_OPTIONS = {
+    _COMMAND_BUFFER: "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE",
+    # A slice that is fused with a kernel would keep its whole loop out of the graph.
+    "xla_gpu_enable_dynamic_slice_fusion": False,
+}
 
 
 def _launches_early() -> bool:
@@ -53,7 +58,7 @@ def loop_options() -> dict[str, Any]:
     """
     if device_obstacle(default_device()) or _in_xla_flags(_COMMAND_BUFFER):
         return {}
-    return {_COMMAND_BUFFER: "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"}
+    return _LOOP_OPTIONS
 
 
 def _in_xla_flags(option: str) -> bool:

@@ -101,6 +101,9 @@ class Sampling:
         return sampling
 
 
+_GREEDY = Sampling(temperature=0)
+
+
 def with_fixed_dtypes(sampling: Sampling) -> Sampling:
     """Convert the settings to arrays of fixed dtypes, and leave out the bias, which goes as a table.
 
@@ -113,8 +116,8 @@ def with_fixed_dtypes(sampling: Sampling) -> Sampling:
 
 def to_words(sampling: Sampling | None) -> np.ndarray:
     """Pack the scalar settings into 32-bit words. None gives the settings of greedy decoding."""
-    fixed = with_fixed_dtypes(sampling or Sampling(temperature=0))
-    return np.stack(jax.tree.leaves(jax.tree.map(lambda x: x.view(np.int32), fixed)))
+    values = ((getattr(sampling or _GREEDY, name), x.dtype) for name, x in _RANGES.items())
+    return np.frombuffer(b"".join(dtype(value).tobytes() for value, dtype in values), np.int32)
 
 
 def from_words(words: jax.Array, rule: str) -> Sampling:

@@ -9,10 +9,7 @@ import pytest
 
 import jaxspec
 from jaxspec import PlanError, generate, make_plan
-from jaxspec.decoding.inputs import budgets, make_sampling_inputs
-from jaxspec.decoding.refill import Queue
-from jaxspec.engine.programs import programs
-from jaxspec.engine.scheduler import pack
+from jaxspec.runtime.program import Program
 from jaxspec.text.prompts import encode_prompts
 from tests.support import (
     add_tokenizer,
@@ -48,27 +45,29 @@ def test_one_bucket_compiles_once(compilations, sampled):
 
 
 @pytest.mark.slow
-def test_the_core_keeps_its_inputs_and_generate_and_stream_hold_one_cache():
+def test_the_core_keeps_its_inputs_and_generate_holds_one_cache(monkeypatch):
     """J3."""
-    target = tiny_target(max_position_embeddings=4096)
-    plan = make_plan(target, batch=1, max_context=4096)
+    target = tiny_target(max_position_embeddings=16384)
+    plan = make_plan(target, batch=1, max_context=16384)
     state = jaxspec.prefill(plan, target, None, *padded([prompt(5)]))
     runs = [jaxspec.decode(plan, target, None, state, 6) for _ in range(2)]
     jax.tree.map(np.testing.assert_array_equal, *runs)
 
-    queue = Queue(*pack(plan, [prompt(5)]), np.int32([[0, 1]]), budgets(plan, 6))
-    inputs = queue, make_sampling_inputs(plan, target)
-    loop, step = (
-        programs(plan, target, None, *inputs, stepping=s)[0].decode for s in (False, True)
-    )
-    cache = state.target["kv"]
-    address = cache.unsafe_buffer_pointer()
-    state = loop(state, budgets(plan, 3), np.int32(6), np.int32(1))
-    state = step(state, budgets(plan, 6))
-    assert cache.is_deleted()
-    assert state.target["kv"].unsafe_buffer_pointer() == address
-    for program in (loop, step, programs(plan, target, None, *inputs, refilling=True)[0].refill):
-        assert program.func.wait().memory_analysis().temp_size_in_bytes < state.target["kv"].nbytes
+    addresses, real = [], Program.__call__
+
+    def call(program, *arguments):
+        result = real(program, *arguments)
+        if isinstance(result, dict):
+            addresses.append(result["target.kv"].unsafe_buffer_pointer())
+            assert (
+                program.wait().memory_analysis().temp_size_in_bytes < result["target.kv"].nbytes / 2
+            )
+        return result
+
+    monkeypatch.setattr(Program, "__call__", call)
+    generate(target, [prompt(70)], stop_ids=range(0, 64, 8))
+    assert len(addresses) >= 5
+    assert len(set(addresses)) == 1
 
 
 def test_the_loop_is_one_while_with_no_callback():
@@ -103,6 +102,7 @@ def test_prompts_come_as_text_messages_or_ids(tmp_path):
 
 NESTED = functools.reduce(lambda inner, _: [inner], range(2000), [])
 TWO_AT_LEAST = jaxspec.Sampling(min_new_tokens=2)
+ALL_BANNED = jaxspec.Sampling(logit_bias=dict.fromkeys(range(64), -np.inf))
 
 
 @pytest.mark.parametrize(
@@ -126,6 +126,13 @@ TWO_AT_LEAST = jaxspec.Sampling(min_new_tokens=2)
         pytest.param("word " * 2_000_000, {}, "beyond the limit of 8,192", id="10 MB"),
         ([[{"role": "user", "content": NESTED}]], {}, "nested beyond the limit of 100"),
         ([[1]], {"stop_ids": range(64), "sampling": TWO_AT_LEAST}, "holds every token"),
+        ([[1]], {"n": 0}, "n=0"),
+        ([[1]], {"top_logprobs": 21}, "top_logprobs=21.*0 to 20"),
+        ([[1], [2]], {"sampling": [None]}, "sampling has 1 values"),
+        ([[1], [2]], {"sampling": [None, 0.7]}, "sampling=0.7 is not a Sampling"),
+        ([[1], [2]], {"stop_ids": [[3]]}, "stop_ids has 1 values"),
+        ([[1]], {"sampling": jaxspec.Sampling(logit_bias={64: 1})}, "logit_bias holds the id 64"),
+        ([[1]], {"sampling": ALL_BANNED}, "bans every token"),
     ],
 )
 def test_bad_requests_are_refused_before_any_work(prompts, options, message, compilations):

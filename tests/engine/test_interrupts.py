@@ -4,22 +4,19 @@ import pytest
 
 from jaxspec import generate
 from jaxspec.engine import scheduler
-from jaxspec.engine.pace import Pace
+from jaxspec.runtime.program import Program
 from tests.engine.test_scheduler import PROMPTS, whole
 from tests.support import any_draft, plain, prompt, slow, tiny_hybrid, tiny_target
 
 
 def slow_down(monkeypatch):
     """As on a device so slow that a call gets only one chunk or one round."""
-    monkeypatch.setattr(Pace, "limit", property(lambda _: 1, lambda *_: None), raising=False)
+    monkeypatch.setattr(scheduler, "_steps", lambda *_: 1)
 
 
-def test_the_pace_fits_a_call_into_half_a_second():
-    paced, limits = Pace(None), []
-    for steps, seconds in ((1, 0.01), (50, 0.25), (1, 0.1), (100, 2.0), (25, 100.0)):
-        paced.record(steps, seconds)
-        limits.append(paced.limit)
-    assert limits == [50, 100, 100, 25, 1]
+def test_a_call_to_the_device_is_sized_by_the_latest_times():
+    sizes = [scheduler._steps(0.25, each, 32) for each in (None, 0.001, 0.05, 10.0)]
+    assert sizes == [1, 32, 5, 1]
 
 
 @pytest.mark.parametrize(
@@ -33,21 +30,27 @@ def test_the_pace_changes_no_token_and_no_proposal(monkeypatch, model, kind, bat
     assert list(map(whole, generate(model(), PROMPTS[:4], **options))) == list(map(whole, usual))
 
 
-@pytest.mark.parametrize(("calls", "length", "rounds"), [(1, 0, 0), (5, 132, 2)])
-def test_an_interrupt_leaves_no_work_behind(monkeypatch, calls, length, rounds):
+@pytest.mark.parametrize("waits", [1, 6])
+def test_an_interrupt_leaves_little_work_behind(monkeypatch, waits):
     """The prompt has three chunks, so the first case is in its prefill."""
-    target, ids, states, real = tiny_target(), prompt(130), [], scheduler.Scheduler._timed
-    reference = plain(target, ids, 100)
+    target, ids, sent, in_flight = tiny_target(), prompt(130), [], []
+    reference, real_call, real_collect = (
+        plain(target, ids, 100),
+        Program.__call__,
+        scheduler.Scheduler._collect,
+    )
     slow_down(monkeypatch)
 
-    def timed(*arguments):
-        states.append((result := real(*arguments))[0])
-        if len(states) == calls:
+    def collect(self):
+        in_flight.append(len(self._flights))
+        if len(in_flight) == waits:
             raise KeyboardInterrupt
-        return result
+        real_collect(self)
 
-    monkeypatch.setattr(scheduler.Scheduler, "_timed", timed)
+    monkeypatch.setattr(scheduler.Scheduler, "_collect", collect)
+    monkeypatch.setattr(Program, "__call__", lambda *call: sent.append(1) or real_call(*call))
     with pytest.raises(KeyboardInterrupt):
         plain(target, ids, 100)
-    assert (states[-1].lengths[0], states[-1].rounds[0]) == (length, rounds)
+    assert max(in_flight) == 2
+    assert len(sent) <= 2 * waits + 2
     assert plain(target, ids, 100) == reference

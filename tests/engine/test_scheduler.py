@@ -3,22 +3,20 @@
 import dataclasses
 
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from flax import nnx
 
 import jaxspec
 from jaxspec import PlanError, Sampling, Tree, generate
-from jaxspec.engine import pace, scheduler
+from jaxspec.engine import calls
 from jaxspec.protocols import BufferSpec, DraftSpec, Proposal
-from jaxspec.runtime.program import Program
 from tests.support import any_draft, bits, plain, prompt, slow, tiny_hybrid, tiny_target
 
 PROMPTS = [prompt(length) for length in (70, 1, 9, 130, 64, 2, 33, 5, 65, 12, 3)]
 
 
 def whole(completion):
-    return dataclasses.asdict(completion) | {"timings": None}
+    return dataclasses.asdict(completion) | {"timings": None, "cached_tokens": None}
 
 
 @pytest.mark.parametrize(
@@ -51,17 +49,6 @@ def test_results_keep_their_order_and_equal_the_solo_runs(
     assert not compilations
 
 
-def test_slots_are_refilled_without_the_host(monkeypatch):
-    target, prompts, calls = tiny_target(), [prompt(9 + extra) for extra in range(12)], []
-    monkeypatch.setattr(pace, "SECONDS", 1e6)  # so that no call is cut short
-    generate(target, prompts, max_new_tokens=5, stop_ids=(), batch=4)
-    real = Program.__call__
-    monkeypatch.setattr(Program, "__call__", lambda *call: calls.append(1) or real(*call))
-    out = generate(target, prompts, max_new_tokens=5, stop_ids=(), batch=4)
-    assert len(calls) == 4  # the empty state, and then one call for every four prompts
-    assert list(map(bits, out)) == [bits(plain(target, ids, 5)) for ids in prompts]
-
-
 def test_each_prompt_has_its_own_budget():
     target, prompts = tiny_target(), [prompt(length) for length in (9, 250, 3, 12, 240, 5)]
     budgets, options = [5, 6, 0, 1, None, 20], {"stop_ids": (), "batch": 4}
@@ -75,6 +62,35 @@ def test_each_prompt_has_its_own_budget():
         (5, 20),
     ]
     assert out == [plain(target, *pair) for pair in zip(prompts, budgets, strict=True)]
+
+
+def test_each_prompt_has_its_own_sampling_and_stops():
+    target, ids = tiny_target(), prompt(9)
+    samplings = [
+        None,
+        Sampling(temperature=1.5, top_k=7),
+        Sampling(logit_bias={5: 1e3}),
+        Sampling(top_p=0.4),
+    ]
+    stops = [(), range(0, 64, 3), None, [7, 9]]
+    out = generate(
+        target, [ids] * 4, sampling=samplings, stop_ids=stops, seed=3, max_new_tokens=12, batch=3
+    )
+    for completion, sampling, stop_ids in zip(out, samplings, stops, strict=True):
+        assert completion == plain(target, ids, 12, sampling=sampling, stop_ids=stop_ids, seed=3)
+    assert out[2].tokens == [5] * 12
+    assert len({tuple(c.tokens) for c in out}) == 4
+
+
+def test_samples_share_one_prefill_and_each_repeats_alone():
+    target, ids, options = tiny_target(), prompt(70), {"sampling": Sampling(), "stop_ids": ()}
+    first, second = generate(target, [ids, ids[:64]], n=4, batch=3, max_new_tokens=12, **options)
+    assert [c.cached_tokens for c in first + second] == [0, 70, 70, 70, 64, 64, 64, 64]
+    assert len({tuple(c.tokens) for c in first + second}) == 8
+    for c in first + second:
+        assert c == plain(target, ids[: c.prompt_tokens], 12, seed=c.seed, **options)
+    pieces = jaxspec.stream(target, [ids], n=4, batch=3, max_new_tokens=12, **options)
+    assert {p.sample: p.completion for p in pieces} == dict(enumerate(first))
 
 
 class Counting(nnx.Module):
@@ -91,19 +107,11 @@ class Counting(nnx.Module):
 
 
 @pytest.mark.slow
-def test_a_reused_slot_starts_clean_even_after_an_error(monkeypatch):
+def test_a_reused_slot_starts_clean_even_after_an_error():
     target, poison = nnx.clone(tiny_target()), 63
     target.embed_tokens[...] = target.embedding.at[poison].set(jnp.nan)
     prompts = [[1, 2, 3], [4, poison, 5] * 9, [6] * 7, [poison], [7, 8], [9] * 4]
-    calls, real = [], scheduler.Scheduler._poll
-
-    def look(self, host, slots):
-        calls.append(np.asarray(host.remaining))
-        return real(self, host, slots)
-
-    monkeypatch.setattr(scheduler.Scheduler, "_poll", look)
     out = generate(target, prompts, draft=Counting(), max_new_tokens=6, batch=2, trace=True)
-    assert any(left.min() == 0 < left.max() for left in calls)  # a slot was refilled in mid-run
     assert [c.finish_reason for c in out] == ["length", "error"] * 2 + ["length"] * 2
     for ids, completion in zip(prompts, out, strict=True):
         assert bits(completion) == bits(plain(target, ids, 6))
@@ -123,7 +131,7 @@ def test_a_reused_slot_starts_clean_even_after_an_error(monkeypatch):
     ],
 )
 def test_bad_input_is_refused_before_any_work(prompts, options, message, monkeypatch):
-    monkeypatch.delattr(scheduler, "programs")
+    monkeypatch.delattr(calls, "Runner")
     for call in (generate, jaxspec.stream):
         with pytest.raises(PlanError, match=message):
             call(tiny_target(), prompts, **{"max_new_tokens": 8} | options)

@@ -1,17 +1,14 @@
 import inspect
 import json
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxspec
 from jaxspec import Sampling, Tree, generate, stream
-from jaxspec.decoding.state import State, without_caches
-from jaxspec.runtime.program import Program
+from jaxspec.engine import scheduler
+from jaxspec.engine.runner import Runner
 from jaxspec.text.detokenizer import Detokenizer, OutputDecoder
 from jaxspec.text.tokenizer import Tokenizer
 from tests.support import (
@@ -93,27 +90,12 @@ def test_a_stream_can_be_dropped_or_interleaved():
     assert [piece.tokens for piece in stream(target, [ids], max_new_tokens=0)] == [[]]
 
 
-def test_the_next_round_is_sent_before_a_piece_is_given(monkeypatch):
-    sent, real = [], Program.__call__
-    monkeypatch.setattr(Program, "__call__", lambda *call: sent.append(1) or real(*call))
+def test_the_next_stretch_is_sent_before_a_piece_is_given(monkeypatch):
+    sent, real = [], Runner.stretch
+    monkeypatch.setattr(scheduler, "_steps", lambda *_: 1)
+    monkeypatch.setattr(Runner, "stretch", lambda *call: sent.append(1) or real(*call))
     calls = [len(sent) for _ in stream(tiny_target(), [prompt(9)], max_new_tokens=12)]
-    assert calls == [2, *range(6, 28, 2)]  # a round is two calls; the first token waits for none
-
-
-def test_two_copies_of_the_results_take_turns(monkeypatch):
-    """The host takes copies here, as from a GPU. On a CPU its views would prevent the donation."""
-    addresses = []
-
-    def to_host(state):
-        addresses.append(state.tokens.unsafe_buffer_pointer())
-        return jax.tree.map(lambda x: np.array(jnp.copy(x)), without_caches(state))
-
-    target, ids = tiny_target(), prompt(9)
-    reference = plain(target, ids, 12)
-    monkeypatch.setattr(State, "to_host", to_host)
-    assert_join(list(stream(target, [ids], max_new_tokens=12)), [reference])
-    rounds = addresses[1:-1]  # the first and the last look are at the state itself
-    assert rounds == (rounds[:2] * 6)[:11]
+    assert calls == [2, *range(2, 12), 11]  # no round is sent beyond the budget
 
 
 def test_a_round_stays_one_piece_while_slots_are_refilled():

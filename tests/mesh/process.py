@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import sys
+import time
 from pathlib import Path
 
 import jax
@@ -32,6 +33,17 @@ def stream(target):
     for piece in jaxspec.stream(target, PROMPTS, batch=4, **DECODING):
         tokens[piece.index] += piece.tokens
     return [tokens, [c.tokens for c in generate(target)]]
+
+
+def serve(target):
+    """The second process is late with each request, and neither gives a seed."""
+    with jaxspec.Engine(target, batch=2) as engine:
+        requests = []
+        for ids in PROMPTS:
+            time.sleep(0.05 * jax.process_index())
+            requests.append(engine.submit(ids, **DECODING))
+        out = [request.result() for request in requests]
+    return {"bits": [bits(c) for c in out], "seeds": [c.seed for c in out]}
 
 
 def load(mesh):
@@ -75,6 +87,7 @@ def main(port, index, folder):
         "shares": load(halves),
         "dense": decode(tiny_target(mesh=copies)),
         "streamed": stream(tiny_target(mesh=copies)),
+        "served": serve(tiny_target(mesh=copies)),
         "hybrid": decode(tiny_hybrid(mesh=halves)),
         "saved": save(tiny_hybrid(mesh=halves), Path(folder, "saved")),
         "trained": train(tiny_target(dtype="float32", mesh=halves), Path(folder, "run")),

@@ -6,6 +6,7 @@ import pytest
 
 import jaxspec
 from jaxspec import Sampling, Tree
+from jaxspec.layers.params import named_tensors, with_tensors
 from tests.loading.releases import write_release
 from tests.mesh.test_weights import DIVISIBLE
 from tests.support import (
@@ -47,6 +48,24 @@ def test_a_tree_with_refilled_slots_gives_the_plain_bits(family, shape, changes)
     out = generate(target, draft=any_draft("model", target), tree=Tree(3, 2, 8), batch=4)
     assert [bits(c) for c in out] == [bits(plain(target, ids, 24)) for ids in PROMPTS]
     assert min(c.accepted_length for c in out) > 1.3
+
+
+def test_an_engine_shares_swaps_and_takes_new_weights_on_a_mesh():
+    target = tiny_hybrid(mesh=mesh(2, 2))
+    prompts = [prompt(70) + prompt(40, seed) for seed in range(6)]
+    with jaxspec.Engine(target, batch=4, max_context=192, cache_tokens=2 * 256) as engine:
+        out = engine.generate(prompts, max_new_tokens=80, stop_ids=())
+        assert [bits(c) for c in out] == [bits(plain(target, ids, 80)) for ids in prompts]
+        assert max(c.cached_tokens for c in out) == 64
+        assert engine.score(prompts[:1], [out[0].tokens])[0].logprobs == out[0].logprobs
+        name = "model.layers.1.self_attn.k_proj.weight"
+        changed = {name: np.asarray(dict(named_tensors(target))[name])[::-1]}
+        engine.update_weights(changed)
+        wanted = plain(with_tensors(target, changed), prompts[0], 80)
+        assert bits(engine.submit(prompts[0], max_new_tokens=80, stop_ids=()).result()) == bits(
+            wanted
+        )
+        assert bits(wanted) != bits(out[0])
 
 
 def test_sampled_and_streamed_output_is_the_plain_one():

@@ -32,5 +32,6 @@ def test_two_processes_decode_save_and_train_together(tmp_path):
         assert first[family]["drafted"] == first[family]["plain"]
         assert first[family]["accepted"] > 1.3
     assert first["streamed"][0] == first["streamed"][1]
+    assert first["served"]["bits"] == first["dense"]["plain"]
     assert len(set(first["saved"])) == 1
     assert json.loads((tmp_path / "run" / "training.json").read_text())["history"][-1]["step"] == 4

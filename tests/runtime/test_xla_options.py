@@ -1,6 +1,7 @@
 """Every program must be compiled without XLA's early launches, where a GPU has them."""
 
 import contextlib
+import functools
 import threading
 import types
 import warnings
@@ -11,13 +12,13 @@ import numpy as np
 import pytest
 
 import jaxspec
-from jaxspec.decoding.inputs import make_sampling_inputs
-from jaxspec.decoding.refill import Queue, empty_state, run_refilling
-from jaxspec.engine.scheduler import pack
+from jaxspec.decoding.messages import blank
+from jaxspec.decoding.stretch import run_stretch
+from jaxspec.engine.plans import PoolOptions, paged_plan
 from jaxspec.runtime import devices, xla_options
 from jaxspec.runtime.program import Program
 from tests.kernels.conftest import ON_HOPPER
-from tests.support import bits, block_draft, prompt, tiny_target
+from tests.support import abstract_store, bits, block_draft, prompt, tiny_target
 
 OFF = {"xla_gpu_enable_pdl": False}
 TOKENS, LENGTHS = np.int32([[3, 4, 5]]), np.int32([3])
@@ -80,8 +81,13 @@ def test_the_core_and_generate_apply_the_options(core, on_hopper, options_seen):
     for name in ("first_state", "_one_round", "run_rounds"):
         assert options_seen.pop(name) == OFF
     jaxspec.generate(core[1], [[3, 4, 5]], max_new_tokens=4)
-    for name in ("admit_prompts", "run_rounds"):
+    for name in ("prefill_chunk", "start_sequence", "run_stretch"):
         assert options_seen[name].items() >= OFF.items()
+
+
+def test_this_jax_knows_the_options_for_a_gpu():
+    options = OFF | xla_options._LOOP_OPTIONS
+    assert jax.jit(lambda x: x + 1, compiler_options=options)(1) == 2
 
 
 def loop_conditions(jaxpr):
@@ -97,16 +103,11 @@ def test_no_loop_in_a_cuda_graph_has_a_bare_flag_as_its_condition():
     target = tiny_target(num_hidden_layers=1)
     draft = block_draft(target)
     plan = jaxspec.make_plan(target, draft, jaxspec.Tree(3, 2, 6), batch=2, max_context=16)
-    inputs = make_sampling_inputs(plan, target, jaxspec.Sampling(top_p=0.5))
-    counts = np.ones(2, np.int32)
-    queue = Queue(*pack(plan, [[1], [2]]), np.int32([[0, 1]] * 2), counts)
-
-    def run():
-        return run_refilling(plan, target, draft, empty_state(plan, inputs), *arguments)
-
-    arguments = jax.tree.map(jax.numpy.asarray, (queue, inputs, counts, 1, 1))
-    conditions = list(loop_conditions(jax.make_jaxpr(run)().jaxpr))
-    assert len(conditions) >= 3
+    plan = paged_plan(plan, PoolOptions(True, 8, 1), 0, 1e12)
+    run = functools.partial(run_stretch, plan, target, draft, rule="shared")
+    jaxpr = jax.make_jaxpr(run)(abstract_store(plan), blank(plan, "stretch_order")[0]).jaxpr
+    conditions = list(loop_conditions(jaxpr))
+    assert len(conditions) >= 2
     assert all(condition.eqns for condition in conditions)
 
 
