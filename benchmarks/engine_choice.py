@@ -71,11 +71,8 @@ rows = [("requests", *TREES, "the engine", "its share of the best")]
 for load in args.loads:
     ways = [*map(fixed, TREES.values()), engine.generate]
     for generate in ways:  # a first call records its CUDA graph, and the engine times its trees
-        generate(
-            prompts[-load:],
-            max_new_tokens=tokens // (1 if generate is ways[-1] else 32),
-            stop_ids=(),
-        )
+        early = () if generate is ways[-1] else range(0, target.spec.vocab_size, 2)
+        generate(prompts[-load:], max_new_tokens=tokens, stop_ids=early)
     *others, ours = (speed(generate, load) for generate in ways)
     rows.append((load, *(f"{x:,.0f}" for x in (*others, ours)), f"{ours / max(others):.1%}"))
 print(format_table(rows, ">" * len(rows[0])))

@@ -2,7 +2,7 @@
 
 python benchmarks/engine_times.py {paging,latency,pool}
 
-It needs a Hopper GPU. `pool` needs 110 GB, so set XLA_PYTHON_CLIENT_MEM_FRACTION=0.9 on an H200.
+It needs a Hopper GPU. `pool` needs 130 GB, so set XLA_PYTHON_CLIENT_MEM_FRACTION=0.93 on an H200.
 """
 
 import argparse
@@ -135,26 +135,25 @@ def pool(target, draft, args):
     plan = jaxspec.make_plan(target, draft, batch=1, max_context=1)
     token_bytes = sum(plan.buffers[f"{x}.kv"].bytes for x in ("target", "draft")) / plan.chunk
     sizes = {size: int(size * 1e9 / token_bytes) // plan.chunk * plan.chunk for size in args.gb}
-    speeds = []
-    for size, tokens in sizes.items():
-        with Engine(
-            target, draft=draft, tree=CHAIN, max_context=LONG, cache_tokens=tokens
-        ) as engine:
-            engine.wait_until_compiled()
-            print("Compiled. Timing now.", flush=True)
-            started = time.perf_counter()
-            out = engine.generate(prompts, progress=False, **options)
-            seconds = time.perf_counter() - started
+    new_engine = functools.partial(Engine, target, max_context=LONG)
+    engines = {x: new_engine(draft=draft, tree=CHAIN, cache_tokens=n) for x, n in sizes.items()}
+    plain, speeds = new_engine(batch=1, cache_tokens=LONG), []
+    for engine in (*engines.values(), plain):
+        engine.wait_until_compiled()
+    print("Compiled. Timing now.", flush=True)
+    for size, engine in engines.items():
+        started = time.perf_counter()
+        out = engine.generate(prompts, progress=False, **options)
+        seconds = time.perf_counter() - started
         written, read = sum(len(c.tokens) for c in out), sum(map(len, prompts))
         speeds.append(written / seconds)
         print(f"{size} GB: read {read:,} and wrote {written:,} tokens, {speeds[-1]:,.0f} a second")
     print(f"The last pool gives {speeds[-1] / speeds[0]:.1%} of the first's speed", flush=True)
 
     equal, sample = 0, random.choice(len(prompts), args.sample, replace=False)
-    with Engine(target, batch=1, max_context=LONG) as plain:
-        for index in sample:
-            solo = plain.submit(prompts[index], seed=out[index].seed, **options).result()
-            equal += (solo.tokens, solo.logprobs) == (out[index].tokens, out[index].logprobs)
+    for index in sample:
+        solo = plain.submit(prompts[index], seed=out[index].seed, **options).result()
+        equal += (solo.tokens, solo.logprobs) == (out[index].tokens, out[index].logprobs)
     print(f"{equal} of {len(sample)} equal their plain solo runs")
 
 

@@ -1,3 +1,4 @@
+import io
 import itertools
 import re
 import runpy
@@ -70,3 +71,16 @@ def test_the_notebook_runs_and_shows_its_pictures():
     shown = [output.data for output in outputs if "data" in output]
     assert sum("tex2jax_ignore" in data.get("text/html", "") for data in shown) == 4
     assert sum("image/png" in data for data in shown) == 2
+
+
+@pytest.mark.hub
+def test_the_chat_reuses_its_history(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "stdin", io.StringIO(f"Say yes{' please' * 40}.\nSay no.\n"))
+    runpy.run_path(str(ROOT / "examples" / "chat.py"))
+    assert re.findall(r"\[(\d+) of", capsys.readouterr().out) == ["0", "64"]
+
+
+@pytest.mark.hub
+def test_the_rollouts_are_scored_as_they_were_generated(capsys):
+    runpy.run_path(str(ROOT / "examples" / "rollouts.py"))
+    assert capsys.readouterr().out.count("scored as generated: True") == 2

@@ -11,7 +11,7 @@ import jaxspec
 from jaxspec.sampling.sampler import log_probability
 from tests.test_examples import ROOT
 
-RESULTS = ("Completion", "Piece", "Plan", "State")
+RESULTS = ("Completion", "Piece", "Plan", "RequestHandle", "Score", "State")
 IMPORT = """
 import os, sys, flax.nnx, jax
 before = dict(jax.config.values), dict(os.environ), set(sys.modules)

@@ -17,12 +17,14 @@ from jaxspec import CheckpointError, Engine, EngineError, PlanError, Sampling, T
 from jaxspec.engine.runner import Runner
 from jaxspec.engine.scheduler import Scheduler
 from jaxspec.engine.speculation import Speculation
+from jaxspec.engine.worker import Worker
 from jaxspec.layers.params import named_tensors, with_tensors
 from tests.engine.test_streaming import assert_join
 from tests.support import (
     add_tokenizer,
     any_draft,
     bits,
+    exhaustive,
     golden_copy,
     plain,
     prompt,
@@ -295,7 +297,7 @@ def test_weights_that_do_not_fit_change_nothing(target, engine):
     assert (after, after[0].cached_tokens) == (before, 64)
 
 
-@pytest.mark.parametrize("kind", [slow("eagle3"), slow("model")])
+@pytest.mark.parametrize("kind", [exhaustive("eagle3"), slow("model")])
 def test_the_tree_may_change_at_any_round_and_a_paused_draft_keeps_up(monkeypatch, kind):
     target, ids = tiny_target(), prompt(60)
     draft, rng = any_draft(kind, target), np.random.default_rng(0)
@@ -323,7 +325,8 @@ def test_the_tree_may_change_at_any_round_and_a_paused_draft_keeps_up(monkeypatc
 
 
 @pytest.mark.slow
-def test_a_request_under_the_rejection_rule_keeps_the_default_tree():
+def test_a_request_under_the_rejection_rule_keeps_the_default_tree(monkeypatch):
+    monkeypatch.setattr(Worker, "compile_later", lambda *_: None)
     target, ids, rejection = tiny_target(), prompt(9), Sampling(rule="rejection")
     draft, options = any_draft("model", target), WHOLE | {"seed": 4}
     with Engine(target, draft=draft, batch=2) as engine:

@@ -65,16 +65,20 @@ def solo(target, draft, tree, settings):
 
 def random_request(rng, target, draft):
     """Its prompt is a cut of one of three texts, often at the end of a page, perhaps with its own ending."""
-    ids = prompt(200, seed=rng.integers(3))[: rng.choice([5, 63, 64, 128, 128, 130, 192, 200])]
+    ids = prompt(200, seed=rng.integers(3))[
+        : rng.choice([5, 5, 30, 63, 64, 128, 128, 130, 192, 200])
+    ]
     ids += rng.integers(64, size=rng.choice([0, 0, 1, 20])).tolist()
     sampling = Sampling(
         temperature=rng.random() * 2, top_k=int(rng.choice([0, 9])), frequency_penalty=0.1
     )
     options = {
-        "max_new_tokens": int(rng.choice([1, 9, 70, CONTEXT]).clip(max=CONTEXT - len(ids))),
+        "max_new_tokens": int(
+            rng.choice([1, 9, 70, CONTEXT, CONTEXT]).clip(max=CONTEXT - len(ids))
+        ),
         "sampling": [None, sampling][rng.integers(2)],
         "seed": int(rng.integers(99)),
-        "stop_ids": rng.integers(64, size=rng.integers(2)).tolist(),
+        "stop_ids": rng.integers(64, size=rng.choice([0, 0, 1])).tolist(),
         "n": [None, None, 3][rng.integers(3)],
     }
     return Request(target, draft, [ids], **options)
@@ -160,5 +164,5 @@ def test_every_result_equals_its_solo_run_and_no_page_leaks(
     completions = [sequence.completion for sequence, _ in submitted]
     assert {c.finish_reason for c in completions} == {"stop", "length", "cancelled"}
     assert {c.cached_tokens for c in completions} >= {0, 64, 128, 130}
-    assert any(sequence.completion.finish_reason != "cancelled" for sequence in swapped)
+    assert sum(sequence.completion.finish_reason != "cancelled" for sequence in swapped) >= 3
     assert len({id(target) for _, target in submitted}) == 2

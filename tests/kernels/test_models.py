@@ -14,18 +14,22 @@ from jaxspec.decoding.admission import prefill_chunk
 from jaxspec.decoding.messages import blank
 from jaxspec.decoding.stretch import run_stretch
 from jaxspec.engine.plans import PoolOptions, paged_plan
-from tests.kernels.conftest import checked_pallas, needs_kernels
+from tests.engine.test_state_machine import SLIDING
+from tests.kernels.conftest import ON_HOPPER, checked_pallas, needs_kernels
 from tests.support import (
     HYBRID,
     TINY,
     ScriptedDraft,
     abstract_store,
+    any_draft,
     bits,
     block_draft,
     mesh,
+    padded,
     plain,
     prompt,
     slow,
+    state_bits,
 )
 from tests.test_examples import ROOT
 
@@ -160,3 +164,29 @@ def test_a_tree_gives_the_plain_bits(capfd, changes):
     out = plain(target, ids, 4, draft=draft, tree=Tree(2, 2, 5), **options)
     assert (bits(out), out.num_rounds) == (bits(reference), 1)
     assert "RACE DETECTED" not in capfd.readouterr().out
+
+
+@pytest.mark.skipif(not ON_HOPPER, reason="the interpreter is too slow for it")
+@pytest.mark.parametrize("changes", [SLIDING | {"num_hidden_layers": 2}, DELTA])
+def test_an_engine_on_a_full_pool_gives_the_plain_bits(changes):
+    """K4 and K5, through the kernels. The reference is the functional core, on its dense cache."""
+    sizes = SMALLEST | {"max_position_embeddings": 1024} | changes
+    target = jaxspec.load_target(TINY | sizes, weights="random")
+    prompts = [prompt(512)[:cut] + prompt(own) for cut in (0, 256, 512) for own in (1, 40, 256)]
+    options = {"sampling": jaxspec.Sampling(top_k=20), "seed": range(9), "stop_ids": ()}
+    plan = jaxspec.make_plan(target, batch=9, max_context=1024, backend="pallas")
+    state = jaxspec.decode(
+        plan, target, None, jaxspec.prefill(plan, target, None, *padded(prompts), **options), 250
+    )
+    with jaxspec.Engine(
+        target, draft=any_draft("model", target), batch=4, cache_tokens=1280
+    ) as engine:
+        for _ in range(2):
+            out = engine.generate(prompts, max_new_tokens=250, top_logprobs=3, **options)
+            assert list(map(bits, out)) == [state_bits(state, row) for row in range(9)]
+            engine.wait_until_compiled()
+        scores = engine.score(prompts, [c.tokens for c in out], top_logprobs=3)
+    assert [(x.logprobs, x.top_logprobs) for x in scores] == [
+        (c.logprobs, c.top_logprobs) for c in out
+    ]
+    assert any(c.cached_tokens for c in out)
