@@ -257,6 +257,7 @@ class Plan:
         if self.cache is not None:
             groups = self.cache.buffer_groups(groups, target, self.size)
         named = {f"{group}.{spec.name}": spec for group, specs in groups.items() for spec in specs}
+        # Every buffer that the draft sizes has "draft" in its name, and follows the draft's own plan.
         return {n: (self.drafting if "draft" in n else self)._resolve(x) for n, x in named.items()}
 
     def _round_buffers(self) -> tuple[BufferSpec, ...]:

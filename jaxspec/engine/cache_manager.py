@@ -58,8 +58,12 @@ class CacheManager:
 
     def __init__(self, plan: CachePlan, width: int, marks_end: bool) -> None:
         self._plan, self._marks_end = plan, marks_end
-        self.pools = [PagePool(plan.pool_pages(window)) for window in plan.windows]
-        self.snapshots = PagePool(plan.snapshots)
+        self.snapshots = snapshots = PagePool(plan.snapshots)
+        # A snapshot is of no use without its page of full attention, and so is evicted with it.
+        self.pools = [
+            PagePool(plan.pool_pages(window), *([] if window else [snapshots.unpublish]))
+            for window in plan.windows
+        ]
         self.tables = np.full((plan.slots, len(self.pools), width), NULL_PAGE, np.int32)
         self._first = np.zeros((plan.slots, len(self.pools)), int)
         self._end, self._final = np.zeros(plan.slots, int), np.zeros(plan.slots, int)
@@ -81,51 +85,49 @@ class CacheManager:
 
     def _longest_prefixes(self, prefill: Prefill) -> tuple[int, int]:
         """Count the chunks of the longest cached prefix: with its snapshot, and with or without."""
-        found, with_pages = [list(map(pool.find, prefill.keys)) for pool in self.pools], 0
-        gaps = [np.cumsum([0] + [page is None for page in pages]) for pages in found]
+        gaps = [np.cumsum([0] + [key not in pool for key in prefill.keys]) for pool in self.pools]
+        with_pages = 0
         for count in range(len(prefill.keys), 0, -1):
             firsts = self._firsts(min(count * self._plan.page_size, len(prefill.prompt)))
             if all(gap[first] == gap[count] for gap, first in zip(gaps, firsts, strict=True)):
                 with_pages = with_pages or count
-                if self.snapshots.find(prefill.keys[count - 1]) is not None:
+                if prefill.keys[count - 1] in self.snapshots:
                     return count, with_pages
         return 0, with_pages
 
-    def _has_room(self, needed: list[int]) -> bool:
-        """Whether each pool has these pages, and one more for each sequence that may still grow."""
-        reserve = int(((self._end > 0) & (self._end < self._final)).sum())
-        pairs = zip(self.pools, needed, strict=True)
-        return not self._end.any() or all(pool.free >= count + reserve for pool, count in pairs)
+    def _has_room(self, slot: int, needed: list[int]) -> bool:
+        """Whether each pool has these pages for a slot, and one more for each other that may still grow.
+
+        A slot that is alone always has room, because the plan's pools hold any one sequence.
+        """
+        others = (self._end > 0) & (np.arange(len(self._end)) != slot)
+        reserve, pairs = (
+            int((others & (self._end < self._final)).sum()),
+            zip(self.pools, needed, strict=True),
+        )
+        return not others.any() or all(pool.free >= count + reserve for pool, count in pairs)
 
     def admit(self, slot: int, prefill: Prefill, final_length: int) -> bool:
         """Give a slot its prompt's cached prefix, unless the pools lack room for the rest of it."""
         plan, length = self._plan, len(prefill.prompt)
-        count, with_pages = self._longest_prefixes(prefill)
-        done, shared = min(count * plan.page_size, length), min(count, prefill.whole)
-        firsts, final = self._firsts(done), plan.pages_for(final_length)
-        pages = [
-            [pool.find(key) or NULL_PAGE for key in prefill.keys[first:shared]]
-            for pool, first in zip(self.pools, firsts, strict=True)
-        ]
-        for pool, own in zip(self.pools, pages, strict=True):
-            for page in own:
-                pool.acquire(page)
+        cached, with_pages = self._longest_prefixes(prefill)
+        done, shared = min(cached * plan.page_size, length), min(cached, prefill.whole)
+        self._share(slot, prefill.keys[:shared], self._firsts(done))
+        self._final[slot] = final = plan.pages_for(final_length)
         wanted = min(plan.pages_for(length) + 1, final) - shared
-        fits = self._has_room([min(wanted, plan.held_pages(window)) for window in plan.windows])
-        for index, (first, own) in enumerate(zip(firsts, pages, strict=True)):
-            self.tables[slot, index, first:shared] = own
-        self._first[slot], self._end[slot], self._final[slot] = firsts, shared, final
-        if not fits:
+        if not self._has_room(slot, [min(wanted, plan.held_pages(x)) for x in plan.windows]):
             self.release(slot)
             return False
 
         prefill.done, prefill.snapshot, prefill.copies = done, IDLE, None
-        if count:
-            prefill.snapshot = self.snapshots.find(prefill.keys[count - 1]) or IDLE
+        if cached:
+            prefill.snapshot = self.snapshots[prefill.keys[cached - 1]]
             self.snapshots.acquire(prefill.snapshot)  # which marks it as recently used
             self.snapshots.release(prefill.snapshot)
-        if count > shared:  # a source may be evicted at once: nothing overwrites it before the copy
-            sources = [pool.find(prefill.keys[-1]) or NULL_PAGE for pool in self.pools]
+        if (
+            cached > shared
+        ):  # a source may be evicted at once: nothing overwrites it before the copy
+            sources = [pool[prefill.keys[-1]] for pool in self.pools]
             self.grow(slot, length)
             prefill.copies = list(zip(sources, self.tables[slot, :, shared].tolist(), strict=True))
         # Large snapshots are kept only at the prompt's end, and where it leaves a cached prompt.
@@ -133,6 +135,14 @@ class CacheManager:
         every = range(1, chunks + 1) if plan.snapshots >= plan.pages else ()
         prefill.keep = frozenset((*every, with_pages, prefill.whole, chunks))
         return True
+
+    def _share(self, slot: int, keys: list[bytes], firsts: list[int]) -> None:
+        """Put cached pages in an empty slot's tables, each pool's from its index in `firsts` on."""
+        for table, pool, first in zip(self.tables[slot], self.pools, firsts, strict=True):
+            for index in range(first, len(keys)):
+                table[index] = page = pool[keys[index]]
+                pool.acquire(page)
+        self._first[slot], self._end[slot] = firsts, len(keys)
 
     def next_chunk(self, slot: int, prefill: Prefill) -> ChunkJob | None:
         """Place a prefill's next chunk and count it as done, or return None if no page is free."""
@@ -189,7 +199,7 @@ class CacheManager:
         counts = sum(
             (pages != NULL_PAGE for pages in held.values()), np.zeros(len(self.pools), int)
         )
-        if not self._has_room((counts + 1).tolist()):
+        if not self._has_room(slot, (counts + 1).tolist()):
             return False
         self._end[slot] = end = max(held) + 1
         self._first[slot] = end - counts

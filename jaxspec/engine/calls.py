@@ -82,22 +82,22 @@ class Call:
     def run(self, progress: bool = False) -> list[Completion]:
         """Decode every sequence, and return the completions in order, with the whole call's timings."""
         shown = progress and len(self.sequences) > self._plan.batch
-        return list(map(self._timed, completions_of(self.sequences, self.updates(), shown)))
+        return list(map(self._timed, completions_of(len(self.sequences), self.updates(), shown)))
 
 
-def completions_of(
-    sequences: list[Sequence], updates: Iterable[Update], progress: bool
-) -> list[Completion]:
-    """Read the updates to their end, and return the sequences' completions in order."""
-    finished: dict[Sequence, Completion] = {}
-    tokens = 0
+def completions_of(count: int, updates: Iterable[Update], progress: bool) -> list[Completion]:
+    """Read the updates of `count` sequences to their end, and return the completions in order."""
+    finished, tokens = {}, 0
     with progress_bar("Generating", progress) as show:
         for sequence, _, completion in updates:
             if completion is not None:
-                finished[sequence], tokens = completion, tokens + len(completion.tokens)
-                status = f"{len(finished):,} of {len(sequences):,} prompts, {tokens:,} tokens"
-                show(len(finished) / len(sequences), status)
-    return [finished[sequence] for sequence in sequences]
+                finished[sequence.settings.index, sequence.settings.sample] = completion
+                tokens += len(completion.tokens)
+                show(
+                    len(finished) / count,
+                    f"{len(finished):,} of {count:,} prompts, {tokens:,} tokens",
+                )
+    return [finished[key] for key in sorted(finished)]
 
 
 def by_prompt(completions: list[Completion], n: int | None, is_single: bool) -> Any:

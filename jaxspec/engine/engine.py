@@ -1,5 +1,6 @@
 """`Engine`: a paged KV cache and a running batch that outlive a call."""
 
+import contextlib
 import functools
 import math
 import secrets
@@ -14,15 +15,21 @@ from jaxspec.decoding.inputs import MAX_SEED
 from jaxspec.decoding.loop import FORCED
 from jaxspec.engine.calls import by_prompt, completions_of, warn_if_malformed
 from jaxspec.engine.completion import Completion
-from jaxspec.engine.handle import RequestHandle
-from jaxspec.engine.plans import PoolOptions, engine_rounds, paged_plan, scoring_round
+from jaxspec.engine.handle import Mailbox, RequestHandle
+from jaxspec.engine.plans import (
+    PoolOptions,
+    device_memory,
+    engine_rounds,
+    paged_plan,
+    scoring_round,
+)
 from jaxspec.engine.programs import flatten, without_text
 from jaxspec.engine.request import Request, context_limit, prompt_ids
 from jaxspec.engine.runner import Runner, Variant
 from jaxspec.engine.scheduler import Scheduler
 from jaxspec.engine.scoring import Continuation, read_scores, scoring_settings
-from jaxspec.engine.sequence import Sequence, Settings
-from jaxspec.engine.streaming import Piece
+from jaxspec.engine.sequence import Sequence, Settings, Update
+from jaxspec.engine.streaming import Piece, PieceReader
 from jaxspec.engine.worker import Worker
 from jaxspec.errors import EngineError, whole_number
 from jaxspec.loading.updates import updated_target
@@ -78,7 +85,8 @@ class Engine:
         check_model_types(target, draft)
         self._target, self._draft, mesh = target, draft, target.spec.mesh
         self._max_queue: float = whole_number("max_queue", max_queue, 0)
-        if mesh is not None and mesh.is_multi_process:  # the processes would not agree on a refusal
+        self._on_several_hosts = mesh is not None and mesh.is_multi_process
+        if self._on_several_hosts:  # the processes would not agree on a refusal
             self._max_queue = math.inf
         if batch is None:
             batch = axis_size(mesh, DATA) * (CPU_BATCH if devices.on_cpu() else DEFAULT_BATCH)
@@ -89,27 +97,21 @@ class Engine:
             None if cache_tokens is None else whole_number("cache_tokens", cache_tokens, 1, 2**31)
         )
         options = PoolOptions(True, MAX_DEPTH + 1, max(dense.local.batch, 8), tokens)
-        taken = on_leader(mesh, lambda: max(dense.weight_bytes, devices.bytes_in_use()))
-        self._plan = paged_plan(dense, options, taken, on_leader(mesh, devices.memory_bytes))
+        self._plan = paged_plan(dense, options, *device_memory(dense))
         warn_if_inexact(backend, target.spec)
-        self._own_tree, self._adaptive = (
-            tree is None,
-            tree is None and has_equal_bits(dense.kernels),
-        )
         self._lock, self._update_lock = threading.Lock(), threading.Lock()
         self._random = np.random.default_rng(on_leader(mesh, lambda: secrets.randbits(63)))
 
-        runner, rounds = (
-            Runner(self._plan, target, draft),
-            engine_rounds(self._plan, self._adaptive, "shared"),
-        )
-        variants = [Variant(*round_) for round_ in (*rounds, scoring_round(self._plan))]
+        rounds = engine_rounds(self._plan, tree is None and has_equal_bits(dense.kernels), "shared")
+        self._rejection_rounds = engine_rounds(self._plan, tree is None, "rejection")
+        variants = [Variant(*shape) for shape in (*rounds, scoring_round(self._plan))]
+        runner = Runner(self._plan, target, draft)
         runner.compile(variants[0])
         runner.wait()
         runner.allocate()
         self._worker = Worker(Scheduler(runner, variants, interactive=True))
-        self._close = weakref.finalize(self, self._worker.close)  # which also runs at exit
-        self._worker.compile_later(variants[1:])
+        weakref.finalize(self, self._worker.stop)
+        self._worker.compiler.add(variants[1:])
 
     @property
     def plan(self) -> Plan:
@@ -124,11 +126,11 @@ class Engine:
 
     def close(self) -> None:
         """Cancel the requests that have not ended, and free the device's memory."""
-        self._close()
+        self._worker.close()
 
     def wait_until_compiled(self) -> None:
         """Wait for the programs that compile in the background, as a benchmark should."""
-        self._worker.wait_until_compiled()
+        self._worker.compiler.wait()
 
     def submit(
         self,
@@ -159,9 +161,13 @@ class Engine:
                 seed = int(self._random.integers(MAX_SEED + 1))
         options = max_new_tokens, sampling, "auto", seed, stop_ids, stop_strings, n, top_logprobs
         settings = self._settings(Request(self._target, self._draft, ids, *options), trace)
-        return self._submit(
-            settings, functools.partial(by_prompt, n=n, is_single=True), self._max_queue
-        )
+        sequences, mailbox = self._submit(settings, self._max_queue)
+
+        def result() -> Any:  # through `self`, the handle keeps the engine alive
+            warn_if_malformed(self._draft, sequences)
+            return by_prompt([x.completion for x in sequences if x.completion], n, is_single=True)
+
+        return RequestHandle(mailbox, functools.partial(self._worker.cancel, sequences), result)
 
     def generate(
         self,
@@ -201,20 +207,15 @@ class Engine:
         chat_template: bool | str = True,
         template_variables: abc.Mapping[str, Any] | None = None,
     ) -> abc.Iterator[Piece]:
-        """Do what `jaxspec.stream` does, on this engine. Dropping the iterator cancels its prompts."""
+        """Do what `jaxspec.stream` does, on this engine.
+
+        The prompts are queued when you ask for the first piece. Dropping the iterator cancels them.
+        """
         ids = prompt_ids(self._target, self._draft, prompts, chat_template, template_variables)
         options = max_new_tokens, sampling, "auto", seed, stop_ids, stop_strings, n, top_logprobs
         settings = self._settings(Request(self._target, self._draft, ids, *options), trace)
-
-        def pieces() -> abc.Iterator[Piece]:
-            handle = self._submit(settings, list)
-            try:
-                yield from handle
-                handle.result()
-            finally:
-                handle.cancel()
-
-        return pieces()
+        reader = PieceReader()
+        return (piece for update in self._updates(settings) for piece in reader.pieces(update))
 
     def score(
         self,
@@ -247,63 +248,48 @@ class Engine:
         Raises:
             CheckpointError: The weights do not fit the engine's target.
         """
-        with self._update_lock, self._worker.callers_settings():
-            self._worker.check_open()
-            target = updated_target(self._target, source)
+        worker = self._worker
+        with self._update_lock, worker.threads.settings():
+            worker.check_open()
+            if self._on_several_hosts:  # gathering a sharded array must not race with the engine
+                worker.when_idle(lambda: None)
+            self._target = target = updated_target(self._target, source)
             leaves = flatten(without_text(target), target.spec.mesh).leaves
-            self._target = target
-            self._worker.update_weights(leaves)
+            worker.when_idle(functools.partial(worker.scheduler.set_weights, leaves))
 
     def _settings(self, request: Request, trace: bool) -> list[Settings]:
         self._worker.check_open()
         request.check_context(self._plan.max_context, "the engine's", 1)
-        # Under the rejection rule, the engine's own choice is a chain.
-        plan = self._rejection_rounds[0].plan if self._own_tree else self._plan
-        return request.settings(plan, trace) if request.prompts else []
-
-    @functools.cached_property
-    def _rejection_rounds(self) -> list[Any]:
-        return engine_rounds(self._plan, self._own_tree, "rejection")
+        # Only the rejection rule puts a limit on the tree, so the tree to check is the one that it gets.
+        return request.settings(self._rejection_rounds[0].plan, trace) if request.prompts else []
 
     def _compile_for(self, rule: str) -> None:
         """Wait for a program that has this rule, so that the scheduler never has to."""
-        scheduler = self._worker.scheduler
+        speculation, added = self._worker.scheduler.speculation, []
         with self._lock:
-            variants, later = scheduler.speculation.variants, []
-            if not any(variant.rule == rule for variant in variants):
-                later = [Variant(*round_) for round_ in self._rejection_rounds]
-                scheduler.speculation.variants = variants = variants + later
-        with self._worker.callers_settings():
-            scheduler.runner.compile(next(variant for variant in variants if variant.rule == rule))
-        if later:
-            self._worker.compile_later(later[1:])
+            if all(variant.rule != rule for variant in speculation.variants):
+                added = [Variant(*shape) for shape in self._rejection_rounds]
+                speculation.variants = speculation.variants + added
+        self._worker.compiler.compile_now(next(v for v in speculation.variants if v.rule == rule))
+        self._worker.compiler.add(added[1:])
 
-    def _submit(
-        self,
-        settings: list[Settings],
-        shape: abc.Callable[[list[Completion]], Any],
-        limit: float = math.inf,
-    ) -> RequestHandle:
+    def _submit(self, settings: list[Settings], limit: float) -> tuple[list[Sequence], Mailbox]:
         self._worker.check_open()
         for rule in {x.rule for x in settings} & {"rejection", FORCED}:
             self._compile_for(rule)
         sequences = [Sequence(x, self._target.tokenizer, self._plan.depth) for x in settings]
+        return sequences, self._worker.submit(sequences, limit)
 
-        def result(completions: list[Completion]) -> Any:
-            warn_if_malformed(
-                self._draft, sequences
-            )  # through `self`, a handle keeps its engine alive
-            return shape(completions)
-
-        handle = RequestHandle(sequences, self._worker.cancel, result)
-        self._worker.submit(sequences, handle, limit)
-        return handle
+    def _updates(self, settings: list[Settings]) -> abc.Generator[Update, None, None]:
+        """Decode sequences to their ends. Closing the generator, or Ctrl-C, cancels them."""
+        sequences, mailbox = self._submit(settings, math.inf)
+        try:
+            yield from mailbox
+        except BaseException:
+            self._worker.cancel(sequences)
+            raise
+        warn_if_malformed(self._draft, sequences)
 
     def _run(self, settings: list[Settings], progress: bool = False) -> list[Completion]:
-        """Decode sequences to their ends. Ctrl-C cancels them."""
-        handle = self._submit(settings, list)
-        try:
-            completions_of(handle._sequences, handle._wait_for_updates(), progress)
-            return handle.result()
-        finally:
-            handle.cancel()
+        with contextlib.closing(self._updates(settings)) as updates:
+            return completions_of(len(settings), updates, progress)

@@ -1,4 +1,4 @@
-"""`RequestHandle`: the caller's side of a request that an `Engine` serves."""
+"""`RequestHandle`, the caller's side of a request, and the mailbox through which the engine reaches it."""
 
 import asyncio
 import contextlib
@@ -6,80 +6,53 @@ import threading
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from typing import Any
 
-from jaxspec.engine.completion import Completion
-from jaxspec.engine.sequence import Sequence, Update
+from jaxspec.engine.sequence import Update
 from jaxspec.engine.streaming import Piece, PieceReader
 from jaxspec.errors import EngineError
 
 
-class RequestHandle:
-    """A submitted request. Any thread or asyncio task may read it, wait for it or cancel it.
+def check_no_failure(failure: BaseException | None) -> None:
+    if failure is not None:
+        raise EngineError(f"The engine has failed: {failure!r}. Create a new Engine.") from failure
 
-    Iterating, with `for` or `async for`, yields each `Piece` from the request's beginning. Leaving the
-    loop does not cancel the request. `await request` gives what `result()` does.
-    """
 
-    def __init__(
-        self,
-        sequences: list[Sequence],
-        cancel: Callable[[list[Sequence]], None],
-        result: Callable[[list[Completion]], Any],
-    ) -> None:
-        self._sequences, self._cancel, self._result = sequences, cancel, result
-        self._changed, self._updates = threading.Condition(), list[Update]()
-        self._unfinished, self._error = len(sequences), list[BaseException]()
-        self._wakers: set[Callable[[], Any]] = set()
+class Mailbox:
+    """The updates of a request's sequences. The engine's thread posts them, and any number may read."""
+
+    def __init__(self, sequences: int) -> None:
+        self._changed, self._updates, self._unfinished = (
+            threading.Condition(),
+            list[Update](),
+            sequences,
+        )
+        self._failure: BaseException | None = None
+        self._wakers: set[Callable[[], None]] = set()
+
+    def post(self, news: Update | BaseException) -> None:
+        with self._changed:
+            if isinstance(news, Update):
+                self._updates.append(news)
+                self._unfinished -= news.completion is not None
+            else:
+                self._failure = news
+            self._changed.notify_all()
+        for wake in self._wakers.copy():
+            wake()
 
     def done(self) -> bool:
-        """Return whether the request has ended, in which case `result` does not wait."""
-        return not self._unfinished or bool(self._error)
+        return not self._unfinished or self._failure is not None
 
-    def cancel(self) -> None:
-        """End the request with the finish reason `"cancelled"`, unless it has ended. This does not wait."""
-        self._cancel(self._sequences)
-
-    def result(self, timeout: float | None = None) -> Any:
-        """Wait for the `Completion`, or with `n` for the list of them.
-
-        Raises:
-            TimeoutError: The request has not ended after `timeout` seconds. It keeps running.
-            EngineError: The engine has failed.
-        """
+    def wait(self, timeout: float | None) -> None:
         with self._changed:
             if not self._changed.wait_for(self.done, timeout):
                 raise TimeoutError(f"The request has not ended after {timeout} seconds.")
-        self._check()
-        return self._result([x.completion for x in self._sequences if x.completion is not None])
-
-    def __iter__(self) -> Iterator[Piece]:
-        reader = PieceReader()
-        for update in self._wait_for_updates():
-            yield from reader.pieces(update)
-
-    async def __aiter__(self) -> AsyncIterator[Piece]:
-        reader = PieceReader()
-        async for update in self._await_updates():
-            for piece in reader.pieces(update):
-                yield piece
-
-    def __await__(self) -> Generator[Any, None, Any]:
-        async def wait() -> Any:
-            async for _ in self._await_updates():
-                pass
-            return self.result()
-
-        return wait().__await__()
-
-    def _check(self) -> None:
-        if self._error:
-            cause = self._error[0]
-            raise EngineError(f"The engine has failed: {cause!r}. Create a new Engine.") from cause
+        check_no_failure(self._failure)
 
     def _after(self, seen: int) -> tuple[list[Update], bool]:
         with self._changed:
             return self._updates[seen:], self.done()
 
-    def _wait_for_updates(self) -> Iterator[Update]:
+    def __iter__(self) -> Iterator[Update]:
         seen, done = 0, False
         while not done:
             with self._changed:
@@ -88,9 +61,9 @@ class RequestHandle:
             updates, done = self._after(seen)
             seen += len(updates)
             yield from updates
-        self._check()
+        check_no_failure(self._failure)
 
-    async def _await_updates(self) -> AsyncIterator[Update]:
+    async def __aiter__(self) -> AsyncIterator[Update]:
         loop, changed = asyncio.get_running_loop(), asyncio.Event()
 
         def wake() -> None:
@@ -110,16 +83,54 @@ class RequestHandle:
                     await changed.wait()
         finally:
             self._wakers.discard(wake)
-        self._check()
+        check_no_failure(self._failure)
 
-    def _publish(self, news: Update | BaseException) -> None:
-        """Pass on an update or the engine's error. Only the engine's thread calls this."""
-        with self._changed:
-            if isinstance(news, Update):
-                self._updates.append(news)
-                self._unfinished -= news.completion is not None
-            else:
-                self._error.append(news)
-            self._changed.notify_all()
-        for wake in self._wakers.copy():
-            wake()
+
+class RequestHandle:
+    """A submitted request. Any thread or asyncio task may read it, wait for it or cancel it.
+
+    Iterating, with `for` or `async for`, yields each `Piece` from the request's beginning. Leaving the
+    loop does not cancel the request. `await request` gives what `result()` does.
+    """
+
+    def __init__(
+        self, mailbox: Mailbox, cancel: Callable[[], None], result: Callable[[], Any]
+    ) -> None:
+        self._mailbox, self._cancel, self._result = mailbox, cancel, result
+
+    def done(self) -> bool:
+        """Return whether the request has ended, in which case `result` does not wait."""
+        return self._mailbox.done()
+
+    def cancel(self) -> None:
+        """End the request with the finish reason `"cancelled"`, unless it has ended. This does not wait."""
+        self._cancel()
+
+    def result(self, timeout: float | None = None) -> Any:
+        """Wait for the `Completion`, or with `n` for the list of them.
+
+        Raises:
+            TimeoutError: The request has not ended after `timeout` seconds. It keeps running.
+            EngineError: The engine has failed.
+        """
+        self._mailbox.wait(timeout)
+        return self._result()
+
+    def __iter__(self) -> Iterator[Piece]:
+        reader = PieceReader()
+        for update in self._mailbox:
+            yield from reader.pieces(update)
+
+    async def __aiter__(self) -> AsyncIterator[Piece]:
+        reader = PieceReader()
+        async for update in self._mailbox:
+            for piece in reader.pieces(update):
+                yield piece
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        async def wait() -> Any:
+            async for _ in self._mailbox:
+                pass
+            return self._result()
+
+        return wait().__await__()

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import OrderedDict
+from collections.abc import Callable
 
 import numpy as np
 
@@ -22,8 +23,8 @@ class PagePool:
     it is the least recently used page and another is needed.
     """
 
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, size: int, on_eviction: Callable[[bytes], None] = lambda _: None) -> None:
+        self.size, self._on_eviction = size, on_eviction
         self._holders = [0] * (size + 1)
         self._free = OrderedDict.fromkeys(range(1, size + 1))
         """The pages that nobody holds, in the order in which they will be given out."""
@@ -34,13 +35,18 @@ class PagePool:
     def free(self) -> int:
         return len(self._free)
 
-    def find(self, key: bytes) -> int | None:
-        return self._pages.get(key)
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._pages
+
+    def __getitem__(self, key: bytes) -> int:
+        return self._pages[key]
 
     def allocate(self) -> int:
         """Take a page to write to. The caller has checked that one is free."""
         page = next(iter(self._free))
-        self._unpublish(page)
+        if (key := self._keys.get(page)) is not None:
+            self.unpublish(key)
+            self._on_eviction(key)
         self.acquire(page)
         return page
 
@@ -56,16 +62,16 @@ class PagePool:
             self._free.move_to_end(page, last=page in self._keys and not evict_first)
 
     def publish(self, page: int, key: bytes) -> None:
-        """Make a page the one that `find` returns for `key`."""
-        if (earlier := self.find(key)) is not None:
-            self._unpublish(earlier)
+        """Make a page the one that is found for `key`."""
+        self.unpublish(key)
         self._pages[key], self._keys[page] = page, key
 
-    def _unpublish(self, page: int) -> None:
-        if page in self._keys:
-            del self._pages[self._keys.pop(page)]
-        if page in self._free:
-            self._free.move_to_end(page, last=False)
+    def unpublish(self, key: bytes) -> None:
+        """Forget the page with this key, if there is one, and give it out first."""
+        if (page := self._pages.pop(key, None)) is not None:
+            del self._keys[page]
+            if page in self._free:
+                self._free.move_to_end(page, last=False)
 
     def forget(self) -> None:
         """Unpublish every page."""

@@ -3,19 +3,22 @@
 import bisect
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxspec.cache_plan import CachePlan
 from jaxspec.decoding.loop import FORCED
-from jaxspec.decoding.store import model_specs
+from jaxspec.decoding.store import model_specs, pools
 from jaxspec.drafts.forced import ForcedDraft
-from jaxspec.errors import PlanError, whole_number
+from jaxspec.errors import PlanError
 from jaxspec.parallel.mesh import DATA, axis_size
+from jaxspec.parallel.multihost import on_leader
 from jaxspec.plan import DEFAULT_NODES, MAX_DEPTH, Plan, Tree, check_memory, default_tree, with_tree
 from jaxspec.runtime import devices
 
 POOL_SHARE, CPU_POOL_SHARE = 0.75, 0.25
 """The share of the free memory that the buffers take by default. The rest is for XLA's temporaries."""
+SMALL_SNAPSHOT = 0.25
+"""A snapshot is kept with every page if it adds no more than this share to the page's bytes."""
 CHEAP_ROWS = 256
 """Up to about this many rows, an accelerator's pass can be bound by latency or by memory."""
 SHORT_CHAIN = 3
@@ -43,13 +46,26 @@ def _with_pool(plan: Plan, options: PoolOptions, pages: int) -> Plan:
     paged = dataclasses.replace(plan, trace=False, cache=CachePlan(*shape, pages, options.sampled))
     snapshot = sum(b.bytes for b in paged.group("snapshots").values()) / paged.size("snapshots")
     page = sum(
-        b.bytes / b.shape[2] for name, b in paged.buffers.items() if b.formula.count("* pages")
+        buffer.bytes / buffer.shape[2] for buffer in map(paged.buffers.__getitem__, pools(paged))
     )
-    if snapshot <= page / 4:
+    if snapshot <= SMALL_SNAPSHOT * page:
         return paged
-    return dataclasses.replace(
-        paged, cache=CachePlan(*shape, options.large_snapshots, options.sampled)
-    )
+    few = CachePlan(*shape, options.large_snapshots, options.sampled)
+    return dataclasses.replace(paged, cache=few)
+
+
+def device_memory(plan: Plan) -> list[Any]:
+    """Return the arguments `taken` and `limit` of `paged_plan`, as process 0 sees them now.
+
+    Arrays other than the weights count in steps of a sixteenth of the memory. A pool that followed them
+    more closely would have another size, and need other programs, at every call.
+    """
+
+    def measure() -> list[Any]:
+        limit, others = devices.memory_bytes(), max(devices.bytes_in_use() - plan.weight_bytes, 0)
+        return [plan.weight_bytes + int(others - others % (limit / 16)), limit]
+
+    return on_leader(plan.mesh, measure)
 
 
 @functools.lru_cache(maxsize=64)
@@ -66,8 +82,7 @@ def paged_plan(plan: Plan, options: PoolOptions, taken: int, limit: float) -> Pl
     replicas, least = axis_size(plan.mesh, DATA), -(-plan.max_context // plan.chunk)
     most = least * plan.batch // replicas
     if options.cache_tokens is not None:
-        tokens = whole_number("cache_tokens", options.cache_tokens, 1, 2**31)
-        if tokens < (needed := replicas * plan.max_context):
+        if (tokens := options.cache_tokens) < (needed := replicas * plan.max_context):
             raise PlanError(
                 f"cache_tokens={tokens} cannot hold a sequence of max_context={plan.max_context}"
                 f"{' on each replica' * (replicas > 1)}. Pass cache_tokens={needed} or more, or a "

@@ -9,11 +9,10 @@ import numpy as np
 
 from jaxspec.cache_plan import MAX_TOP_LOGPROBS
 from jaxspec.decoding.inputs import checked_seeds, make_sampling_inputs
-from jaxspec.engine.plans import PoolOptions, paged_plan
+from jaxspec.engine.plans import PoolOptions, device_memory, paged_plan
 from jaxspec.engine.sequence import Settings
 from jaxspec.errors import PlanError, whole_number
 from jaxspec.parallel.mesh import DATA, axis_size
-from jaxspec.parallel.multihost import on_leader
 from jaxspec.plan import (
     MAX_BATCH,
     MAX_CONTEXT,
@@ -25,7 +24,6 @@ from jaxspec.plan import (
     make_plan,
 )
 from jaxspec.protocols import Draft, Target
-from jaxspec.runtime import devices
 from jaxspec.sampling.parameters import Sampling
 from jaxspec.sampling.seeds import prompt_seeds, sample_seeds
 from jaxspec.text.messages import plain
@@ -74,7 +72,7 @@ def call_plan(plan: Plan, settings: Sequence[Settings]) -> Plan:
     sampled = not all(x.is_plain_greedy for x in settings)
     headroom = MAX_DEPTH + 1 if any(x.forced is not None for x in settings) else plan.headroom
     options = PoolOptions(sampled, headroom, min(plan.batch + 1, CALL_SNAPSHOTS))
-    return paged_plan(plan, options, plan.weight_bytes, on_leader(plan.mesh, devices.memory_bytes))
+    return paged_plan(plan, options, *device_memory(plan))
 
 
 def _holds_lists(values: Any) -> bool:

@@ -167,11 +167,14 @@ class Runner:
     def allocate(self) -> None:
         self._store = self._empty([], {})
 
+    def free_store(self) -> None:
+        self._store = {}
+        self._tables.cache_clear()
+
     def free(self) -> None:
         """Drop the store and the weights, whoever still refers to the runner."""
-        self._store = {}
-        self.target = self._draft = _FORCED_DRAFT
-        self._tables.cache_clear()
+        self.free_store()
+        self.target = self._draft = Flat([], ((), None))
 
     def _run(
         self,

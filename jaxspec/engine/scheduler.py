@@ -57,10 +57,14 @@ class Scheduler:
         self.replicas = [Replica(index, runner) for index in range(runner.replicas)]
         self.decoding_since: float | None = None
         """When the first round was sent."""
-        self._interactive, self._balances = interactive, len({v.plan.batch for v in variants}) > 1
+        self._interactive = interactive
+        self._balances = len({variant.plan.batch for variant in variants}) > 1
+        """Whether to spread sequences evenly over the replicas, which lets them run a smaller batch."""
         self._waiting: dict[Sequence, None] = {}
         self._placed: dict[Sequence, Replica] = {}
-        self._flights, self._due, self._device_free_at = deque[_Flight](), 0, 0.0
+        self._flights, self._device_free_at = deque[_Flight](), 0.0
+        self._due = 0
+        """How many flights to collect before more is sent: all but those that were sent last."""
         self._updates: list[Update] = []
 
     @property

@@ -1,147 +1,123 @@
-"""An `Engine`'s threads: one that drives the scheduler, and some that compile in the background.
+"""The thread that drives an `Engine`'s scheduler.
 
 Callers send commands, which take effect in order. On several hosts, process 0 decides how many have
 arrived before each step, so that every process runs the same programs in the same order.
 """
 
-import contextlib
+import atexit
 import functools
 import threading
-import warnings
+import traceback
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-import jax
-
-from jaxspec.engine.handle import RequestHandle
-from jaxspec.engine.runner import Variant
+from jaxspec.engine.background import BackgroundCompiler, Threads
+from jaxspec.engine.handle import Mailbox, check_no_failure
 from jaxspec.engine.scheduler import Scheduler
 from jaxspec.engine.sequence import Sequence
 from jaxspec.errors import EngineError
 from jaxspec.parallel.multihost import on_leader
-from jaxspec.runtime import devices
+
+_Barrier = tuple[Callable[[], None], Future[None]]
 
 
 class Worker:
     """Runs a scheduler in a thread of its own. Every public method may be called from any thread."""
 
     def __init__(self, scheduler: Scheduler) -> None:
-        self.scheduler, self._device = scheduler, jax.config.values["jax_default_device"]
+        self.scheduler, self.threads = scheduler, Threads()
+        self.compiler = BackgroundCompiler(scheduler, self.threads)
         self._lock, self._commands = threading.Condition(), deque[Callable[[], None]]()
-        self._handles: dict[Sequence, RequestHandle] = {}
-        self._in_order: deque[Sequence | tuple[list[Any], Future[None]]] = deque()
-        """Sequences and new weights that wait for an earlier change of the weights."""
+        self._mailboxes: dict[Sequence, Mailbox] = {}
+        self._held: deque[Sequence | _Barrier] = deque()
+        """What has not reached the scheduler yet. A barrier holds back all that follows it."""
         self._futures: set[Future[None]] = set()
-        self._closed, self._stopping, self._error = False, False, list[BaseException]()
-        self._uncompiled: list[Variant] = []
-        self._compilers: list[threading.Thread] = []
-        self._thread = self._spawn(self._serve)
-
-    @contextlib.contextmanager
-    def callers_settings(self) -> Iterator[None]:
-        """Apply the settings of JAX under which the engine was made. They belong to a thread."""
-        with jax.default_device(self._device), jax.enable_x64(False):
-            yield
-
-    def _spawn(self, function: Callable[[], None]) -> threading.Thread:
-        thread = threading.Thread(
-            target=self.callers_settings()(function), name="jaxspec", daemon=True
-        )
-        thread.start()
-        return thread
+        self._closed = self._stopping = False
+        self._failure: BaseException | None = None
+        atexit.register(self.close)
+        self._thread = self.threads.start(self._serve)
 
     def check_open(self) -> None:
-        if self._error:
-            cause = self._error[0]
-            raise EngineError(f"The engine has failed: {cause!r}. Create a new Engine.") from cause
+        check_no_failure(self._failure)
         if self._closed:
             raise EngineError("The engine is closed. Create a new Engine.")
 
-    def _send(self, command: Callable[[], None]) -> None:
+    def _send(self, function: Callable[..., None], *arguments: Any) -> None:
         with self._lock:
-            self._commands.append(command)
-            self._lock.notify()
+            if not self._closed:
+                self._commands.append(functools.partial(function, *arguments))
+                self._lock.notify()
 
-    def submit(self, sequences: list[Sequence], handle: RequestHandle, limit: float) -> None:
+    def submit(self, sequences: list[Sequence], limit: float) -> Mailbox:
         """Queue sequences, unless more than `limit` would then be waiting for a slot."""
+        mailbox = Mailbox(len(sequences))
         with self._lock:
             self.check_open()
-            if len(self._handles) + len(sequences) - self.scheduler.runner.plan.batch > limit:
+            if len(self._mailboxes) + len(sequences) - self.scheduler.runner.plan.batch > limit:
                 raise EngineError(
                     f"The queue is full: more than max_queue={limit:,} sequences would wait for a slot. "
                     "Submit again when some have ended, or pass a larger max_queue."
                 )
-            self._handles |= dict.fromkeys(sequences, handle)
-            self._send(functools.partial(self._in_order.extend, sequences))
+            self._mailboxes |= dict.fromkeys(sequences, mailbox)
+            self._send(self._held.extend, sequences)
+        return mailbox
 
     def cancel(self, sequences: list[Sequence]) -> None:
+        self._send(self._cancel, sequences)
+
+    def when_idle(self, function: Callable[[], None]) -> None:
+        """Call `function` after the earlier requests have ended and before any later one, and wait for it."""
+        future: Future[None] = Future()
         with self._lock:
-            if not self._closed:
-                self._send(functools.partial(self._cancel, sequences))
+            self.check_open()
+            self._futures.add(future)
+            self._send(self._held.append, (function, future))
+        future.result()
+
+    def stop(self) -> None:
+        """Have the thread cancel every request and end. This never waits, so a finalizer may call it."""
+        self.compiler.stop()
+        with self._lock:
+            self._send(self._stop)
+            self._closed = True
+
+    def close(self) -> None:
+        """Stop, and wait for the threads. A compilation that has begun runs to its end."""
+        self.stop()
+        self._thread.join()
 
     def _cancel(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
             self.scheduler.cancel(sequence)
 
-    def update_weights(self, leaves: list[Any]) -> None:
-        """Wait for the earlier requests, and then swap in the target's weights."""
-        future: Future[None] = Future()
-        with self._lock:
-            self.check_open()
-            self._futures.add(future)
-            self._send(functools.partial(self._in_order.append, (leaves, future)))
-        future.result()
-
-    def close(self) -> None:
-        """Cancel every request, and wait for the threads. A compilation that has begun runs to its end."""
-        with self._lock:
-            if not self._closed:
-                self._closed = True
-                self._send(self._stop)
-            self._uncompiled.clear()
-        for thread in (self._thread, *self._compilers):
-            if thread is not threading.current_thread():
-                thread.join()
-
     def _stop(self) -> None:
-        self._cancel(list(self._handles))
+        self._cancel(list(self._mailboxes))
+        self._held.clear()
         self._stopping = True
 
     def _serve(self) -> None:
-        scheduler = self.scheduler
         try:
             while not self._stopping:
                 self._run_commands()
-                if not self._stopping:
-                    self._hand_over()
-                self._publish()
-                if scheduler.is_idle:
-                    scheduler.drain()
+                self._hand_over()
+                for update in self.scheduler.step():
+                    with self._lock:
+                        mailbox = self._mailboxes[update.sequence]
+                        if update.completion is not None:
+                            del self._mailboxes[update.sequence]
+                    mailbox.post(update)
+                if self.scheduler.is_idle:
+                    self.scheduler.drain()
         except BaseException as error:
-            self._error.append(error)
-        with self._lock:
-            self._closed = True
-            handles, self._handles = set(self._handles.values()), {}
-            self._uncompiled.clear()
-        for handle in handles:
-            handle._publish(self._error[0])
-        for future in self._futures:
-            try:
-                self.check_open()
-            except EngineError as error:
-                future.set_exception(error)
-        self._in_order.clear()
-        for thread in self._compilers:
-            thread.join()
-        scheduler.runner.free()
+            traceback.clear_frames(error.__traceback__)  # whose variables would keep the pool alive
+            self._failure = error
+        self._shut_down()
 
     def _run_commands(self) -> None:
         with self._lock:
-            self._lock.wait_for(
-                lambda: self._commands or self._in_order or not self.scheduler.is_idle
-            )
+            self._lock.wait_for(lambda: self._commands or self._held or not self.scheduler.is_idle)
         count = on_leader(self.scheduler.runner.plan.mesh, lambda: len(self._commands))
         with self._lock:
             self._lock.wait_for(lambda: len(self._commands) >= count)
@@ -149,55 +125,31 @@ class Worker:
             self._commands.popleft()()
 
     def _hand_over(self) -> None:
-        """Pass sequences to the scheduler, up to a change of the weights that must still wait."""
-        scheduler = self.scheduler
-        while self._in_order and (isinstance(self._in_order[0], Sequence) or scheduler.is_idle):
-            item = self._in_order.popleft()
+        """Pass sequences to the scheduler, up to a barrier that must still wait."""
+        while self._held and (isinstance(self._held[0], Sequence) or self.scheduler.is_idle):
+            item = self._held.popleft()
             if isinstance(item, Sequence):
-                scheduler.add(item)
-                continue
-            scheduler.set_weights(item[0])
-            self._futures.remove(item[1])
-            item[1].set_result(None)
+                self.scheduler.add(item)
+            else:
+                function, future = item
+                function()
+                self._futures.remove(future)
+                future.set_result(None)
 
-    def _publish(self) -> None:
-        for update in self.scheduler.step():
-            with self._lock:
-                find = self._handles.__getitem__ if update.completion is None else self._handles.pop
-                handle = find(update.sequence)
-            handle._publish(update)
-
-    def compile_later(self, variants: list[Variant]) -> None:
-        with self._lock:
-            if not self._closed:
-                self._uncompiled += variants
-                threads = min(len(variants), 1 if devices.on_cpu() else 3)
-                self._compilers += [self._spawn(self._compile) for _ in range(threads)]
-
-    def wait_until_compiled(self) -> None:
-        for thread in self._compilers:
-            thread.join()
-
-    def _compile(self) -> None:
-        """Compile variants, first those of the smallest batch that holds the present load."""
-
-        def distance(variant: Variant) -> tuple[bool, bool, int]:
-            too_small = variant.plan.batch < self.scheduler.speculation.wanted_rows
-            return variant.rule != "shared", too_small, variant.plan.batch
-
-        while True:
-            with self._lock:
-                if not self._uncompiled:
-                    return
-                self._uncompiled.remove(variant := min(self._uncompiled, key=distance))
+    def _shut_down(self) -> None:
+        """Free the device's memory, and pass the failure, if any, to whoever still waits."""
+        self.stop()
+        self._held.clear()
+        self._commands.clear()
+        self.scheduler.runner.free_store()
+        if self._failure is not None:
+            for mailbox in set(self._mailboxes.values()):
+                mailbox.post(self._failure)
+        for future in self._futures:
             try:
-                self.scheduler.runner.compile(variant)
-            except Exception as error:
-                if (
-                    threading.main_thread().is_alive()
-                ):  # at exit, Python refuses to start a compilation
-                    warnings.warn(
-                        f"The engine goes on without rounds of {variant.plan.tree} at batch "
-                        f"{variant.plan.batch}, which failed to compile: {error!r}",
-                        stacklevel=1,
-                    )
+                self.check_open()
+            except EngineError as error:
+                future.set_exception(error)
+        self.compiler.wait()
+        self.scheduler.runner.free()
+        atexit.unregister(self.close)

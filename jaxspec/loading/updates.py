@@ -10,13 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxspec.display.tables import format_bytes
 from jaxspec.errors import CheckpointError, listed_problems
 from jaxspec.loading.config import Config
 from jaxspec.loading.families import family_of
 from jaxspec.loading.target import load_target
 from jaxspec.parallel.mesh import no_ambient_mesh, to_host
-from jaxspec.parallel.weights import in_checkpoint_order, is_variable, place, sharding_of
+from jaxspec.parallel.weights import (
+    device_bytes,
+    in_checkpoint_order,
+    is_variable,
+    place,
+    sharding_of,
+)
 from jaxspec.protocols import Target
+from jaxspec.runtime import devices
 from jaxspec.specs import TargetSpec
 from jaxspec.targets.transformer import Transformer
 from pallas_kernels.quantised import QuantisedMatrix
@@ -30,6 +38,7 @@ def updated_target(target: Target, source: Any) -> Target:
     if isinstance(source, Mapping) and isinstance(target, Transformer):
         return _with_tensors(target, source)
     if isinstance(source, str | os.PathLike):
+        _check_room(target)
         source = load_target(source, target.spec.dtype, progress=False, mesh=target.spec.mesh)
     if not isinstance(getattr(source, "spec", None), TargetSpec):
         raise CheckpointError(
@@ -66,6 +75,21 @@ def _check_alike(target: Target, source: Target) -> None:
     if any(not isinstance(x, jax.Array) or x.is_deleted() for x in jax.tree.leaves(source)):
         raise CheckpointError(
             "The new target's weights are abstract, deleted or not on a device. Pass a loaded target."
+        )
+    for old, new in zip(jax.tree.leaves(target), jax.tree.leaves(source), strict=True):
+        if not new.sharding.is_equivalent_to(old.sharding, old.ndim):
+            raise CheckpointError(
+                f"The new target has a weight on {new.sharding}, where the engine's is on {old.sharding}. "
+                "Move it there with jax.device_put, or pass a mapping of tensors."
+            )
+
+
+def _check_room(weights: Any) -> None:
+    needed, free = device_bytes(weights), devices.memory_bytes() - devices.bytes_in_use()
+    if needed > free:
+        raise CheckpointError(
+            f"The new weights take {format_bytes(needed)} beside the old ones, and the device has "
+            f"{format_bytes(free)} free. Create the Engine with fewer cache_tokens."
         )
 
 
@@ -120,8 +144,13 @@ def _with_tensors(target: Transformer, given: Mapping[Any, Any]) -> Transformer:
     """Replace some tensors. They are converted and fused on the host, where that needs no compilation."""
     tensors = _checked_tensors(target, given)
 
+    def changes(node: Any) -> bool:
+        return isinstance(node, nnx.Param) and any(name in tensors for name, _ in node.sources)
+
+    _check_room(list(filter(changes, jax.tree.leaves(target, is_leaf=is_variable))))
+
     def replaced(node: Any) -> Any:
-        if not isinstance(node, nnx.Param) or not any(name in tensors for name, _ in node.sources):
+        if not changes(node):
             return node
         names, old = [name for name, _ in node.sources], [np.empty(0)] * len(node.sources)
         if not tensors.keys() >= set(names):

@@ -49,7 +49,9 @@ class LogitBias(Mapping[int, float]):
 
     def __getitem__(self, token: int) -> float:
         index = (
-            np.searchsorted(self.ids, token) if is_integer(token) and token >= 0 else len(self.ids)
+            np.searchsorted(self.ids, np.int32(token))
+            if is_integer(token) and 0 <= token < 2**31
+            else len(self.ids)
         )
         if index == len(self.ids) or self.ids[index] != token:
             raise KeyError(token)
@@ -61,8 +63,18 @@ class LogitBias(Mapping[int, float]):
     def __len__(self) -> int:
         return int((self.ids >= 0).sum())
 
+    def _contents(self) -> bytes:
+        return np.asarray(self.ids).tobytes() + np.asarray(self.biases + 0.0, float).tobytes()
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(
+            other, LogitBias
+        ):  # a mapping's own comparison takes seconds for a vocabulary
+            return self._contents() == other._contents()
+        return super().__eq__(other)
+
     def __hash__(self) -> int:
-        return hash(np.asarray(self.ids).tobytes())
+        return hash(self._contents())
 
     def __repr__(self) -> str:
         return repr(dict(self)) if isinstance(self.ids, np.ndarray) else f"LogitBias({self.ids!r})"

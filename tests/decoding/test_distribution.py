@@ -80,7 +80,7 @@ def draws(draft, tree=None, **settings):
         state = jaxspec.prefill(
             plan, target, draft, *prompts, sampling=Sampling(**settings), seed=seeds
         )
-        first = loop._round(plan, target, draft, state)[1]
+        first = loop.one_round(plan, target, draft, state)[1].info
         # Not through `decode`, whose cached trace would hide a planted fault.
         return loop.run_rounds(plan, target, draft, state, state.budgets).tokens[
             :, 2:6

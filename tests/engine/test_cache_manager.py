@@ -32,10 +32,11 @@ def test_whole_chunks_are_reused_if_all_before_them_are_equal():
 
 
 def test_the_least_recently_used_prompt_is_evicted_from_its_end():
-    cache = manager(16, snapshots=32)
+    cache = manager(16)
     for token in (1, 2, 1):
         prefill(cache, [token] * 448)
     prefill(cache, [3] * 256)
+    assert prefill(cache, [1] * 128)[0] == 128
     assert [prefill(cache, [token] * 448)[0] for token in (1, 2)] == [448, 320]
 
 

@@ -14,10 +14,10 @@ from safetensors.numpy import load_file
 
 import jaxspec
 from jaxspec import CheckpointError, Engine, EngineError, PlanError, Sampling, Tree
+from jaxspec.engine.background import BackgroundCompiler
 from jaxspec.engine.runner import Runner
 from jaxspec.engine.scheduler import Scheduler
 from jaxspec.engine.speculation import Speculation
-from jaxspec.engine.worker import Worker
 from jaxspec.layers.params import named_tensors, with_tensors
 from tests.engine.test_streaming import assert_join
 from tests.support import (
@@ -162,9 +162,10 @@ def test_a_dropped_stream_is_cancelled(engine, gate):
     pieces = engine.stream([[5]] * 30, stop_ids=())
     next(pieces)
     gate.clear()
-    (handle,) = set(engine._worker._handles.values())
+    (mailbox,) = set(engine._worker._mailboxes.values())
     pieces.close()
-    assert handle.result(30)[-1].finish_reason == "cancelled"
+    mailbox.wait(30)
+    assert list(mailbox)[-1].completion.finish_reason == "cancelled"
 
 
 def test_a_bad_request_or_a_full_queue_harms_no_other(target, gate):
@@ -227,12 +228,16 @@ def test_closing_cancels_and_frees_everything(target, gate):
     with pytest.raises(EngineError, match="is closed"):
         engine.submit([5])
 
-    gate.set()
-    thread = (request := new_engine(target).submit([5], **WHOLE))._cancel.__self__._thread
-    assert request.result().finish_reason == "length"  # a request keeps its engine alive
+
+def test_an_engine_that_nobody_refers_to_ends(target, gate):
+    engine = new_engine(target)
+    request, thread = engine.submit([5]), engine._worker._thread
+    del engine
+    gc.collect()
+    assert not request.done()  # a request keeps its engine alive
     del request
     gc.collect()
-    thread.join(30)
+    thread.join(60)
     assert not thread.is_alive()
 
 
@@ -270,7 +275,7 @@ def test_new_weights_apply_from_the_next_request_on(target, folder, engine, gate
     assert not compilations
 
 
-def test_weights_that_do_not_fit_change_nothing(target, engine):
+def test_weights_that_do_not_fit_change_nothing(target, engine, monkeypatch):
     good, name = (
         {"model.norm.weight": np.zeros(32, np.float32)},
         "model.layers.0.mlp.up_proj.weight",
@@ -289,10 +294,14 @@ def test_weights_that_do_not_fit_change_nothing(target, engine):
             "config",
         ),
         (jaxspec.load_target(target.meta.config, weights="abstract"), "abstract"),
+        (jax.device_put(target, jax.devices()[1]), "Move it there"),
         (3, "source=3 is not usable"),
     ]:
         with pytest.raises(CheckpointError, match=message):
             engine.update_weights(source)
+    monkeypatch.setattr("jaxspec.runtime.devices.bytes_in_use", lambda: 1e18)
+    with pytest.raises(CheckpointError, match="fewer cache_tokens"):
+        engine.update_weights(good)
     after = engine.generate([prompt(70)], **WHOLE)
     assert (after, after[0].cached_tokens) == (before, 64)
 
@@ -326,7 +335,7 @@ def test_the_tree_may_change_at_any_round_and_a_paused_draft_keeps_up(monkeypatc
 
 @pytest.mark.slow
 def test_a_request_under_the_rejection_rule_keeps_the_default_tree(monkeypatch):
-    monkeypatch.setattr(Worker, "compile_later", lambda *_: None)
+    monkeypatch.setattr(BackgroundCompiler, "add", lambda *_: None)
     target, ids, rejection = tiny_target(), prompt(9), Sampling(rule="rejection")
     draft, options = any_draft("model", target), WHOLE | {"seed": 4}
     with Engine(target, draft=draft, batch=2) as engine:

@@ -1,6 +1,7 @@
 """One of two processes that share a mesh: `python -m tests.mesh.process PORT INDEX FOLDER`."""
 
 import dataclasses
+import itertools
 import json
 import sys
 import time
@@ -10,7 +11,7 @@ import jax
 import pytest
 
 import jaxspec
-from jaxspec.layers.params import fingerprint
+from jaxspec.layers.params import fingerprint, named_tensors
 from jaxspec.loading.formats.tensors import FusedTensor
 from tests.mesh.test_decoding import OPTIONS as DECODING
 from tests.mesh.test_decoding import PROMPTS, generate
@@ -42,7 +43,9 @@ def serve(target):
         for ids in PROMPTS:
             time.sleep(0.05 * jax.process_index())
             requests.append(engine.submit(ids, **DECODING))
+        engine.update_weights(dict(itertools.islice(named_tensors(target), 3)))
         out = [request.result() for request in requests]
+        assert engine.generate(PROMPTS, **DECODING) == out
     return {"bits": [bits(c) for c in out], "seeds": [c.seed for c in out]}
 
 

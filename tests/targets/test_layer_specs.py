@@ -85,10 +85,14 @@ def reference_hidden(target, ids):
     return norm(x, "model.norm", 0.3)
 
 
-def test_layers_with_equal_cache_shapes_share_a_buffer():
+def test_layers_with_another_cache_shape_or_window_have_another_buffer():
     plan = jaxspec.make_plan(mixed_target("float32"), batch=3, max_context=60)
     shapes = {name: buffer.shape for name, buffer in plan.group("target").items()}
-    assert shapes == {"kv": (2, 2, 3, 2, 64, 8), "group1.kv": (1, 2, 3, 1, 64, 16)}
+    assert shapes == {
+        "kv": (1, 2, 3, 2, 64, 8),
+        "group1.kv": (1, 2, 3, 1, 64, 16),
+        "group2.kv": (1, 2, 3, 2, 64, 8),
+    }
 
 
 def test_each_layer_follows_its_own_spec():
