@@ -87,6 +87,7 @@ def latency(target, draft, _):
     whole = {"max_new_tokens": 256, "stop_ids": ()}
     alone([new_prompt(CONTEXT)], **whole)
     engine.wait_until_compiled()
+    engine.generate([[0], [1]], **whole)  # a program's first call records its CUDA graph
     print("Compiled. Timing now.", flush=True)
 
     def call_ms(function):

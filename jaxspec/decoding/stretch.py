@@ -22,7 +22,7 @@ def run_stretch(
 
     The loop ends after the order's number of rounds, or when its sequences have all finished. The
     host has given each sequence pages for that many rounds. `rule` is the acceptance rule, or None if
-    the cache is planned for greedy decoding alone.
+    the sequences are all greedy and want no `top_logprobs`.
     """
     order = messages.unpack(plan, "stretch_order", words)
     state = _gather(plan, store, order, rule)
@@ -37,9 +37,8 @@ def run_stretch(
         before, log, index = carry
         after, output = one_round(plan, target, draft, before)
         entry = _log_entry(plan, before, after, output)
-        log = {
-            name: lax.dynamic_update_index_in_dim(log[name], entry[name], index, 1) for name in log
-        }
+        for name, x in entry.items():
+            log = log | {name: lax.dynamic_update_index_in_dim(log[name], x, index, 1)}
         return after, log, index + 1
 
     state, log, _ = lax.while_loop(keep_going, next_round, (state, log, jnp.int32(0)))
@@ -54,10 +53,10 @@ def _gather(plan: Plan, store: Arrays, order: Arrays, rule: str | None) -> State
     rows, idle = read_rows(plan, store, "slots", order["slot"]), order["slot"] == IDLE
     cache, draft_state = model_states(plan, store, rows, order["tables"])
     loop = {name: rows.get(f"loop.{name}", zeros) for name, zeros in plan.allocate("loop").items()}
-    history = {name: rows[f"sampler.{name}"] for name in plan.group("sampler")}
     plan.check_group("loop", loop)
-    sampling = None
+    sampling, history = None, {}
     if rule is not None:
+        history = {name: rows[f"sampler.{name}"] for name in plan.group("sampler")}
         settings = jnp.where(idle[:, None], to_words(None)[None], history["settings"])
         sampling = from_words(settings, rule)
     return State(plan, cache, draft_state, sampling, history, **loop)

@@ -29,6 +29,8 @@ class Round(NamedTuple):
 
     plan: Plan
     rule: str
+    greedy: bool = False
+    """Whether the round leaves out the sampler, and so serves only `Settings.is_plain_greedy` sequences."""
 
 
 class PoolOptions(NamedTuple):
@@ -134,4 +136,6 @@ def engine_rounds(plan: Plan, adaptive: bool, rule: str) -> list[Round]:
                 plans.append(with_tree(plan, batch, default_tree(plan.draft, 1)))
             if rows > 1 and chain.depth > SHORT_CHAIN:
                 plans.append(with_tree(plan, batch, Tree(SHORT_CHAIN)))
-    return [Round(plan, rule) for plan in dict.fromkeys(plans)]
+    rounds = [Round(plan, rule) for plan in dict.fromkeys(plans)]
+    # In a chain, the sampler costs greedy sequences next to nothing, but it slows a tree's search.
+    return rounds + [shape._replace(greedy=True) for shape in rounds if shape.plan.topk > 1]

@@ -60,10 +60,11 @@ class Log(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Variant:
-    """One shape of round, with one acceptance rule. It is `ready` once it has been compiled."""
+    """A `Round` with its programs. It is `ready` once it has been compiled."""
 
     plan: Plan
     rule: str
+    greedy: bool = False
     ready: bool = False
     program: StoreProgram = dataclasses.field(init=False)
     copiers: dict[str, Program] = dataclasses.field(default_factory=dict)
@@ -141,7 +142,7 @@ class Runner:
         log = {f"log.{name}": buffer.shape for name, buffer in plan.group("log").items()}
         order, rule = (
             messages.blank(plan, "stretch_order")[0],
-            variant.rule if plan.cache.sampled else None,
+            variant.rule if plan.cache.sampled and not variant.greedy else None,
         )
         variant.program = compile_program(
             run_stretch, plan, self._models(variant), [*names, *log], order, rule=rule

@@ -25,7 +25,7 @@ STRETCH_SECONDS = 0.01
 """The time of a stretch while the host has something to react to."""
 HOST_SECONDS_PER_ROW = 50e-6
 """What the host spends on each row of a stretch. A stretch must last that much longer to hide it."""
-PREFILL_SECONDS = 0.03
+PREFILL_SECONDS = 0.045
 """The time for which prefill may pause the running streams."""
 MAX_CHUNKS = 64
 
@@ -103,7 +103,7 @@ class Scheduler:
             # A closed call waits for its first prefill, so that its timings tell the two phases apart.
             is_first = self.decoding_since is None and bool(self._flights)
             if self._interactive or not (prefill_remains or is_first):
-                self._send_stretches()
+                self._send_stretches(prefill_remains)
             self._due = earlier
         if self._due:
             self._due -= 1
@@ -144,24 +144,28 @@ class Scheduler:
             self._send(_Flight(None, chunks, logs, last, sent))
         return (chunks == limit or len(logs) == MAX_CHUNKS) and any(r.queued for r in self.replicas)
 
-    def _send_stretches(self) -> None:
-        """Send one stretch for each acceptance rule that a running sequence has."""
+    def _send_stretches(self, prefill_remains: bool) -> None:
+        """Send one stretch for each acceptance rule that a running sequence has.
+
+        Between the chunks of a prefill it is a single round, since rounds are cheaper in a fuller batch.
+        """
         running = [x for replica in self.replicas for x in replica.running if x.rounds_left > 0]
         for rule in dict.fromkeys(sequence.settings.rule for sequence in running):
-            self._send_stretch(rule)
+            self._send_stretch(rule, 1 if prefill_remains else MAX_STRETCH)
 
-    def _send_stretch(self, rule: str) -> None:
+    def _send_stretch(self, rule: str, most: int) -> None:
         groups = [
             [x for x in replica.running if x.settings.rule == rule and x.rounds_left > 0]
             for replica in self.replicas
         ]
         if not (everyone := [sequence for group in groups for sequence in group]):
             return
-        variant = self.speculation.choose(rule, max(map(len, groups)) * len(groups))
+        greedy = all(sequence.settings.is_plain_greedy for sequence in everyone)
+        variant = self.speculation.choose(rule, max(map(len, groups)) * len(groups), greedy)
         plan, seconds = variant.plan, LONG_SECONDS
         if self._interactive or self._waiting or any(x.settings.stop_strings for x in everyone):
             seconds = STRETCH_SECONDS + HOST_SECONDS_PER_ROW * len(everyone)
-        most = min(MAX_STRETCH, max(sequence.rounds_left for sequence in everyone))
+        most = min(most, max(sequence.rounds_left for sequence in everyone))
         rounds, width = _steps(seconds, variant.program.seconds, most), plan.batch // len(groups)
         rows = {}
         for replica, group in zip(self.replicas, groups, strict=True):

@@ -32,9 +32,13 @@ class Speculation:
         self._last_seconds: dict[Variant, float] = {}
         self._clock = self._last_probe = 0.0
 
-    def choose(self, rule: str, rows: int) -> Variant:
-        """Choose a variant for `rows` rows, or the largest if none has that many."""
-        self.wanted_rows, variants = rows, [v for v in self.variants if v.rule == rule]
+    def choose(self, rule: str, rows: int, greedy: bool = False) -> Variant:
+        """Choose a variant for `rows` rows, or the largest if none has that many.
+
+        With `greedy`, a variant without the sampler takes the place of its twin.
+        """
+        self.wanted_rows = rows
+        variants = [v for v in self.variants if v.rule == rule and v.greedy <= greedy]
         if len(variants) > 1:
             ready = on_leader(self._runner.plan.mesh, lambda: [v.ready for v in variants])
             variants = [
@@ -42,7 +46,9 @@ class Speculation:
             ]
         batches = [variant.plan.batch for variant in variants]
         batch = min((batch for batch in batches if batch >= rows), default=max(batches))
-        chosen = self._best([variant for variant in variants if variant.plan.batch == batch])
+        chosen = self._best(
+            list({v.plan.tree: v for v in variants if v.plan.batch == batch}.values())
+        )
         self._runner.compile(chosen)  # another host may have been faster
         self._last_run[chosen] = self._clock
         return chosen

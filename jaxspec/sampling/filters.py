@@ -60,10 +60,19 @@ def _cutoff(
     return jnp.where(per_row(enabled, found), found, 0)[..., None]
 
 
+def shifted(logits: Array) -> Array:
+    """Subtract each row's highest logit from the row.
+
+    Without the barrier, XLA's GPU compiler makes this a Triton softmax if the vocabulary is small. It then
+    takes many minutes over trying to fuse the batch-invariant sum that follows.
+    """
+    return logits - lax.optimization_barrier(logits.max(-1, keepdims=True))
+
+
 def scaled(logits: Array, sampling: Sampling) -> Array:
     """Shift the logits so that the highest is 0, and divide them by the temperature unless it is 0."""
     temperature = per_row(sampling.temperature, logits)
-    return (logits - logits.max(-1, keepdims=True)) / jnp.where(temperature > 0, temperature, 1)
+    return shifted(logits) / jnp.where(temperature > 0, temperature, 1)
 
 
 def relative_probabilities(logits: Array, sampling: Sampling) -> Array:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from jaxspec.sampling.filters import apply_filters, scaled
+from jaxspec.sampling.filters import apply_filters, scaled, shifted
 from jaxspec.sampling.parameters import Sampling, per_row
 from jaxspec.specs import Arrays
 from pallas_kernels.batch_invariant import no_fma, ordered_sum
@@ -31,18 +31,19 @@ def log_probability(
 
     The result is NaN if any logit in the row is NaN or positive infinity.
     """
-    return _log_softmax_at(logits - logits.max(-1, keepdims=True), tokens[..., None])[..., 0]
+    return _log_softmax_at(shifted(logits), tokens[..., None])[..., 0]
 
 
-def _log_softmax_at(shifted: Array, columns: Array) -> Array:
-    total = jnp.log(ordered_sum(jnp.exp(shifted)))
-    return jnp.take_along_axis(shifted, columns, axis=-1) - total[..., None]
+def _log_softmax_at(logits: Array, columns: Array) -> Array:
+    """Return some columns of the log-softmax of logits whose highest is 0."""
+    total = jnp.log(ordered_sum(jnp.exp(logits)))
+    return jnp.take_along_axis(logits, columns, axis=-1) - total[..., None]
 
 
 def likeliest(logits: Float[Array, "*rows vocab"], count: int) -> tuple[Array, Array]:
     """Return each row's `count` likeliest tokens, and what `log_probability` gives for them."""
     tokens = two_level_topk(logits, count)[1]
-    return tokens, _log_softmax_at(logits - logits.max(-1, keepdims=True), tokens)
+    return tokens, _log_softmax_at(shifted(logits), tokens)
 
 
 def sampling_log_probability(filtered: Array, tokens: Array, sampling: Sampling) -> Array:

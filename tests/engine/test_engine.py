@@ -343,3 +343,19 @@ def test_a_request_under_the_rejection_rule_keeps_the_default_tree(monkeypatch):
     assert out[0] == jaxspec.generate(target, [ids], draft=draft, sampling=rejection, **options)[0]
     assert bits(out[1]) == bits(plain(target, ids, 20, sampling=Sampling(), seed=4)) != bits(out[0])
     assert out[0].accepted_length > 1
+
+
+@pytest.mark.slow
+def test_a_greedy_request_gets_the_same_tree_with_the_sampler_and_without(monkeypatch):
+    target, ids, ran, real = tiny_target(), prompt(9), [], Runner.stretch
+    drafting = {"draft": any_draft("dflash", target), "tree": Tree(3, 2, 6)}
+    monkeypatch.setattr(Runner, "stretch", lambda *call: ran.append(call[1].greedy) or real(*call))
+    with Engine(target, batch=1, **drafting) as engine:
+        engine.wait_until_compiled()
+        without = engine.submit(ids, trace=True, **WHOLE).result()
+        assert set(ran) == {True}
+        ran.clear()
+        with_sampler = engine.submit(ids, trace=True, top_logprobs=1, **WHOLE).result()
+        assert set(ran) == {False}
+    assert bits(without) == bits(with_sampler) == bits(plain(target, ids, 20))
+    assert without.rounds == with_sampler.rounds
