@@ -101,10 +101,8 @@ class CacheManager:
         A slot that is alone always has room, because the plan's pools hold any one sequence.
         """
         others = (self._end > 0) & (np.arange(len(self._end)) != slot)
-        reserve, pairs = (
-            int((others & (self._end < self._final)).sum()),
-            zip(self.pools, needed, strict=True),
-        )
+        reserve = int((others & (self._end < self._final)).sum())
+        pairs = zip(self.pools, needed, strict=True)
         return not others.any() or all(pool.free >= count + reserve for pool, count in pairs)
 
     def admit(self, slot: int, prefill: Prefill, final_length: int) -> bool:

@@ -31,7 +31,6 @@ def start_scheduler(
         runner.begin_compiling(variant)
 
     def wait() -> None:
-        runner.wait()
         for variant in variants:
             runner.compile(variant)
         runner.allocate()

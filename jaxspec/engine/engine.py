@@ -107,7 +107,6 @@ class Engine:
         variants = [Variant(*shape) for shape in (*rounds, scoring_round(self._plan))]
         runner = Runner(self._plan, target, draft)
         runner.compile(variants[0])
-        runner.wait()
         runner.allocate()
         self._worker = Worker(Scheduler(runner, variants, interactive=True))
         weakref.finalize(self, self._worker.stop)

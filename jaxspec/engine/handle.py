@@ -20,11 +20,8 @@ class Mailbox:
     """The updates of a request's sequences. The engine's thread posts them, and any number may read."""
 
     def __init__(self, sequences: int) -> None:
-        self._changed, self._updates, self._unfinished = (
-            threading.Condition(),
-            list[Update](),
-            sequences,
-        )
+        self._changed, self._updates = threading.Condition(), list[Update]()
+        self._unfinished = sequences
         self._failure: BaseException | None = None
         self._wakers: set[Callable[[], None]] = set()
 

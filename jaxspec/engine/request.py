@@ -135,10 +135,8 @@ class Request:
 
     def slots(self, batch: int | None, default: int | None = None) -> int:
         """Return the number of slots to plan for. `generate`'s `batch` is only an upper limit."""
-        count, replicas = (
-            len(self.prompts) * self._samples(),
-            axis_size(self.target.spec.mesh, DATA),
-        )
+        count = len(self.prompts) * self._samples()
+        replicas = axis_size(self.target.spec.mesh, DATA)
         if batch is None and default is None and count > MAX_BATCH:
             raise PlanError(
                 f"{count:,} sequences are too many for one batch. Pass batch={MAX_BATCH:,} or less."
@@ -204,10 +202,8 @@ class Request:
         for index, (prompt, budget, seed, *rules) in enumerate(rows):
             if (key := tuple(map(id, rules))) not in checked:
                 checked[key] = self._checked_rules(plan, *rules)
-            shared, most = (
-                checked[key],
-                plan.max_context - len(prompt) if budget is None else budget,
-            )
+            shared = checked[key]
+            most = plan.max_context - len(prompt) if budget is None else budget
             if (least := int(shared.sampling.min_new_tokens if shared.sampling else 0)) > most:
                 raise PlanError(
                     f"min_new_tokens={least} is above the {most} tokens that "

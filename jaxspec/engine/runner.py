@@ -9,15 +9,15 @@ import threading
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxspec.decoding import admission, messages
+from jaxspec.decoding import messages
 from jaxspec.decoding.loop import FORCED
-from jaxspec.decoding.store import IDLE, pools, stored_names
+from jaxspec.decoding.store import IDLE, stored_names
 from jaxspec.decoding.stretch import run_stretch
 from jaxspec.drafts.forced import ForcedDraft
+from jaxspec.engine.admission import AdmissionPrograms
 from jaxspec.engine.cache_manager import ChunkJob
 from jaxspec.engine.programs import (
     Flat,
@@ -72,11 +72,6 @@ class Variant:
     lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
 
 
-def _empty_store(plan: Plan, store: Arrays) -> Arrays:
-    names = stored_names(plan, "slots", "snapshots")
-    return {name: jnp.zeros(*plan.buffers[name][:2]) for name in names}
-
-
 def _place(plan: Plan, array: np.ndarray) -> Array:
     return jax.device_put(array) if plan.mesh is None else replicate(plan.mesh, array)
 
@@ -98,38 +93,11 @@ class Runner:
         on_gpu = default_device().platform == "gpu"
         self.overlaps = plan.mesh is None and (not on_gpu or bool(xla_options.loop_options()))
         """Whether the host is free while a stretch runs. A GPU loop outside a CUDA graph occupies it."""
-        self._row, self._first_token = row, _ = _row_plans(plan)
-        self._tables = functools.lru_cache(maxsize=8)(functools.partial(_vocabulary_tables, row))
-
-        def words(message: str) -> np.ndarray:
-            return messages.blank(row, message)[0]
-
-        names, everything = stored_names(row, "snapshots"), stored_names(row, "slots", "snapshots")
-        models, done = (self.target, self._draft), ("chunk_order.count",)
-        self.chunk = compile_program(
-            admission.prefill_chunk, row, models, names, words("chunk_order"), adds=done
+        self.programs = AdmissionPrograms(plan, self.target, self._draft)
+        self._row = self.programs.plan
+        self._tables = functools.lru_cache(maxsize=8)(
+            functools.partial(_vocabulary_tables, self._row)
         )
-        tables = [np.empty((row.batch, row.size("vocab")), dtype) for dtype in (bool, np.float32)]
-        arguments, log = (
-            (words("start_order"), *tables),
-            tuple(f"log.{x}" for x in row.group("log")),
-        )
-        self._start = compile_program(
-            admission.start_sequence, row, models[:1], everything, *arguments, adds=log
-        )
-        self._empty = compile_program(_empty_store, row, (), [], adds=tuple(everything))
-        self._swaps: list[StoreProgram] = []
-        if plan.cache.can_run_short:
-            paged = list(pools(row))
-            pages = {
-                f"swap.{name}": jax.ShapeDtypeStruct(*b[:2])
-                for name, b in row.group("swap").items()
-            }
-            order = words("swap_order")
-            self._swaps = [
-                compile_program(admission.read_pages, row, (), paged, order, adds=tuple(pages)),
-                compile_program(admission.write_pages, row, (), paged, order, pages),
-            ]
 
     def _models(self, variant: Variant) -> tuple[Flat, Flat]:
         return self.target, _FORCED_DRAFT if variant.rule == FORCED else self._draft
@@ -138,12 +106,11 @@ class Runner:
         """Trace a variant's program, which then compiles in the background."""
         plan, stored = variant.plan, self.plan.buffers
         assert plan.cache is not None
+        # A draft's buffer whose shape depends on the tree may differ from the store's, and is left out.
         names = [n for n in stored_names(plan, "slots") if plan.buffers[n].shape == stored[n].shape]
         log = {f"log.{name}": buffer.shape for name, buffer in plan.group("log").items()}
-        order, rule = (
-            messages.blank(plan, "stretch_order")[0],
-            variant.rule if plan.cache.sampled and not variant.greedy else None,
-        )
+        order = messages.blank(plan, "stretch_order")[0]
+        rule = variant.rule if plan.cache.sampled and not variant.greedy else None
         variant.program = compile_program(
             run_stretch, plan, self._models(variant), [*names, *log], order, rule=rule
         )
@@ -161,12 +128,9 @@ class Runner:
                     program.wait()
                 variant.ready = True
 
-    def wait(self) -> None:
-        for program in (self.chunk, self._start, self._empty, *self._swaps):
-            program.wait()
-
     def allocate(self) -> None:
-        self._store = self._empty([], {})
+        self.programs.wait()
+        self._store = self.programs.empty([], {})
 
     def free_store(self) -> None:
         self._store = {}
@@ -197,13 +161,13 @@ class Runner:
         order["source"][:] = order["keep"][:] = IDLE
         for row, job in enumerate(jobs):
             if job is not None:
-                order["count"][row], order["tokens"][row, : len(job.tokens)] = (
-                    len(job.tokens),
-                    job.tokens,
-                )
+                order["count"][row] = count = len(job.tokens)
+                order["tokens"][row, :count] = job.tokens
                 for name in ("start", "ends_prompt", "source", "keep", "tables"):
                     order[name][row] = getattr(job, name)
-        return self._run(self.chunk, (self.target, self._draft), words)["chunk_order.count"]
+        return self._run(self.programs.chunk, (self.target, self._draft), words)[
+            "chunk_order.count"
+        ]
 
     def start(self, jobs: list[StartJob | None]) -> Log:
         """Start one sequence on each replica that has a job. The log has their first tokens."""
@@ -214,9 +178,7 @@ class Runner:
         for row, job in enumerate(jobs):
             if job is not None:
                 rows[row], settings = job.sequence, job.sequence.settings
-                text = np.concatenate(
-                    [job.sequence.prompt, np.array(settings.forced or (), np.int32)]
-                )
+                text = settings.prompt + (settings.forced or [])
                 order["tokens"][row, : len(text)] = text
                 fields = job._asdict() | {
                     "length": len(settings.prompt),
@@ -232,8 +194,8 @@ class Runner:
                     order[name][row] = fields[name]
                 bias = None if settings.sampling is None else settings.sampling.logit_bias
                 tables[row] = settings.stop_ids, bias
-        log = self._run(self._start, (self.target,), words, *self._tables(tuple(tables)))
-        return _on_its_way(self._first_token, rows, log.__getitem__)
+        log = self._run(self.programs.start, (self.target,), words, *self._tables(tuple(tables)))
+        return _on_its_way(self.programs.log_plan, rows, log.__getitem__)
 
     def stretch(
         self, variant: Variant, rows: dict[int, tuple[Sequence, int, np.ndarray]], rounds: int
@@ -260,20 +222,13 @@ class Runner:
 
     def read_pages(self, replica: int, pages: np.ndarray) -> Arrays:
         """Copy one page of each pool to the host."""
-        return to_host(self._run(self._swaps[0], (), self._swap_order(replica, pages)))
+        return to_host(self._run(self.programs.read_pages, (), self._swap_order(replica, pages)))
 
     def write_pages(self, replica: int, pages: np.ndarray, contents: Arrays) -> None:
-        self._run(self._swaps[1], (), self._swap_order(replica, pages), contents)
+        self._run(self.programs.write_pages, (), self._swap_order(replica, pages), contents)
 
 
 _FORCED_DRAFT = flatten(ForcedDraft(), None)
-
-
-@functools.lru_cache(maxsize=64)
-def _row_plans(plan: Plan) -> tuple[Plan, Plan]:
-    """Return the plan with one row for each replica, and the plan of a first token's log."""
-    row = dataclasses.replace(plan, batch=axis_size(plan.mesh, DATA))
-    return row, admission.first_token_plan(row)
 
 
 def _vocabulary_tables(

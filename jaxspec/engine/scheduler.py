@@ -129,7 +129,10 @@ class Scheduler:
     def _send_prefill(self) -> bool:
         """Send chunks of prefill, and start the sequences that they complete. Returns whether more remain."""
         seconds = PREFILL_SECONDS if self._interactive else LONG_SECONDS
-        limit, sent = _steps(seconds, self.runner.chunk.seconds, MAX_CHUNKS), time.perf_counter()
+        limit, sent = (
+            _steps(seconds, self.runner.programs.chunk.seconds, MAX_CHUNKS),
+            time.perf_counter(),
+        )
         chunks, logs, last = 0, list[Log](), None
         while chunks < limit and len(logs) < MAX_CHUNKS:
             jobs = [replica.next_chunk() for replica in self.replicas]
@@ -172,10 +175,8 @@ class Scheduler:
             able, rounds = replica.make_room(group[:width], plan.size("path"), rounds)
             for rank, sequence in enumerate(able):
                 slot = replica.running[sequence]
-                row = replica.index * width + (
-                    slot if plan.batch == self.runner.plan.batch else rank
-                )
-                rows[row] = sequence, slot, replica.cache.tables[slot]
+                row = slot if plan.batch == self.runner.plan.batch else rank
+                rows[replica.index * width + row] = sequence, slot, replica.cache.tables[slot]
         if rows:
             sent = time.perf_counter()
             self.decoding_since = self.decoding_since or sent
@@ -198,7 +199,7 @@ class Scheduler:
         if waited or not self._due:  # otherwise the next flight may have been running for a while
             self._device_free_at = now
         if variant is None and steps:
-            self.runner.chunk.record(seconds / steps)
+            self.runner.programs.chunk.record(seconds / steps)
         for log in logs:
             records = messages.unpack(log.plan, "record", np.asarray(log.records))
             if variant is not None:

@@ -77,11 +77,6 @@ class Speculation:
         self._trials[variant] += 1
         self._clock, self._last_seconds[variant] = self._clock + seconds, seconds
         if variant.rule == "shared":
-            before, decay = (
-                self._accepted.get(variant.plan.tree, (0, 0)),
-                MEMORY / (MEMORY + sequence_rounds),
-            )
-            self._accepted[variant.plan.tree] = (
-                before[0] * decay + tokens,
-                before[1] * decay + sequence_rounds,
-            )
+            tree, decay = variant.plan.tree, MEMORY / (MEMORY + sequence_rounds)
+            old_tokens, old_rounds = (x * decay for x in self._accepted.get(tree, (0, 0)))
+            self._accepted[tree] = old_tokens + tokens, old_rounds + sequence_rounds

@@ -105,10 +105,8 @@ def _checked_tensors(target: Transformer, given: Mapping[Any, Any]) -> dict[str,
     params = [x for x in jax.tree.leaves(target, is_leaf=is_variable) if isinstance(x, nnx.Param)]
     shapes = {name: shape for param in params for name, shape in param.sources}
     packed = {n for p in params if isinstance(p.get_value(), QuantisedMatrix) for n, _ in p.sources}
-    is_tied, rename = (
-        _HEAD not in shapes,
-        family_of(Config.of(target.meta.config, "config")).tensor_name,
-    )
+    rename = family_of(Config.of(target.meta.config, "config")).tensor_name
+    is_tied = _HEAD not in shapes
     shapes.setdefault(_HEAD, shapes[_EMBEDDING])
     tensors, problems = dict[str, np.ndarray](), []
     for stored, array in given.items():

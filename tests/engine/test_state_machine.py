@@ -81,6 +81,10 @@ def random_request(rng, target, draft):
         "stop_ids": rng.integers(64, size=rng.choice([0, 0, 1])).tolist(),
         "n": [None, None, 3][rng.integers(3)],
     }
+    if (
+        rng.random() < 0.15
+    ):  # four short samples that outgrow the pool together, and so are preempted
+        ids, options = ids[:30], options | {"n": 4, "max_new_tokens": 200, "stop_ids": ()}
     return Request(target, draft, [ids], **options)
 
 
@@ -118,8 +122,9 @@ def test_every_result_equals_its_solo_run_and_no_page_leaks(
     plan = paged_plan(dense, PoolOptions(True, dense.headroom, 3, cache_tokens=7 * 64), 0, 1e12)
     scheduler, wait = start_scheduler(plan, first, draft, ["shared"], interactive=True)
     wait()
+    pace = np.random.default_rng(1)
     monkeypatch.setattr(
-        scheduling, "_steps", lambda _, __, most: int(rng.integers(1, min(most, 5) + 1))
+        scheduling, "_steps", lambda _, __, most: int(pace.integers(1, min(most, 5) + 1))
     )
     (replica,), submitted, swapped = scheduler.replicas, [], set()
 

@@ -1,0 +1,70 @@
+"""The compiled programs that allocate an engine's store, admit a prompt to it, and swap its pages."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxspec.decoding import admission
+from jaxspec.decoding.messages import blank
+from jaxspec.decoding.store import pools, stored_names
+from jaxspec.engine.programs import Flat, compile_program
+from jaxspec.parallel.mesh import DATA, axis_size
+from jaxspec.plan import Plan
+from jaxspec.specs import Arrays
+
+
+def _empty_store(plan: Plan, store: Arrays) -> Arrays:
+    names = stored_names(plan, "slots", "snapshots")
+    return {name: jnp.zeros(*plan.buffers[name][:2]) for name in names}
+
+
+@functools.lru_cache(maxsize=64)  # a plan takes a millisecond to derive its buffers
+def _row_plans(plan: Plan) -> tuple[Plan, Plan]:
+    row = dataclasses.replace(plan, batch=axis_size(plan.mesh, DATA))
+    return row, admission.first_token_plan(row)
+
+
+class AdmissionPrograms:
+    """Starts compiling the functions of `jaxspec.decoding.admission` for a cache.
+
+    Their `plan` has one row for each replica, and `log_plan` is the plan of a first token's log.
+    """
+
+    def __init__(self, whole: Plan, target: Flat, draft: Flat) -> None:
+        self.plan, self.log_plan = plan, _ = _row_plans(whole)
+        everything = stored_names(plan, "slots", "snapshots")
+        self.chunk = compile_program(
+            admission.prefill_chunk,
+            plan,
+            (target, draft),
+            stored_names(plan, "snapshots"),
+            blank(plan, "chunk_order")[0],
+            adds=("chunk_order.count",),
+        )
+        self.start = compile_program(
+            admission.start_sequence,
+            plan,
+            (target,),
+            everything,
+            blank(plan, "start_order")[0],
+            *(np.empty((plan.batch, plan.size("vocab")), dtype) for dtype in (bool, np.float32)),
+            adds=tuple(f"log.{name}" for name in plan.group("log")),
+        )
+        self.empty = compile_program(_empty_store, plan, (), [], adds=tuple(everything))
+        self._all = [self.chunk, self.start, self.empty]
+        assert plan.cache is not None
+        if plan.cache.can_run_short:
+            arguments = plan, (), list(pools(plan)), blank(plan, "swap_order")[0]
+            pages = {
+                f"swap.{n}": jax.ShapeDtypeStruct(*b[:2]) for n, b in plan.group("swap").items()
+            }
+            self.read_pages = compile_program(admission.read_pages, *arguments, adds=tuple(pages))
+            self.write_pages = compile_program(admission.write_pages, *arguments, pages)
+            self._all += [self.read_pages, self.write_pages]
+
+    def wait(self) -> None:
+        for program in self._all:
+            program.wait()
