@@ -168,6 +168,7 @@ def test_every_result_equals_its_solo_run_and_no_page_leaks(
 
     completions = [sequence.completion for sequence, _ in submitted]
     assert {c.finish_reason for c in completions} == {"stop", "length", "cancelled"}
-    assert {c.cached_tokens for c in completions} >= {0, 64, 128, 130}
+    hits = {(c.cached_tokens >= 64, c.cached_tokens % 64 > 0) for c in completions}
+    assert len(hits) == 4  # with and without whole pages, and with and without a copied last one
     assert sum(sequence.completion.finish_reason != "cancelled" for sequence in swapped) >= 3
     assert len({id(target) for _, target in submitted}) == 2
