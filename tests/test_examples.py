@@ -81,6 +81,7 @@ def test_the_chat_reuses_its_history(monkeypatch, capsys):
 
 
 @pytest.mark.hub
+@pytest.mark.exhaustive
 def test_the_rollouts_are_scored_as_they_were_generated(capsys):
     runpy.run_path(str(ROOT / "examples" / "rollouts.py"))
     assert capsys.readouterr().out.count("scored as generated: True") == 2

@@ -6,7 +6,7 @@ from jaxspec import generate
 from jaxspec.engine import scheduler
 from jaxspec.runtime.program import Program
 from tests.engine.test_scheduler import PROMPTS, whole
-from tests.support import any_draft, plain, prompt, slow, tiny_hybrid, tiny_target
+from tests.support import any_draft, exhaustive, plain, prompt, tiny_hybrid, tiny_target
 
 
 def slow_down(monkeypatch):
@@ -20,7 +20,7 @@ def test_a_call_to_the_device_is_sized_by_the_latest_times():
 
 
 @pytest.mark.parametrize(
-    ("model", "kind", "batch"), [(tiny_target, "ngram", 3), slow(tiny_hybrid, "model", 4)]
+    ("model", "kind", "batch"), [(tiny_target, "ngram", 3), exhaustive(tiny_hybrid, "model", 4)]
 )
 def test_the_pace_changes_no_token_and_no_proposal(monkeypatch, model, kind, batch):
     options = {"draft": any_draft(kind, model()), "max_new_tokens": 24, "trace": True}

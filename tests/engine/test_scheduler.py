@@ -10,7 +10,7 @@ import jaxspec
 from jaxspec import PlanError, Sampling, Tree, generate
 from jaxspec.engine import calls
 from jaxspec.protocols import BufferSpec, DraftSpec, Proposal
-from tests.support import any_draft, bits, plain, prompt, slow, tiny_hybrid, tiny_target
+from tests.support import any_draft, bits, exhaustive, plain, prompt, tiny_hybrid, tiny_target
 
 PROMPTS = [prompt(length) for length in (70, 1, 9, 130, 64, 2, 33, 5, 65, 12, 3)]
 
@@ -23,13 +23,13 @@ def whole(completion):
     ("model", "kind", "tree", "sampling"),
     [
         (tiny_target, "ngram", None, None),
-        slow(
+        exhaustive(
             tiny_target,
             "eagle3",
             Tree(3, 2, 6),
             Sampling(top_k=9, repetition_penalty=1.3, frequency_penalty=0.2),
         ),
-        slow(tiny_hybrid, "model", Tree(2), None),
+        exhaustive(tiny_hybrid, "model", Tree(2), None),
     ],
 )
 def test_results_keep_their_order_and_equal_the_solo_runs(

@@ -38,7 +38,7 @@ def generate(target, prompts=PROMPTS, **options):
 @pytest.mark.parametrize(
     ("family", "shape", "changes"),
     [
-        (tiny_target, (2, 2), {}),
+        exhaustive(tiny_target, (2, 2), {}),
         (tiny_hybrid, (2, 2), {}),
         (tiny_target, (1, 4), FOUR_WAYS),
     ],
@@ -144,7 +144,7 @@ def test_the_core_runs_under_the_users_jit_with_a_draft_of_their_own():
     cache = state.target["kv"]
     assert {shard.data.nbytes for shard in cache.addressable_shards} == {cache.nbytes // 4}
     with jax.set_mesh(mesh(1, 2)), pytest.raises(jaxspec.PlanError, match="Set the target's mesh"):
-        plain(target, PROMPTS[0], 2, trace=True)
+        plain(target, PROMPTS[0], 2, tree=Tree(1), draft=draft)  # which has not been compiled yet
 
 
 def test_a_target_without_a_mesh_ignores_the_one_that_is_set():
