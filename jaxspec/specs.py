@@ -25,7 +25,7 @@ class BufferSpec(NamedTuple):
     """Whether this is a KV cache that an engine keeps as a pool of pages.
 
     The axes "batch" and "capacity" then count the pages and the positions in one page, and the model
-    also gets the page table, under the name `table`.
+    also gets the page table, named like the buffer with the suffix `_pages`.
     """
     window: int | None = None
     """For a paged buffer, the sliding window of its layers. Older pages are given back."""

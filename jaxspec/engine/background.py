@@ -75,9 +75,8 @@ class BackgroundCompiler:
             try:
                 self.compile_now(variant)
             except Exception as error:
-                if (
-                    threading.main_thread().is_alive()
-                ):  # at exit, Python refuses to start a compilation
+                # At exit, Python refuses to start a compilation, which needs no warning.
+                if threading.main_thread().is_alive():
                     warnings.warn(
                         f"The engine goes on without rounds of {variant.plan.tree} at batch "
                         f"{variant.plan.batch}, which failed to compile: {error!r}",

@@ -122,9 +122,8 @@ class CacheManager:
             prefill.snapshot = self.snapshots[prefill.keys[cached - 1]]
             self.snapshots.acquire(prefill.snapshot)  # which marks it as recently used
             self.snapshots.release(prefill.snapshot)
-        if (
-            cached > shared
-        ):  # a source may be evicted at once: nothing overwrites it before the copy
+        if cached > shared:
+            # A source may be evicted at once: nothing overwrites it before the copy.
             sources = [pool[prefill.keys[-1]] for pool in self.pools]
             self.grow(slot, length)
             prefill.copies = list(zip(sources, self.tables[slot, :, shared].tolist(), strict=True))

@@ -24,7 +24,7 @@ CHEAP_ROWS = 256
 SHORT_CHAIN = 3
 
 
-class Round(NamedTuple):
+class RoundShape(NamedTuple):
     """A shape of round, and its acceptance rule."""
 
     plan: Plan
@@ -104,12 +104,13 @@ def paged_plan(plan: Plan, options: PoolOptions, taken: int, limit: float) -> Pl
 
 
 @functools.lru_cache(maxsize=64)
-def scoring_round(plan: Plan) -> Round:
+def scoring_round(plan: Plan) -> RoundShape:
     """Return the round that scores: the longest chain, for as many rows as are cheap."""
     replicas = axis_size(plan.mesh, DATA)
     batch = min(plan.batch, replicas * (1 if devices.on_cpu() else CHEAP_ROWS // (MAX_DEPTH + 1)))
     chain = {"depth": MAX_DEPTH, "topk": 1, "nodes": MAX_DEPTH + 1}
-    return Round(dataclasses.replace(plan, draft=ForcedDraft.spec, batch=batch, **chain), FORCED)  # type: ignore[arg-type]
+    scoring = dataclasses.replace(plan, draft=ForcedDraft.spec, batch=batch, **chain)  # type: ignore[arg-type]
+    return RoundShape(scoring, FORCED)
 
 
 def _batches(plan: Plan) -> list[int]:
@@ -119,7 +120,7 @@ def _batches(plan: Plan) -> list[int]:
     return [plan.batch, *(n * replicas for n in rows if n * replicas < plan.batch)]
 
 
-def engine_rounds(plan: Plan, adaptive: bool, rule: str) -> list[Round]:
+def engine_rounds(plan: Plan, adaptive: bool, rule: str) -> list[RoundShape]:
     """List the rounds among which an `Engine` chooses. The first can serve any load.
 
     Unless `adaptive`, they all have the plan's tree. Under the rejection rule, they have the default chain.
@@ -136,6 +137,6 @@ def engine_rounds(plan: Plan, adaptive: bool, rule: str) -> list[Round]:
                 plans.append(with_tree(plan, batch, default_tree(plan.draft, 1)))
             if rows > 1 and chain.depth > SHORT_CHAIN:
                 plans.append(with_tree(plan, batch, Tree(SHORT_CHAIN)))
-    rounds = [Round(plan, rule) for plan in dict.fromkeys(plans)]
+    rounds = [RoundShape(plan, rule) for plan in dict.fromkeys(plans)]
     # In a chain, the sampler costs greedy sequences next to nothing, but it slows a tree's search.
     return rounds + [shape._replace(greedy=True) for shape in rounds if shape.plan.topk > 1]

@@ -107,7 +107,7 @@ class Replica:
             return
         assert len(self.running) > 1  # the plan's pool holds any one sequence
         sequence, slot = self.running.popitem()
-        held, sequence.was_preempted = self.cache.held(slot), True
+        held = self.cache.held(slot)
         contents = [self._runner.read_pages(self.index, pages) for pages in held.values()]
         self.cache.release(slot)
         self.swapped = {sequence: (slot, _Swapped(held, contents))} | self.swapped

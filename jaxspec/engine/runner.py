@@ -60,7 +60,7 @@ class Log(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Variant:
-    """A `Round` with its programs. It is `ready` once it has been compiled."""
+    """A `RoundShape` with its programs. It is `ready` once it has been compiled."""
 
     plan: Plan
     rule: str
