@@ -1,5 +1,7 @@
 import contextlib
+import gc
 import os
+import re
 import tempfile
 
 import jax
@@ -24,6 +26,7 @@ settings.load_profile("seeded")
 jax.config.update("jax_num_cpu_devices", 4)  # for tests/mesh
 # PyTorch's first cosine in a process can be off by 1e-4 if several threads enter MKL together.
 os.environ["MKL_NUM_THREADS"] = "1"
+gc.set_threshold(200_000, 50, 100)  # tracing makes millions of objects, and little garbage
 
 
 def pytest_configure(config):
@@ -39,8 +42,8 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    """The notebook takes minutes, so it starts first and the other tests run beside it."""
-    items.sort(key=lambda item: "notebook_runs" not in item.name)
+    """Two tests take minutes, so they start first and the others run beside them."""
+    items.sort(key=lambda item: not re.search("notebook_runs|two_processes", item.name))
 
 
 def yield_to_the_compiler():

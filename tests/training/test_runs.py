@@ -248,7 +248,8 @@ def test_fine_tuning_keeps_the_format_the_embedding_and_the_head(tmp_path, case)
 
 @pytest.mark.slow
 def test_a_time_budget_ends_both_phases_and_the_schedule(tmp_path, monkeypatch):
-    """On a clock that goes on a second whenever it is read."""
+    """On a clock that goes on a second whenever it is read, with the same work between its reads."""
+    monkeypatch.setattr("jaxspec.engine.scheduler._steps", lambda _, __, most: most)
     ticks = iter(range(10**6))
     monkeypatch.setattr(schedule, "time", type("Time", (), {"monotonic": ticks.__next__}))
     with pytest.raises(TrainingError, match=r"minutes=0\.1 ran out"):
