@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 
 from jaxspec.errors import PlanError
+from jaxspec.sampling.parameters import SETTINGS
 from jaxspec.specs import BufferSpec, TargetSpec
 from pallas_kernels.attention.reference import KEY_BLOCK
 
@@ -19,8 +20,6 @@ WORKING_SNAPSHOT = 0
 MAX_STRETCH = 32
 """The most rounds in one call to the device."""
 MAX_TOP_LOGPROBS = 20
-SETTINGS = 8
-"""The number of scalars in a `Sampling`."""
 
 DATA_AXES = ("batch", "slots", "snapshots", "pages")
 """The names of the sizes that data parallelism shards begin with one of these."""

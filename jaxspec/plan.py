@@ -33,6 +33,8 @@ from pallas_kernels.attention.reference import MAX_PATH
 from pallas_kernels.batch_invariant import round_up
 
 MAX_DEPTH = MAX_PATH - 1
+MAX_HEADROOM = MAX_PATH
+"""The largest `Plan.headroom`, since neither a path nor a draft's block may be longer."""
 MAX_NODES = 1024
 MAX_BATCH = 4096
 MAX_CONTEXT = 2**21
@@ -85,6 +87,12 @@ class Buffer(NamedTuple):
     @property
     def bytes(self) -> int:
         return math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
+
+    @property
+    def row_bytes(self) -> int:
+        """The bytes of one sequence, slot, page or snapshot."""
+        assert self.batch_axis is not None
+        return self.bytes // self.shape[self.batch_axis]
 
 
 _LOOP = (
@@ -624,13 +632,14 @@ def make_plan(
     return plan
 
 
-def check_memory(plan: Plan, limit: float) -> None:
-    """Raise `PlanError` if the weights and the buffers take more than `limit` bytes of a device."""
-    if plan.weight_bytes + plan.buffer_bytes > limit:
+def check_memory(plan: Plan, limit: float, others: int = 0) -> None:
+    """Raise `PlanError` unless the plan fits in `limit` bytes of a device, beside `others` bytes."""
+    if plan.weight_bytes + plan.buffer_bytes + others > limit:
         name, largest = max(plan.local.buffers.items(), key=lambda item: item[1].bytes)
+        beside = f", your other arrays about {format_bytes(others)}" if others else ""
         raise PlanError(
             f"The plan does not fit in {format_bytes(limit)} of device memory: the weights take "
-            f"{format_bytes(plan.weight_bytes)} and the buffers {format_bytes(plan.buffer_bytes)}, "
+            f"{format_bytes(plan.weight_bytes)}{beside} and the buffers {format_bytes(plan.buffer_bytes)}, "
             f"of which {name} ({largest.formula}) takes {format_bytes(largest.bytes)}. Lower "
             f"batch={plan.batch}, nodes={plan.nodes} or max_context={plan.max_context} (in generate, "
             "pass a smaller batch or max_new_tokens; in an Engine, fewer cache_tokens)."

@@ -18,10 +18,10 @@ from tests.support import abstract_store, block_draft, tiny_target
 TARGET = tiny_target(weights="abstract", max_position_embeddings=4096)
 
 
-def paged(tree, headroom=None, context=121, batch=2, limit=1e12):
+def paged(tree, context=121, batch=2, limit=1e12):
     draft = block_draft(TARGET, weights="abstract")
     plan = make_plan(TARGET, draft, tree, batch=batch, max_context=context)
-    return paged_plan(plan, PoolOptions(False, headroom or plan.headroom, 1), 0, limit)
+    return paged_plan(plan, PoolOptions(False, False, 1), 0, limit)
 
 
 def trace(plan, store, words):

@@ -35,7 +35,7 @@ from jaxspec.errors import EngineError, whole_number
 from jaxspec.loading.updates import updated_target
 from jaxspec.parallel.mesh import DATA, axis_size
 from jaxspec.parallel.multihost import on_leader
-from jaxspec.plan import MAX_DEPTH, Plan, Tree, check_model_types, make_plan
+from jaxspec.plan import Plan, Tree, check_model_types, make_plan
 from jaxspec.protocols import Draft, Target
 from jaxspec.runtime import devices
 from jaxspec.runtime.backends import has_equal_bits, warn_if_inexact
@@ -44,6 +44,7 @@ from jaxspec.text.records import Prompt
 from pallas_kernels import Kernels
 
 DEFAULT_BATCH, CPU_BATCH = 32, 4
+MIN_SNAPSHOTS = 8
 
 
 class Engine:
@@ -96,7 +97,10 @@ class Engine:
         tokens = (
             None if cache_tokens is None else whole_number("cache_tokens", cache_tokens, 1, 2**31)
         )
-        options = PoolOptions(True, MAX_DEPTH + 1, max(dense.local.batch, 8), tokens)
+        snapshots = max(dense.local.batch, MIN_SNAPSHOTS)
+        options = PoolOptions(
+            sampled=True, any_tree=True, large_snapshots=snapshots, cache_tokens=tokens
+        )
         self._plan = paged_plan(dense, options, *device_memory(dense))
         warn_if_inexact(backend, target.spec)
         self._lock, self._update_lock = threading.Lock(), threading.Lock()
@@ -257,7 +261,6 @@ class Engine:
             worker.when_idle(functools.partial(worker.scheduler.set_weights, leaves))
 
     def _settings(self, request: Request, trace: bool) -> list[Settings]:
-        self._worker.check_open()
         request.check_context(self._plan.max_context, "the engine's", 1)
         # Only the rejection rule puts a limit on the tree, so the tree to check is the one that it gets.
         return request.settings(self._rejection_rounds[0].plan, trace) if request.prompts else []

@@ -12,7 +12,16 @@ from jaxspec.drafts.forced import ForcedDraft
 from jaxspec.errors import PlanError
 from jaxspec.parallel.mesh import DATA, axis_size
 from jaxspec.parallel.multihost import on_leader
-from jaxspec.plan import DEFAULT_NODES, MAX_DEPTH, Plan, Tree, check_memory, default_tree, with_tree
+from jaxspec.plan import (
+    DEFAULT_NODES,
+    MAX_DEPTH,
+    MAX_HEADROOM,
+    Plan,
+    Tree,
+    check_memory,
+    default_tree,
+    with_tree,
+)
 from jaxspec.runtime import devices
 
 POOL_SHARE, CPU_POOL_SHARE = 0.75, 0.25
@@ -34,8 +43,11 @@ class RoundShape(NamedTuple):
 
 
 class PoolOptions(NamedTuple):
+    """What an engine asks of its cache."""
+
     sampled: bool
-    headroom: int
+    any_tree: bool
+    """Whether every tree must fit, as scoring and the choice of tree need, or only the plan's own."""
     large_snapshots: int
     """How many snapshots to keep, if they are too large to keep one for each page."""
     cache_tokens: int | None = None
@@ -44,12 +56,11 @@ class PoolOptions(NamedTuple):
 def _with_pool(plan: Plan, options: PoolOptions, pages: int) -> Plan:
     windows = tuple(dict.fromkeys(spec.window for _, spec in model_specs(plan) if spec.paged))
     slots = plan.batch // axis_size(plan.mesh, DATA)
-    shape = slots, plan.max_context, options.headroom, plan.chunk, pages, windows
+    headroom = MAX_HEADROOM if options.any_tree else plan.headroom
+    shape = slots, plan.max_context, headroom, plan.chunk, pages, windows
     paged = dataclasses.replace(plan, trace=False, cache=CachePlan(*shape, pages, options.sampled))
-    snapshot = sum(b.bytes for b in paged.group("snapshots").values()) / paged.size("snapshots")
-    page = sum(
-        buffer.bytes / buffer.shape[2] for buffer in map(paged.buffers.__getitem__, pools(paged))
-    )
+    snapshot = sum(buffer.row_bytes for buffer in paged.group("snapshots").values())
+    page = sum(paged.buffers[name].row_bytes for name in pools(paged))
     if snapshot <= SMALL_SNAPSHOT * page:
         return paged
     few = CachePlan(*shape, options.large_snapshots, options.sampled)
@@ -99,7 +110,7 @@ def paged_plan(plan: Plan, options: PoolOptions, taken: int, limit: float) -> Pl
                 sizes, room, key=lambda n: _with_pool(plan, options, n).buffer_bytes
             )
             paged = _with_pool(plan, options, least + fitting)
-    check_memory(dataclasses.replace(paged, weight_bytes=taken), limit)
+    check_memory(paged, limit, others=max(taken - paged.weight_bytes, 0))
     return paged
 
 

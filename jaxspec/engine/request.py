@@ -16,7 +16,6 @@ from jaxspec.parallel.mesh import DATA, axis_size
 from jaxspec.plan import (
     MAX_BATCH,
     MAX_CONTEXT,
-    MAX_DEPTH,
     Plan,
     Tree,
     check_model_types,
@@ -70,8 +69,8 @@ def checked_top(target: Target, top_logprobs: Any) -> int | None:
 def call_plan(plan: Plan, settings: Sequence[Settings]) -> Plan:
     """Give a dense plan the paged cache that a closed call of these sequences needs."""
     sampled = not all(x.is_plain_greedy for x in settings)
-    headroom = MAX_DEPTH + 1 if any(x.forced is not None for x in settings) else plan.headroom
-    options = PoolOptions(sampled, headroom, min(plan.batch + 1, CALL_SNAPSHOTS))
+    scores = any(x.forced is not None for x in settings)
+    options = PoolOptions(sampled, scores, min(plan.batch + 1, CALL_SNAPSHOTS))
     return paged_plan(plan, options, *device_memory(plan))
 
 

@@ -129,11 +129,8 @@ class Scheduler:
     def _send_prefill(self) -> bool:
         """Send chunks of prefill, and start the sequences that they complete. Returns whether more remain."""
         seconds = PREFILL_SECONDS if self._interactive else LONG_SECONDS
-        limit, sent = (
-            _steps(seconds, self.runner.programs.chunk.seconds, MAX_CHUNKS),
-            time.perf_counter(),
-        )
-        chunks, logs, last = 0, list[Log](), None
+        limit = _steps(seconds, self.runner.programs.chunk.seconds, MAX_CHUNKS)
+        chunks, logs, last, sent = 0, list[Log](), None, time.perf_counter()
         while chunks < limit and len(logs) < MAX_CHUNKS:
             jobs = [replica.next_chunk() for replica in self.replicas]
             if any(jobs):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -135,14 +135,8 @@ class Sequence:
 
     def _cut(self, count: int) -> None:
         """End the output after `count` tokens. The rounds that ran past a stop string do not count."""
-        lists: tuple[list[Any], ...] = (
-            self.tokens,
-            self.logprobs,
-            self.sampling_logprobs,
-            self.drafted,
-        )
-        for values in (*lists, self.top_logprobs):
-            del values[count:]
+        del self.tokens[count:], self.drafted[count:]
+        del self.logprobs[count:], self.sampling_logprobs[count:], self.top_logprobs[count:]
         step = next(index for index, end in enumerate(self.ends) if end >= count)
         self.ends[step:] = [count]
         del self._accepted[step + 1 :], self._rounds[step:]

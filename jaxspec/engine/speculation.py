@@ -38,7 +38,7 @@ class Speculation:
         With `greedy`, a variant without the sampler takes the place of its twin.
         """
         self.wanted_rows = rows
-        variants = [v for v in self.variants if v.rule == rule and v.greedy <= greedy]
+        variants = [v for v in self.variants if v.rule == rule and (greedy or not v.greedy)]
         if len(variants) > 1:
             ready = on_leader(self._runner.plan.mesh, lambda: [v.ready for v in variants])
             variants = [

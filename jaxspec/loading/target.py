@@ -21,10 +21,8 @@ from jaxspec.loading.weights import LoadOptions, WeightsMode, build
 from jaxspec.parallel.mesh import checked_mesh, no_ambient_mesh
 from jaxspec.protocols import Target
 from jaxspec.targets.checkpoint_meta import CheckpointMeta
-from jaxspec.targets.transformer import Transformer, TransformerConfig
+from jaxspec.targets.transformer import EMBEDDING, HEAD, Transformer, TransformerConfig
 from jaxspec.text.tokenizer import Tokenizer
-
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 @no_ambient_mesh()
@@ -97,13 +95,13 @@ def _tensors(source: Source, family: Family, tied: bool) -> Tensors:
     A file may keep either name of a tied table. An adapter may change the two differently.
     """
     tensors = dict(list_tensors(source, family.tensor_name))
-    if tied and _EMBEDDING not in tensors and _HEAD in tensors:
-        tensors[_EMBEDDING] = tensors.pop(_HEAD)
+    if tied and EMBEDDING not in tensors and HEAD in tensors:
+        tensors[EMBEDDING] = tensors.pop(HEAD)
     if source.adapter is None:
         return tensors
     _check_unquantised(source, any("weight_scale" in name for name in tensors))
-    if tied and _EMBEDDING in tensors:
-        tensors.setdefault(_HEAD, tensors[_EMBEDDING])
+    if tied and EMBEDDING in tensors:
+        tensors.setdefault(HEAD, tensors[EMBEDDING])
     adapter, config = _adapter_tensors(source.adapter), source.adapter.json(ADAPTER)
     return lora.merge(tensors, adapter, config, family.tensor_name)
 

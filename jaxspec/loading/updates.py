@@ -26,10 +26,8 @@ from jaxspec.parallel.weights import (
 from jaxspec.protocols import Target
 from jaxspec.runtime import devices
 from jaxspec.specs import TargetSpec
-from jaxspec.targets.transformer import Transformer
+from jaxspec.targets.transformer import EMBEDDING, HEAD, Transformer
 from pallas_kernels.quantised import QuantisedMatrix
-
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 @no_ambient_mesh()
@@ -106,8 +104,8 @@ def _checked_tensors(target: Transformer, given: Mapping[Any, Any]) -> dict[str,
     shapes = {name: shape for param in params for name, shape in param.sources}
     packed = {n for p in params if isinstance(p.get_value(), QuantisedMatrix) for n, _ in p.sources}
     rename = family_of(Config.of(target.meta.config, "config")).tensor_name
-    is_tied = _HEAD not in shapes
-    shapes.setdefault(_HEAD, shapes[_EMBEDDING])
+    is_tied = HEAD not in shapes
+    shapes.setdefault(HEAD, shapes[EMBEDDING])
     tensors, problems = dict[str, np.ndarray](), []
     for stored, array in given.items():
         if (name := rename(str(stored))) is None or name.endswith("rotary_emb.inv_freq"):
@@ -127,9 +125,9 @@ def _checked_tensors(target: Transformer, given: Mapping[Any, Any]) -> dict[str,
         else:
             tensors[name] = array.astype(jnp.dtype(target.spec.dtype))
             problems += [f"{stored} is not finite"] * (not np.isfinite(tensors[name]).all())
-    if is_tied and (head := tensors.pop(_HEAD, None)) is not None:
-        differs = not np.array_equal(head, tensors.setdefault(_EMBEDDING, head))
-        problems += [f"{_HEAD} differs from {_EMBEDDING}, to which it is tied"] * differs
+    if is_tied and (head := tensors.pop(HEAD, None)) is not None:
+        differs = not np.array_equal(head, tensors.setdefault(EMBEDDING, head))
+        problems += [f"{HEAD} differs from {EMBEDDING}, to which it is tied"] * differs
     if problems or not tensors:
         raise CheckpointError(
             f"The new weights do not fit the engine's target: {listed_problems(problems) or 'there are none'}"

@@ -67,9 +67,7 @@ class LogitBias(Mapping[int, float]):
         return np.asarray(self.ids).tobytes() + np.asarray(self.biases + 0.0, float).tobytes()
 
     def __eq__(self, other: object) -> bool:
-        if isinstance(
-            other, LogitBias
-        ):  # a mapping's own comparison takes seconds for a vocabulary
+        if isinstance(other, LogitBias):  # `Mapping.__eq__` takes seconds for a vocabulary
             return self._contents() == other._contents()
         return super().__eq__(other)
 

@@ -35,6 +35,8 @@ _RANGES = {
     "frequency_penalty": _PENALTY,
     "min_new_tokens": _COUNT,
 }
+SETTINGS = len(_RANGES)
+"""The number of scalars in a `Sampling`."""
 FILTERS = ("top_k", "top_p", "min_p")
 """The settings that remove tokens before sampling. At its default, each keeps every token."""
 

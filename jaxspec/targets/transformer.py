@@ -20,6 +20,8 @@ from jaxspec.text.tokenizer import Tokenizer
 from pallas_kernels import Kernels
 from pallas_kernels.quantised import Matrix
 
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
 
 @dataclasses.dataclass(frozen=True)
 class TransformerConfig:
@@ -45,12 +47,12 @@ class Transformer(nnx.Module):
         stack.check_mesh(weights.mesh)  # first, because the embedding's error is less helpful
         table = (config.vocab_size, stack.hidden)
         self.tokenizer, self.meta, self.stop_ids = tokenizer, config.meta, config.stop_ids
-        self.embed_tokens = param(weights, "model.embed_tokens.weight", *table, parallel="vocab")
+        self.embed_tokens = param(weights, EMBEDDING, *table, parallel="vocab")
         self.stack = DecoderStack(stack, weights, "model.")
         self.lm_head = (
-            untied_table(weights, "lm_head.weight", self.embedding)
+            untied_table(weights, HEAD, self.embedding)
             if config.tied and not weights.has("lm_head.weight_scale", default=False)
-            else matrix(weights, ("lm_head.weight", table), parallel="vocab")
+            else matrix(weights, (HEAD, table), parallel="vocab")
         )
         self.spec = TargetSpec(
             vocab_size=config.vocab_size,

@@ -20,7 +20,7 @@ def speculation(monkeypatch):
     target = tiny_target(weights="abstract")
     monkeypatch.setattr(devices, "on_cpu", lambda: False)
     dense = make_plan(target, block_draft(target, weights="abstract"), batch=64, max_context=256)
-    plan = paged_plan(dense, PoolOptions(True, 32, 1), 0, 1e12)
+    plan = paged_plan(dense, PoolOptions(True, True, 1), 0, 1e12)
     variants = [Variant(*round, ready=True) for round in engine_rounds(plan, True, "shared")]
     for variant in variants:
         variant.program = object.__new__(StoreProgram)

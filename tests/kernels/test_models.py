@@ -101,7 +101,7 @@ def test_an_engines_programs_lower_for_cuda():
     dense = jaxspec.make_plan(
         target, draft, batch=1, max_context=256, backend=pallas_kernels.pallas()
     )
-    plan = paged_plan(dense, PoolOptions(True, 32, 1), 0, 1e12)
+    plan = paged_plan(dense, PoolOptions(True, True, 1), 0, 1e12)
     unchecked = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
     for function, order in (
         (prefill_chunk, "chunk_order"),

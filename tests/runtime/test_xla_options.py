@@ -103,7 +103,7 @@ def test_no_loop_in_a_cuda_graph_has_a_bare_flag_as_its_condition():
     target = tiny_target(num_hidden_layers=1)
     draft = block_draft(target)
     plan = jaxspec.make_plan(target, draft, jaxspec.Tree(3, 2, 6), batch=2, max_context=16)
-    plan = paged_plan(plan, PoolOptions(True, 8, 1), 0, 1e12)
+    plan = paged_plan(plan, PoolOptions(True, False, 1), 0, 1e12)
     run = functools.partial(run_stretch, plan, target, draft, rule="shared")
     jaxpr = jax.make_jaxpr(run)(abstract_store(plan), blank(plan, "stretch_order")[0]).jaxpr
     conditions = list(loop_conditions(jaxpr))

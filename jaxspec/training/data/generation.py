@@ -101,14 +101,9 @@ def run_scripts(
                 if completion.finish_reason == "error":
                     raise TrainingError("The target's logits turned non-finite. Check its weights.")
                 (index, script), generated = busy.pop(sequence), generated + len(completion.tokens)
+                text = np.array(sequence.settings.prompt + completion.tokens, np.int32)
                 try:
-                    submit(
-                        index,
-                        script,
-                        script.send(
-                            np.array(sequence.settings.prompt + completion.tokens, np.int32)
-                        ),
-                    )
+                    submit(index, script, script.send(text))
                 except StopIteration as end:
                     finished[index] = end.value
             fill()
