@@ -19,6 +19,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("files", nargs="+", type=Path)
 parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-360M-Instruct")
 parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+parser.add_argument("--storage", default="checkpoint", help="of the draft: checkpoint or fp8")
 parser.add_argument("--depth", type=int, default=5)
 parser.add_argument("--prompts", type=int, help="use only this many of each file")
 parser.add_argument("--max-new-tokens", type=int, default=256)
@@ -26,7 +27,7 @@ parser.add_argument("--only", default="", help="run only the rows whose name hol
 args = parser.parse_args()
 
 target = jaxspec.load_target(args.target, "bfloat16")
-draft = jaxspec.load_draft(args.draft, target)
+draft = jaxspec.load_draft(args.draft, target, storage=args.storage)
 labelled = [(file, prompt) for file in args.files for prompt in read_prompts(file)[: args.prompts]]
 files, prompts = zip(*labelled, strict=True)
 

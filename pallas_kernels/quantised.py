@@ -124,6 +124,16 @@ def dequantised(weight: Matrix) -> Array:
     return jnp.concatenate(arrays)
 
 
+def without_first_rows(weight: Matrix, skip: int) -> tuple[Matrix, int]:
+    """Drop the segments that lie within a matrix's first `skip` rows, and count the rows still to skip."""
+    if not isinstance(weight, QuantisedMatrix):
+        return weight, skip
+    if (rows := len(jax.tree.leaves(weight.segments[0])[0])) > skip:
+        return weight, skip
+    shape = (weight.shape[0] - rows, *weight.shape[1:])
+    return without_first_rows(QuantisedMatrix(weight.segments[1:], shape), skip - rows)
+
+
 def is_fp4(weight: object) -> bool:
     return isinstance(weight, QuantisedMatrix) and all(
         isinstance(segment, Fp4) for segment in weight.segments

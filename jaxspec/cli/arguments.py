@@ -121,6 +121,7 @@ def parser() -> argparse.ArgumentParser:
             _add_models(sub, "dspark", "dspark, dflash, eagle3, or a hub id or folder to fine-tune")
         else:
             _add_models(sub, None, "a hub id or folder, bundled, ngram, mtp or none")
+            sub.add_argument("--quantise-draft", action="store_true", help="load the draft in FP8")
             _add_tree(sub)
         return sub
 

@@ -72,10 +72,17 @@ def _load(args: Namespace, weights: WeightsMode) -> tuple[Target, Draft | None]:
     if args.draft == "none":
         if threshold:
             raise ValueError("--confidence-threshold needs a DSpark draft. Pass one as --draft.")
+        if args.quantise_draft:
+            raise ValueError("--quantise-draft needs a draft. Pass one as --draft.")
         return target, None
     usual = "bundled" if args.target == bundled.TARGET else "ngram"
-    source = usual if args.draft is None else args.draft
-    draft = jaxspec.load_draft(source, target, weights=weights, confidence_threshold=threshold)
+    draft = jaxspec.load_draft(
+        usual if args.draft is None else args.draft,
+        target,
+        confidence_threshold=threshold,
+        weights=weights,
+        storage="fp8" if args.quantise_draft else "checkpoint",
+    )
     return target, draft
 
 

@@ -26,7 +26,7 @@ from jaxspec.drafts.heads import ConfidenceHead, MarkovHead, MarkovKind, Vocabul
 from jaxspec.drafts.search import Children, Expand, Frontier, grow
 from jaxspec.layers.kv_cache import append
 from jaxspec.layers.linear import flatten_rows, linear, lookup, unflatten_rows
-from jaxspec.layers.params import Weights, param, value
+from jaxspec.layers.params import Weights, matrix, param, value
 from jaxspec.layers.stack import DecoderStack, StackSpec
 from jaxspec.layers.tree_attention import first_visible
 from jaxspec.plan import Plan, largest_depth
@@ -66,7 +66,7 @@ class BlockDraft(nnx.Module):
     def __init__(self, config: BlockConfig, weights: Weights, target: Target) -> None:
         self.config = c = config
         hidden = c.stack.hidden
-        self.fc = param(weights, "fc.weight", hidden, len(c.taps) * hidden)
+        self.fc = matrix(weights, ("fc.weight", (hidden, len(c.taps) * hidden)))
         self.context_norm = param(weights, "hidden_norm.weight", hidden)
         self.stack = DecoderStack(c.stack, weights, "")
         self.vocabulary = Vocabulary(weights, target, c.vocab_size)
@@ -108,7 +108,7 @@ class BlockDraft(nnx.Module):
         """Project the target's hidden states at `positions` to every layer's keys and values."""
         spec = self.config.stack
         rotation = spec.layers[0].attention.rope.rotation(flatten_rows(kernels, positions, 2))
-        partials = kernels.matmul(flatten_rows(kernels, features, 2), self.fc[...])
+        partials = kernels.matmul(flatten_rows(kernels, features, 2), self.fc.get_value())
         no_residual = jnp.zeros_like(partials[0])
         _, x = spec.final_norm.add_norm(kernels, self.context_norm, no_residual, partials)
         new_kv = [layer.mixer.project_kv(kernels, x, rotation) for layer in self.stack.layers]
@@ -204,7 +204,7 @@ class BlockDraft(nnx.Module):
         if selector is not None:
             logits, candidates = selector.shortlist(logits)
             candidates = candidates if ids is None else ids[candidates]
-            projected = linear(kernels, rows, selector.projection[...])
+            projected = linear(kernels, rows, selector.projection.get_value())
 
         def expand(frontier: Frontier, scratch: None) -> tuple[Children, None]:
             level, base = frontier.level, logits[:, frontier.level, None]

@@ -9,7 +9,7 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from jaxspec.layers.linear import flatten_rows, linear, lookup, unflatten_rows
-from jaxspec.layers.params import Weights, param
+from jaxspec.layers.params import Weights, matrix, param
 from pallas_kernels import Kernels
 from pallas_kernels.batch_invariant import no_fma, ordered_sum, round_to, sum_partials
 from pallas_kernels.topk.reference import two_level_topk
@@ -42,8 +42,8 @@ class Convolution(nnx.Module):
     def __init__(self, config: DFlash2Config, weights: Weights, prefix: str, hidden: int) -> None:
         self.group_size = config.group_size
         self.base = param(weights, prefix + "base_kernel", 2, config.lags, hidden)
-        corrections = 2 * config.lags * hidden // config.group_size
-        self.projection = param(weights, prefix + "kernel_projection.weight", corrections, hidden)
+        shape = (2 * config.lags * hidden // config.group_size, hidden)
+        self.projection = matrix(weights, (prefix + "kernel_projection.weight", shape))
 
     def around(
         self, kernels: Kernels, sublayer: Callable[[Array], Array], x: Array, block: tuple[int, ...]
@@ -54,7 +54,7 @@ class Convolution(nnx.Module):
         the form of split-K partial sums, with a single split.
         """
         base = self.base[...].astype(jnp.float32)
-        corrections = unflatten_rows(linear(kernels, x, self.projection[...]), block)
+        corrections = unflatten_rows(linear(kernels, x, self.projection.get_value()), block)
         corrections = corrections.reshape(*block, *base.shape[:2], -1)
         taps = base[None, None] + jnp.repeat(corrections, self.group_size, axis=-1)
 
@@ -79,7 +79,8 @@ class Selector(nnx.Module):
         prefix = "candidate_selector."
         self.predecessors = param(weights, prefix + "predecessor_codebook", vocab_size, config.rank)
         self.successors = param(weights, prefix + "successor_codebook", vocab_size, config.rank)
-        self.projection = param(weights, prefix + "hidden_projection.weight", config.rank, hidden)
+        shape = (config.rank, hidden)
+        self.projection = matrix(weights, (prefix + "hidden_projection.weight", shape))
 
     def shortlist(self, logits: Array) -> tuple[Array, Array]:
         """Return each row's top-k logits, sorted, scaled and soft-capped, and their columns."""

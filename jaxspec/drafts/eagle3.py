@@ -10,7 +10,7 @@ from jaxspec.drafts.search import Children
 from jaxspec.drafts.stepwise import Projected, StepwiseDraft, stepwise_spec
 from jaxspec.layers.block import DecoderLayer
 from jaxspec.layers.linear import flatten_rows, linear
-from jaxspec.layers.params import Weights, fused_param, param, value
+from jaxspec.layers.params import Weights, fused_param, matrix, param, value
 from jaxspec.layers.stack import StackSpec
 from jaxspec.protocols import Target
 from jaxspec.runtime.devices import array_bytes
@@ -51,7 +51,7 @@ class Eagle3Draft(StepwiseDraft):
         normed = weights.has("layers.0.self_attn.q_norm.weight", default=declared)
         mixer = dataclasses.replace(layer.attention, qk_norm=self.norm_spec if normed else None)
         layer, width = dataclasses.replace(layer, mixer=mixer), len(c.taps) * hidden
-        self.fc = param(weights, "fc.weight", hidden, width)
+        self.fc = matrix(weights, ("fc.weight", (hidden, width)))
         self.fc_norm = param(weights, "input_norm.weight", width) if c.norm_before_fc else None
         tap_norms = [(f"fc_norm.{tap}.weight", (hidden,)) for tap in range(len(c.taps))]
         self.tap_norms = fused_param(weights, *tap_norms) if c.norm_each_tap else None
@@ -81,7 +81,7 @@ class Eagle3Draft(StepwiseDraft):
             taps, scales = (jnp.split(a, count, -1) for a in (x, self.tap_norms[...]))
             normed = [rms_norm(*pair, eps) for pair in zip(taps, scales, strict=True)]
             x = jnp.concatenate(normed, axis=-1)
-        return linear(kernels, round_to(x, features.dtype), self.fc[...])
+        return linear(kernels, round_to(x, features.dtype), self.fc.get_value())
 
     def project(
         self, kernels: Kernels, target: Target, tokens: Array, states: Array, positions: Array

@@ -9,8 +9,9 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from jaxspec.layers.linear import linear, lookup
-from jaxspec.layers.params import Weights, param, untied_table, value
+from jaxspec.layers.params import Weights, matrix, own_head, param, untied_table, value
 from jaxspec.protocols import Target
+from jaxspec.targets.transformer import HEAD
 from pallas_kernels import Kernels
 from pallas_kernels.batch_invariant import no_fma, ordered_sum, round_to
 from pallas_kernels.quantised import Matrix
@@ -31,9 +32,9 @@ class Vocabulary(nnx.Module):
         self.own_embedding = untied_table(weights, "embed_tokens.weight", target.embedding)
         reduced = size < full
         self.own_head = (
-            param(weights, "lm_head.weight", size, hidden, parallel="vocab")
+            matrix(weights, (HEAD, (size, hidden)), parallel="vocab")
             if reduced
-            else untied_table(weights, "lm_head.weight", target.head)
+            else own_head(weights, HEAD, target.head)
         )
         self.token_map = nnx.Variable(weights.take_token_map(size, full)) if reduced else None
 
@@ -60,13 +61,13 @@ class MarkovHead(nnx.Module):
         hidden = target.spec.hidden_size
         self.kind, self.rank = kind, rank
         self.table = param(weights, "markov_head.markov_w1.weight", target.spec.vocab_size, rank)
-        self.out = param(weights, "markov_head.markov_w2.weight", size, rank)
+        self.out = matrix(weights, ("markov_head.markov_w2.weight", (size, rank)))
         name, shape = {
             "vanilla": (None, (0, 0)),
             "gated": ("markov_head.gate_proj", (rank, hidden + rank)),
             "rnn": ("markov_head.joint_proj", (3 * rank, 2 * rank + hidden)),
         }[kind]
-        self.mix = param(weights, f"{name}.weight", *shape) if name else None
+        self.mix = matrix(weights, (f"{name}.weight", shape)) if name else None
         self.mix_bias = param(weights, f"{name}.bias", shape[0]) if name else None
 
     def code(
@@ -83,7 +84,7 @@ class MarkovHead(nnx.Module):
             if memory is not None:
                 inputs = [round_to(memory, code.dtype), code, hidden]
             x = jnp.concatenate(inputs, axis=-1)
-            mixed = linear(kernels, x, self.mix[...], value(self.mix_bias))
+            mixed = linear(kernels, x, self.mix.get_value(), value(self.mix_bias))
             if memory is None:
                 code = jax.nn.sigmoid(mixed) * code.astype(jnp.float32)
             else:
@@ -96,7 +97,7 @@ class MarkovHead(nnx.Module):
     def bias(
         self, kernels: Kernels, code: Float[Array, "*rows rank"]
     ) -> Float[Array, "*rows size"]:
-        return linear(kernels, code, self.out[...])
+        return linear(kernels, code, self.out.get_value())
 
     def first_memory(self, batch: int) -> Float[Array, "batch rank"] | None:
         return jnp.zeros((batch, self.rank), jnp.float32) if self.kind == "rnn" else None

@@ -6,23 +6,26 @@ from jax import Array
 from jaxspec.drafts.search import Children
 from jaxspec.drafts.stepwise import Projected, StepwiseDraft, stepwise_spec
 from jaxspec.layers.block import DecoderLayer
-from jaxspec.layers.linear import lookup
-from jaxspec.layers.params import Weights, matrix, param
+from jaxspec.layers.linear import linear, lookup
+from jaxspec.layers.params import Weights, matrix, own_head, param
 from jaxspec.layers.stack import StackSpec
 from jaxspec.protocols import Target
 from jaxspec.runtime.devices import array_bytes
 from jaxspec.targets.transformer import Transformer
 from pallas_kernels import Kernels
 from pallas_kernels.norm.reference import norm_scale, rms_norm
+from pallas_kernels.quantised import Matrix
 
 DEFAULT_DEPTH = 3
 """The head is trained to look one token ahead, and each further level runs on its own output."""
+OWN_HEAD = "mtp.lm_head.weight"
+"""The name of a quantised copy of the target's LM head. No published checkpoint has it."""
 
 
 class MtpDraft(StepwiseDraft):
     """An MTP head: one attention layer shaped like the target's.
 
-    The head shares the target's embedding and LM head.
+    The head shares the target's embedding, and its LM head unless it has a quantised copy.
     """
 
     def __init__(self, weights: Weights, target: Transformer) -> None:
@@ -33,6 +36,7 @@ class MtpDraft(StepwiseDraft):
         self.state_norm = param(weights, "mtp.pre_fc_norm_hidden.weight", hidden)
         self.layer = DecoderLayer(layer, weights, "mtp.layers.0.", hidden)
         self.norm = param(weights, "mtp.norm.weight", hidden)
+        self.own_head = own_head(weights, OWN_HEAD, target.head)
         self.spec = stepwise_spec(
             StackSpec(hidden, (layer,), self.norm_spec),
             weights.dtype,
@@ -42,8 +46,11 @@ class MtpDraft(StepwiseDraft):
             taps=(target.spec.layers,),
             target=target.spec,
             round_bytes=array_bytes((self.fc, self.layer.mixer.qkv)),
-            level_bytes=array_bytes((self.fc, self.layer, target.head)),
+            level_bytes=array_bytes((self.fc, self.layer, self._head(target))),
         )
+
+    def _head(self, target: Target) -> Matrix:
+        return target.head if self.own_head is None else self.own_head.get_value()
 
     def fuse(self, kernels: Kernels, target: Target, features: Array) -> Array:
         """Apply the target's final norm, which the head expects and the last tap comes before."""
@@ -66,4 +73,4 @@ class MtpDraft(StepwiseDraft):
         self, kernels: Kernels, target: Target, rows: Projected, attended: Array
     ) -> Children:
         _, x = self._rest_of_layer(kernels, rows, attended)
-        return Children(target.logits(kernels, x), None, x.astype(jnp.float32))
+        return Children(linear(kernels, x, self._head(target)), None, x.astype(jnp.float32))

@@ -106,6 +106,19 @@ def param(
     return fused_param(weights, (name, shape), parallel=parallel)
 
 
+def has_matrix(weights: Weights, name: str) -> bool:
+    """Whether an optional matrix exists, in any format. Random and abstract weights have none."""
+    return weights.has(name, default=False) or weights.has(f"{name}_packed", default=False)
+
+
+def own_head(weights: Weights, name: str, shared: Matrix) -> nnx.Param | None:
+    """Load a draft's optional LM head. Return None if it is absent or duplicates `shared`."""
+    if not has_matrix(weights, name):
+        return None
+    head = matrix(weights, (name, shared.shape), parallel="vocab")
+    return None if not is_quantised(head) and weights.is_tied(head.get_value(), shared) else head
+
+
 def untied_table(weights: Weights, name: str, shared: Matrix) -> nnx.Param | None:
     """Load an optional embedding or LM head. Return None if it is absent or duplicates `shared`."""
     if not weights.has(name, default=False):

@@ -2,13 +2,15 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import get_args
 
 from jaxspec.drafts.block import BlockDraft
 from jaxspec.drafts.eagle3 import Eagle3Draft
 from jaxspec.drafts.model import ModelDraft
+from jaxspec.drafts.mtp import OWN_HEAD
 from jaxspec.drafts.ngram import NgramDraft
 from jaxspec.errors import CheckpointError, PlanError, is_integer
-from jaxspec.layers.params import Weights, is_quantised
+from jaxspec.layers.params import Weights
 from jaxspec.loading.bundled import bundled_folder
 from jaxspec.loading.config import Config
 from jaxspec.loading.formats import drafts as formats
@@ -16,12 +18,14 @@ from jaxspec.loading.formats.draft_fields import check_fields
 from jaxspec.loading.formats.orbax import read_manifest
 from jaxspec.loading.mtp import read_mtp
 from jaxspec.loading.source import MANIFEST, MASK_EMBEDDING, TRAINING_RECORD, Source, SourceLike
+from jaxspec.loading.storage import DraftStorage, Fp8Weights
 from jaxspec.loading.target import read_target
 from jaxspec.loading.weight_files import list_tensors
 from jaxspec.loading.weights import LoadOptions, WeightsMode, build
 from jaxspec.parallel.mesh import no_ambient_mesh
 from jaxspec.protocols import Draft, Taps, Target
 from jaxspec.specs import TargetSpec
+from jaxspec.targets.transformer import HEAD
 
 
 @no_ambient_mesh()
@@ -35,6 +39,7 @@ def load_draft(
     weights: WeightsMode = "checkpoint",
     seed: int = 1,
     progress: bool = True,
+    storage: DraftStorage = "checkpoint",
 ) -> Draft:
     """Load a draft for `target`, in the target's dtype and on its mesh. The format is detected.
 
@@ -58,6 +63,9 @@ def load_draft(
         weights: As for `load_target`.
         seed: As for `load_target`.
         progress: As for `load_target`.
+        storage: `"checkpoint"` keeps the draft's weights as its files have them. `"fp8"` quantises its
+            matrices as they load, and gives it an FP8 copy of the target's LM head if it reads that.
+            This can change the accepted length, but never the output.
 
     Raises:
         CheckpointError: The draft cannot be found, read or run, or was made for another target.
@@ -94,6 +102,10 @@ def load_draft(
         raise CheckpointError(
             "Only a DSpark has a confidence head. Leave out confidence_threshold."
         )
+    _check_storage(storage, source)
+    if storage == "fp8":
+        shared = {HEAD: target.head} if form else {OWN_HEAD: target.head}
+        options = options._replace(store=functools.partial(Fp8Weights, shared=shared))
     if files is not None and form is not None:
         _check_supported(files, form)
         config = files.config
@@ -101,10 +113,7 @@ def load_draft(
             config = formats.with_taps(config, form, checked_taps(taps, target))
         make = draft_maker(config, form, target, threshold)
         find = functools.partial(list_tensors, rename=formats.draft_tensor_name)
-        draft = build(make, files, target.spec.dtype, options, find)
-        if is_quantised(draft):
-            raise CheckpointError(f"{files.name} is quantised. Use an unquantised draft.")
-        return draft
+        return build(make, files, target.spec.dtype, options, find)
     if taps is not None:
         raise CheckpointError("This draft has no taps to choose. Leave out taps.")
     if source == "ngram":
@@ -121,6 +130,18 @@ def load_draft(
         )
     _check_tokens(files.name if files else "The draft model", model, target)
     return ModelDraft(model, target)
+
+
+def _check_storage(storage: object, source: object) -> None:
+    if storage not in get_args(DraftStorage):
+        raise CheckpointError(f"storage={storage!r:.60} is unknown. Pass 'checkpoint' or 'fp8'.")
+    if storage == "fp8" and source == "ngram":
+        raise CheckpointError("The ngram draft has no weights to quantise. Use it as it is.")
+    if storage == "fp8" and _is_target(source):
+        raise CheckpointError(
+            "storage='fp8' quantises a model as it loads. Pass its hub id or folder, and not a "
+            "loaded model."
+        )
 
 
 def _check_supported(source: Source, form: formats.DraftFormat) -> None:

@@ -33,6 +33,8 @@ class AbstractWeights:
     says how each module is quantised.
     """
 
+    is_abstract = True
+
     def __init__(
         self, dtype: str, scheme: Expected = lambda _: None, mesh: Mesh | None = None
     ) -> None:
@@ -99,6 +101,8 @@ def _random_quantised(scheme: Scheme, shape: Shape, seed: Array, index: Array) -
 
 class RandomWeights(AbstractWeights):
     """Random weights, drawn on the device and scaled so that activations keep their magnitude."""
+
+    is_abstract = False
 
     def __init__(self, dtype: str, seed: int, scheme: Expected, mesh: Mesh | None) -> None:
         super().__init__(dtype, scheme, mesh)

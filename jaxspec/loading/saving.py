@@ -115,7 +115,8 @@ def _contents(model: Any) -> tuple[Kind, dict[str, str], Tensors]:
         kind: Kind = "mtp" if isinstance(model, MtpDraft) else "ngram"
         return kind, {"config.json": "{}\n"}, named_tensors(model)
     if isinstance(model, BlockDraft | Eagle3Draft):
-        return "draft", model.config.meta.files(model.fc.dtype.name), draft_tensors(model)
+        assert model.spec.target is not None
+        return "draft", model.config.meta.files(model.spec.target.dtype), draft_tensors(model)
     model = model.model if isinstance(model, ModelDraft) else model
     if isinstance(getattr(model, "meta", None), CheckpointMeta):
         return "model", model.meta.files(model.spec.dtype), named_tensors(model)

@@ -34,6 +34,8 @@ class LoadOptions(NamedTuple):
     seed: int
     progress: bool
     mesh: Mesh | None
+    store: Callable[[AbstractWeights], Weights] = lambda weights: weights
+    """Converts the weights, as they are taken, to the form in which the model keeps them."""
 
 
 class _DryRun(AbstractWeights):
@@ -105,6 +107,8 @@ class _FileWeights(AbstractWeights):
     Each parameter is moved to the device before the next is read, which keeps host memory low.
     """
 
+    is_abstract = False
+
     def __init__(
         self, dtype: str, tensors: Tensors, mesh: Mesh | None, advance: Callable[[int], None]
     ) -> None:
@@ -152,15 +156,23 @@ def _check_memory(source: Source, abstract_model: Any) -> None:
 
 
 def build(
-    make: Callable[[Weights], Model], source: Source, dtype: str, options: LoadOptions, find: Find
+    construct: Callable[[Weights], Model],
+    source: Source,
+    dtype: str,
+    options: LoadOptions,
+    find: Find,
 ) -> Model:
     """Build a model with checkpoint, random or abstract weights, as `options` says.
 
-    `make` constructs the model from a `Weights`, and `find` lists the checkpoint's tensors. For a
-    checkpoint, `make` runs three times: on abstract weights to check that the model fits in memory,
+    `construct` makes the model from a `Weights`, and `find` lists the checkpoint's tensors. For a
+    checkpoint, `construct` runs three times: on abstract weights to check that the model fits in memory,
     as a dry run against the files' headers, and finally to read the weights.
     """
-    mode, seed, progress, mesh = options
+    mode, seed, progress, mesh, store = options
+
+    def make(weights: AbstractWeights) -> Model:
+        return construct(store(weights))
+
     if mode not in ("checkpoint", "random", "abstract"):
         raise CheckpointError(
             f"weights={mode!r} is unknown. Pass 'checkpoint', 'random' or 'abstract'."

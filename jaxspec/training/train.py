@@ -18,7 +18,7 @@ from jaxspec.decoding.inputs import MAX_SEED, make_sampling_inputs
 from jaxspec.drafts.block import BlockDraft
 from jaxspec.drafts.eagle3 import Eagle3Draft
 from jaxspec.errors import PlanError, TrainingError, whole_number
-from jaxspec.layers.params import fingerprint
+from jaxspec.layers.params import fingerprint, is_quantised
 from jaxspec.loading.draft import load_draft
 from jaxspec.loading.export import export_draft
 from jaxspec.parallel.mesh import DATA, axis_size, no_ambient_mesh
@@ -262,6 +262,10 @@ def _checked_recipe(
         draft = init_draft(draft, recipe, target, None, version=version)
     elif isinstance(draft, Eagle3Draft) or (isinstance(draft, BlockDraft) and not draft.selector):
         recipe.refuse(SHAPE_FIELDS, "a loaded draft keeps its shape")
+        if is_quantised(draft):
+            raise PlanError(
+                "A quantised draft cannot be trained. Load an unquantised one, without storage='fp8'."
+            )
         if not isinstance(draft.fc.get_value(), jax.Array):
             raise PlanError("The draft has no weights. Load it without weights='abstract'.")
         check_pair(target.spec, draft.spec)

@@ -6,7 +6,7 @@ from jaxtyping import Float
 
 from pallas_kernels.batch_invariant import pad_axis, round_to
 from pallas_kernels.device import on_cpu
-from pallas_kernels.quantised import Matrix, dequantised_product
+from pallas_kernels.quantised import Matrix, dequantised_product, without_first_rows
 
 
 def _product(x: Array, weight: Array) -> Array:
@@ -35,6 +35,7 @@ def matmul(
     sum. The first `skip` output columns are left out, and a kernel need not read their weights.
     """
     del split_k
+    weight, skip = without_first_rows(weight, skip)
     return dequantised_product(_product, x, weight)[None, :, skip:]
 
 

@@ -21,7 +21,7 @@ from pallas_kernels.batch_invariant import pad_axis, round_to, round_up, sum_par
 from pallas_kernels.matmul.reference import swiglu
 from pallas_kernels.matmul.sm90_quantised import quantised_matmul
 from pallas_kernels.mosaic import Launcher, load_sum, row_layout
-from pallas_kernels.quantised import Matrix, Quantised, QuantisedMatrix, is_fp4
+from pallas_kernels.quantised import Matrix, Quantised, QuantisedMatrix, is_fp4, without_first_rows
 from pallas_kernels.sm90 import fp4_order
 from pallas_kernels.sm90.layouts import NUM_SMS, ROWS, SWIZZLED, TILE, store_transposed
 
@@ -175,6 +175,7 @@ def matmul(
     launch: Launcher, x: Array, weight: Matrix, *, split_k: bool = True, skip: int = 0
 ) -> Array:
     """See `pallas_kernels.matmul.reference.matmul`."""
+    weight, skip = without_first_rows(weight, skip)
     if isinstance(weight, QuantisedMatrix):
         return _segments_matmul(launch, x, weight.segments, split_k)[..., skip:]
     unread = skip - skip % TILE

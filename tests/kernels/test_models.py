@@ -1,6 +1,7 @@
 """Whole models on the kernels: lowered for CUDA at real sizes, and run at a tiny one."""
 
 import functools
+import re
 import runpy
 
 import jax
@@ -92,6 +93,23 @@ def test_the_loop_lowers_for_cuda(family, shape, vocab_size, batch, devices):
     for group in ("round", "draft_scratch"):  # the kernel's outputs are the plan's buffers
         far, near = (plan.buffers[f"{group}.attention_{name}"].shape for name in ("far", "near"))
         assert all(f"tensor<{'x'.join(map(str, shape))}xbf16>" in module for shape in (far, near))
+
+
+def test_an_fp8_draft_lowers_for_cuda_at_the_8b_widths():
+    shapes = runpy.run_path(str(ROOT / "benchmarks" / "qwen3_8b.py"))
+    one_layer = {"num_hidden_layers": 1, "target_layer_ids": [0]}
+    target = jaxspec.load_target(shapes["TARGET"] | one_layer, weights="abstract")
+    draft = jaxspec.load_draft(
+        shapes["DSPARK"] | one_layer, target, weights="abstract", storage="fp8"
+    )
+    plan = jaxspec.make_plan(
+        target, draft, batch=1, max_context=256, backend=pallas_kernels.pallas()
+    )
+    module = lowered_for_cuda(plan, target, draft)
+    assert "dot_general" not in module
+    assert not re.search(
+        r"stablehlo\.(pad|convert|concatenate).*f8E4M3FN", module
+    )  # no copy of a weight
 
 
 def test_an_engines_programs_lower_for_cuda():

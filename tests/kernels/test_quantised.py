@@ -50,6 +50,15 @@ def test_matmul(kernels, rows, k, runs):
     assert_close(sum_partials(kernels.matmul(x, weight)), wide(x) @ values.T, 1e-5)
 
 
+@pytest.mark.parametrize("skip", [64, 72])
+def test_a_skipped_segment_is_not_read(kernels, skip):
+    x, (weight, values) = normal(9, 8, 128), packed(128, ("channel", 64), ("channel", 64))
+    unusable = jax.tree.map(lambda x: jnp.tile(x, 3), weight.segments[0])
+    weight = QuantisedMatrix((unusable, weight.segments[1]), weight.shape)
+    product = sum_partials(kernels.matmul(x, weight, skip=skip))
+    assert_close(product, wide(x) @ values[skip:].T, 1e-5)
+
+
 @pytest.mark.parametrize(("n", "scheme"), [(64, "channel"), (512, "modelopt")])
 def test_gated_matmul(kernels, n, scheme):
     x, (gate, g) = normal(9, 8, 256), packed(256, ("modelopt", n))

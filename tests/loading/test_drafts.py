@@ -29,8 +29,8 @@ from tests.support import (
         ("deepspec-dspark", {"confidence_head_input": "pre_norm"}, "pre_norm"),
         (
             "deepspec-dspark",
-            {"quantization_config": {"quant_method": "fp8"}},
-            "quantization_config",
+            {"quantization_config": {"quant_method": "awq"}},
+            "awq",
         ),
         ("deepspec-dspark", {"architectures": ["Gemma4DSparkModel"]}, "Gemma4DSparkModel"),
         ("specforge-dspark", {"mask_token_id": 92}, "dflash_config.mask_token_id=93 disagrees"),

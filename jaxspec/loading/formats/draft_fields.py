@@ -33,8 +33,8 @@ READ = frozenset(
     layer_types markov_head_type markov_rank mask_token_id max_position_embeddings
     max_window_layers mlp_bias model_type norm_before_fc norm_before_residual norm_output num_attention_heads
     num_aux_hidden_states num_hidden_layers num_key_value_heads num_target_layers
-    original_max_position_embeddings partial_rotary_factor projector_type rms_norm_eps
-    rope_parameters rope_scaling rope_theta sample_from_anchor selector_rank selector_top_k
+    original_max_position_embeddings partial_rotary_factor projector_type quantization_config
+    rms_norm_eps rope_parameters rope_scaling rope_theta sample_from_anchor selector_rank selector_top_k
     sliding_window sliding_window_non_causal speculators_config speculators_model_type
     swa_window_size target_hidden_size target_layer_ids transformers_weights ttt_length
     use_sliding_window vocab_size""".split()  # noqa: SIM905
@@ -58,7 +58,7 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
         """add_swa_attention_sink_bias attention_chunk_size attention_multiplier attention_sink
         attention_sink_bias attention_sinks attn_logit_softcapping attn_output_gate bias
         conditional_head corrector kv_lora_rank layer_fusion no_rope_layer_interval
-        num_experts num_local_experts parallel_drafting per_layer_config quantization_config
+        num_experts num_local_experts parallel_drafting per_layer_config
         query_pre_attn_scalar rope_interleave shift_label use_mtp_layernorm use_swa""".split(),  # noqa: SIM905
         (False, {}),
     ),
