@@ -48,6 +48,11 @@ def check_token_ids(owner: str, ids: list[Any], vocab_size: int) -> None:
     if ids and set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocab_size:
         return  # a long prompt's first token would wait milliseconds for the loop
     for token in ids:
+        if isinstance(token, list | tuple):
+            raise PlanError(
+                f"{owner} holds the list {reprlib.repr(token)} in place of an id. Pass a flat list of "
+                "ids, without the outer list."
+            )
         if not is_integer(token) or not 0 <= token < vocab_size:
             raise PlanError(
                 f"{owner} holds the id {reprlib.repr(token)}, which is outside the target's vocabulary. "

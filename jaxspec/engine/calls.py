@@ -103,6 +103,7 @@ def by_prompt(completions: list[Completion], n: int | None, is_single: bool) -> 
     """Group the completions into a list of `n` for each prompt. A single prompt gives its result alone."""
     results: list[Any] = completions
     if n is not None:
+        n = int(n)  # a small NumPy integer would overflow
         results = [completions[start : start + n] for start in range(0, len(completions), n)]
     return results[0] if is_single else results
 

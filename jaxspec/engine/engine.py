@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import reprlib
 import secrets
 import threading
 import weakref
@@ -31,7 +32,7 @@ from jaxspec.engine.scoring import Continuation, read_scores, scoring_settings
 from jaxspec.engine.sequence import Sequence, Settings, Update
 from jaxspec.engine.streaming import Piece, PieceReader
 from jaxspec.engine.worker import Worker
-from jaxspec.errors import EngineError, whole_number
+from jaxspec.errors import EngineError, PlanError, whole_number
 from jaxspec.loading.updates import updated_target
 from jaxspec.parallel.mesh import DATA, axis_size
 from jaxspec.parallel.multihost import on_leader
@@ -45,6 +46,15 @@ from pallas_kernels import Kernels
 
 DEFAULT_BATCH, CPU_BATCH = 32, 4
 MIN_SNAPSHOTS = 8
+
+
+def _check_one_prompt(prompt: object) -> None:
+    is_texts = isinstance(prompt, list | tuple) and any(isinstance(x, str) for x in prompt[:1])
+    if is_texts or isinstance(prompt, bytes | int | None):
+        raise PlanError(
+            f"prompt={reprlib.repr(prompt)} is not one prompt. Pass a string, a list of chat messages or "
+            "a list of token ids. For several prompts, call engine.generate, or submit each."
+        )
 
 
 class Engine:
@@ -64,7 +74,8 @@ class Engine:
         cache_tokens: The tokens that the KV cache holds, over all sequences. The default is what the
             device has room for, up to `batch * max_context`.
         backend: The kernels to use, as in `make_plan`.
-        max_queue: The most sequences that may wait for a slot. Beyond it, `submit` raises `EngineError`.
+        max_queue: The most sequences from `submit` that may wait for a slot. Beyond it, that raises
+            `EngineError`.
 
     Example:
         >>> with Engine(target, draft=draft, max_context=4096) as engine:
@@ -85,10 +96,10 @@ class Engine:
     ) -> None:
         check_model_types(target, draft)
         self._target, self._draft, mesh = target, draft, target.spec.mesh
-        self._max_queue: float = whole_number("max_queue", max_queue, 0)
+        self._max_queue: int | None = whole_number("max_queue", max_queue, 0)
         self._on_several_hosts = mesh is not None and mesh.is_multi_process
         if self._on_several_hosts:  # the processes would not agree on a refusal
-            self._max_queue = math.inf
+            self._max_queue = None
         if batch is None:
             batch = axis_size(mesh, DATA) * (CPU_BATCH if devices.on_cpu() else DEFAULT_BATCH)
         context = context_limit(target, draft)[0] if max_context is None else max_context
@@ -120,6 +131,10 @@ class Engine:
     def plan(self) -> Plan:
         """The plan of a round with every slot busy. Printing it shows the pool and every other buffer."""
         return self._plan
+
+    def __repr__(self) -> str:
+        plan, draft = self._plan, None if self._draft is None else self._draft.spec.name
+        return f"<Engine with draft={draft!r}, batch={plan.batch}, max_context={plan.max_context}>"
 
     def __enter__(self) -> Self:
         return self
@@ -158,6 +173,7 @@ class Engine:
             PlanError: The request is unusable. No other request is affected.
             EngineError: The queue is full, or the engine is closed or has failed.
         """
+        _check_one_prompt(prompt)
         ids = prompt_ids(self._target, self._draft, [prompt], chat_template, template_variables)
         if seed is None:
             with self._lock:
@@ -243,6 +259,7 @@ class Engine:
 
         Everything is checked first, and an error changes nothing. The call then waits for the requests
         that were submitted before it, which end on the old weights. Later ones get the new weights.
+        Ctrl-C during that wait withdraws the update.
 
         Args:
             source: A target of the same architecture, a checkpoint's folder or hub id, or a mapping from
@@ -256,9 +273,14 @@ class Engine:
             worker.check_open()
             if self._on_several_hosts:  # gathering a sharded array must not race with the engine
                 worker.when_idle(lambda: None)
-            self._target = target = updated_target(self._target, source)
+            target = updated_target(self._target, source)
             leaves = flatten(without_text(target), target.spec.mesh).leaves
-            worker.when_idle(functools.partial(worker.scheduler.set_weights, leaves))
+
+            def replace() -> None:
+                worker.scheduler.set_weights(leaves)
+                self._target = target
+
+            worker.when_idle(replace)
 
     def _settings(self, request: Request, trace: bool) -> list[Settings]:
         request.check_context(self._plan.max_context, "the engine's", 1)
@@ -275,7 +297,9 @@ class Engine:
         self._worker.compiler.compile_now(next(v for v in speculation.variants if v.rule == rule))
         self._worker.compiler.add(added[1:])
 
-    def _submit(self, settings: list[Settings], limit: float) -> tuple[list[Sequence], Mailbox]:
+    def _submit(
+        self, settings: list[Settings], limit: int | None
+    ) -> tuple[list[Sequence], Mailbox]:
         self._worker.check_open()
         for rule in {x.rule for x in settings} & {"rejection", FORCED}:
             self._compile_for(rule)
@@ -284,7 +308,7 @@ class Engine:
 
     def _updates(self, settings: list[Settings]) -> abc.Generator[Update, None, None]:
         """Decode sequences to their ends. Closing the generator, or Ctrl-C, cancels them."""
-        sequences, mailbox = self._submit(settings, math.inf)
+        sequences, mailbox = self._submit(settings, None)
         try:
             yield from mailbox
         except BaseException:

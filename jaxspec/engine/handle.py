@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import threading
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from typing import Any
@@ -41,7 +42,7 @@ class Mailbox:
 
     def wait(self, timeout: float | None) -> None:
         with self._changed:
-            if not self._changed.wait_for(self.done, timeout):
+            if not self._changed.wait_for(self.done, None if timeout == math.inf else timeout):
                 raise TimeoutError(f"The request has not ended after {timeout} seconds.")
         check_no_failure(self._failure)
 
@@ -94,6 +95,9 @@ class RequestHandle:
         self, mailbox: Mailbox, cancel: Callable[[], None], result: Callable[[], Any]
     ) -> None:
         self._mailbox, self._cancel, self._result = mailbox, cancel, result
+
+    def __repr__(self) -> str:
+        return f"<RequestHandle, {'ended' if self.done() else 'not ended'}>"
 
     def done(self) -> bool:
         """Return whether the request has ended, in which case `result` does not wait."""

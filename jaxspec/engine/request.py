@@ -75,11 +75,11 @@ def call_plan(plan: Plan, settings: Sequence[Settings]) -> Plan:
 
 
 def _holds_lists(values: Any) -> bool:
-    """Whether a value for the stops is a list with the stops of each prompt."""
+    """Whether a value for the stops is a list, or an array, with the stops of each prompt."""
+    if not isinstance(values, list | tuple):
+        return getattr(values, "ndim", 0) > 1
     lists = list | tuple | range | set | frozenset
-    return isinstance(values, list | tuple) and any(
-        x is None or isinstance(x, lists) for x in values
-    )
+    return any(x is None or isinstance(x, lists) or getattr(x, "ndim", 0) for x in values)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,6 +128,13 @@ class Request:
             "max_new_tokens", given, isinstance(given, list | tuple | range)
         )
         return [None if x is None else whole_number("max_new_tokens", x, 0) for x in listed]
+
+    def _stops(self, name: str) -> list[Any]:
+        """Return each prompt's stops. A single row, as a tokenizer returns it, is for all prompts."""
+        given = getattr(self, name)
+        if (is_list := _holds_lists(given)) and len(given) == 1:
+            given, is_list = given[0], False
+        return self._for_each_prompt(name, given, is_list)
 
     def _samples(self) -> int:
         return 1 if self.n is None else whole_number("n", self.n, 1, MAX_SAMPLES)
@@ -183,17 +190,13 @@ class Request:
     def settings(self, plan: Plan, trace: bool = False) -> list[Settings]:
         """Check what the plan has not, and list the settings of each sequence, prompt by prompt."""
         top, samples = checked_top(self.target, self.top_logprobs), self._samples()
-        stop_ids = self._for_each_prompt("stop_ids", self.stop_ids, _holds_lists(self.stop_ids))
-        strings = self._for_each_prompt(
-            "stop_strings", self.stop_strings, _holds_lists(self.stop_strings)
-        )
         rows = zip(
             self.prompts,
             self.budgets(),
             self.seeds(),
             self.samplings(),
-            stop_ids,
-            strings,
+            self._stops("stop_ids"),
+            self._stops("stop_strings"),
             strict=True,
         )
         checked: dict[tuple[int, ...], Settings] = {}  # most prompts share the very same objects

@@ -73,6 +73,11 @@ def _continuation_ids(target: Target, prompts: list[list[int]], given: Any) -> l
                 f"Continuation {index} is {reprlib.repr(ids)}. Pass a text or a list of token ids, and put "
                 "a lone list of ids inside another list."
             )
+        if any(isinstance(token, str) for token in ids):
+            raise PlanError(
+                f"Continuation {index} is a list of texts, {reprlib.repr(ids)}. Pass a list of prompts "
+                "that repeats the prompt for each of them."
+            )
         check_token_ids(
             f"Continuation {index}", ids := list(map(plain, ids)), target.spec.vocab_size
         )

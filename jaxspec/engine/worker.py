@@ -5,19 +5,20 @@ arrived before each step, so that every process runs the same programs in the sa
 """
 
 import atexit
+import contextlib
 import functools
 import threading
 import traceback
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from typing import Any
 
 from jaxspec.engine.background import BackgroundCompiler, Threads
 from jaxspec.engine.handle import Mailbox, check_no_failure
 from jaxspec.engine.scheduler import Scheduler
 from jaxspec.engine.sequence import Sequence
-from jaxspec.errors import EngineError
+from jaxspec.errors import EngineError, PlanError
 from jaxspec.parallel.multihost import on_leader
 
 _Barrier = tuple[Callable[[], None], Future[None]]
@@ -31,6 +32,8 @@ class Worker:
         self.compiler = BackgroundCompiler(scheduler, self.threads)
         self._lock, self._commands = threading.Condition(), deque[Callable[[], None]]()
         self._mailboxes: dict[Sequence, Mailbox] = {}
+        self._limited: set[Sequence] = set()
+        """The sequences that count towards the queue's limit."""
         self._held: deque[Sequence | _Barrier] = deque()
         """What has not reached the scheduler yet. A barrier holds back all that follows it."""
         self._futures: set[Future[None]] = set()
@@ -50,31 +53,50 @@ class Worker:
                 self._commands.append(functools.partial(function, *arguments))
                 self._lock.notify()
 
-    def submit(self, sequences: list[Sequence], limit: float) -> Mailbox:
-        """Queue sequences, unless more than `limit` would then be waiting for a slot."""
+    def submit(self, sequences: list[Sequence], limit: int | None) -> Mailbox:
+        """Queue sequences, unless they and the others with a `limit` outnumber the slots by more than it."""
         mailbox = Mailbox(len(sequences))
         with self._lock:
             self.check_open()
-            if len(self._mailboxes) + len(sequences) - self.scheduler.runner.plan.batch > limit:
-                raise EngineError(
-                    f"The queue is full: more than max_queue={limit:,} sequences would wait for a slot. "
-                    "Submit again when some have ended, or pass a larger max_queue."
-                )
+            if limit is not None:
+                self._check_room(len(sequences), limit)
+                self._limited.update(sequences)
             self._mailboxes |= dict.fromkeys(sequences, mailbox)
             self._send(self._held.extend, sequences)
         return mailbox
 
+    def _check_room(self, count: int, limit: int) -> None:
+        slots = self.scheduler.runner.plan.batch
+        if count > slots + limit:
+            raise PlanError(
+                f"n={count:,} is more than the engine's batch={slots:,} and max_queue={limit:,} hold "
+                f"together. Pass n={slots + limit:,} or less, or call engine.generate, which has no limit."
+            )
+        if len(self._limited) + count > slots + limit:
+            raise EngineError(
+                f"The queue is full: more than max_queue={limit:,} sequences would wait for a slot. "
+                "Submit again when some have ended, or pass a larger max_queue."
+            )
+
     def cancel(self, sequences: list[Sequence]) -> None:
-        self._send(self._cancel, sequences)
+        with self._lock:
+            self._limited.difference_update(sequences)
+            self._send(self._cancel, sequences)
 
     def when_idle(self, function: Callable[[], None]) -> None:
-        """Call `function` after the earlier requests have ended and before any later one, and wait for it."""
+        """Call `function` after the earlier requests have ended and before any later one, and wait for it.
+
+        If the wait is interrupted, as by Ctrl-C, a call that has not begun is withdrawn.
+        """
         future: Future[None] = Future()
-        with self._lock:
-            self.check_open()
-            self._futures.add(future)
-            self._send(self._held.append, (function, future))
-        future.result()
+        try:
+            with self._lock:
+                self.check_open()
+                self._futures.add(future)
+                self._send(self._held.append, (function, future))
+            future.result()
+        finally:
+            future.cancel()
 
     def stop(self) -> None:
         """Have the thread cancel every request and end. This never waits, so a finalizer may call it."""
@@ -107,6 +129,7 @@ class Worker:
                         mailbox = self._mailboxes[update.sequence]
                         if update.completion is not None:
                             del self._mailboxes[update.sequence]
+                            self._limited.discard(update.sequence)
                     mailbox.post(update)
                 if self.scheduler.is_idle:
                     self.scheduler.drain()
@@ -126,15 +149,18 @@ class Worker:
 
     def _hand_over(self) -> None:
         """Pass sequences to the scheduler, up to a barrier that must still wait."""
-        while self._held and (isinstance(self._held[0], Sequence) or self.scheduler.is_idle):
-            item = self._held.popleft()
-            if isinstance(item, Sequence):
+        while self._held:
+            if isinstance(item := self._held[0], Sequence):
                 self.scheduler.add(item)
             else:
                 function, future = item
-                function()
+                if not (self.scheduler.is_idle or future.cancelled()):
+                    return
+                if future.set_running_or_notify_cancel():
+                    function()
+                    future.set_result(None)
                 self._futures.remove(future)
-                future.set_result(None)
+            self._held.popleft()
 
     def _shut_down(self) -> None:
         """Free the device's memory, and pass the failure, if any, to whoever still waits."""
@@ -149,7 +175,8 @@ class Worker:
             try:
                 self.check_open()
             except EngineError as error:
-                future.set_exception(error)
+                with contextlib.suppress(InvalidStateError):  # it may have been withdrawn
+                    future.set_exception(error)
         self.compiler.wait()
         self.scheduler.runner.free()
         atexit.unregister(self.close)

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -38,6 +38,7 @@ def updated_target(target: Target, source: Any) -> Target:
     if isinstance(source, str | os.PathLike):
         _check_room(target)
         source = load_target(source, target.spec.dtype, progress=False, mesh=target.spec.mesh)
+        _check_finite(_parameters(source))
     if not isinstance(getattr(source, "spec", None), TargetSpec):
         raise CheckpointError(
             f"source={source!r:.80} is not usable. Pass a target, a checkpoint's folder, or, for a model "
@@ -82,6 +83,22 @@ def _check_alike(target: Target, source: Target) -> None:
             )
 
 
+def _parameters(model: Target) -> Iterator[tuple[str, np.ndarray]]:
+    """Copy a model's arrays to the host one by one, each with the names of the tensors that it holds."""
+    for node in jax.tree.leaves(model, is_leaf=is_variable):
+        name = " or ".join(name for name, _ in node.sources)
+        for array in jax.tree.leaves(node):
+            yield name, to_host(array)
+
+
+def _check_finite(tensors: Iterable[tuple[str, np.ndarray]]) -> None:
+    if problems := [f"{name} is not finite" for name, x in tensors if not np.isfinite(x).all()]:
+        raise CheckpointError(
+            f"The new weights are not usable: {listed_problems(problems)}. Pass weights from before "
+            "the training diverged."
+        )
+
+
 def _check_room(weights: Any) -> None:
     needed, free = device_bytes(weights), devices.memory_bytes() - devices.bytes_in_use()
     if needed > free:
@@ -124,7 +141,7 @@ def _checked_tensors(target: Transformer, given: Mapping[Any, Any]) -> dict[str,
             problems.append(f"{stored} has the shape {list(array.shape)}, not {list(shapes[name])}")
         else:
             tensors[name] = array.astype(jnp.dtype(target.spec.dtype))
-            problems += [f"{stored} is not finite"] * (not np.isfinite(tensors[name]).all())
+    _check_finite(tensors.items())
     if is_tied and (head := tensors.pop(HEAD, None)) is not None:
         differs = not np.array_equal(head, tensors.setdefault(EMBEDDING, head))
         problems += [f"{HEAD} differs from {EMBEDDING}, to which it is tied"] * differs

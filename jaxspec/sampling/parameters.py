@@ -24,7 +24,9 @@ class _Range(NamedTuple):
 
 _FACTOR = _Range(np.float32, "a number from 1e-6 to 1e6", lambda x: (x >= 1e-6) & (x <= 1e6))
 _PENALTY = _Range(np.float32, "a number from -1e6 to 1e6", lambda x: abs(x) <= 1e6)
-_COUNT = _Range(np.int32, "a whole number of at least 0", lambda x: (x >= 0) & (x <= 2**31 - 1))
+_COUNT = _Range(
+    np.int32, "a whole number from 0 to 2**31 - 1", lambda x: (x >= 0) & (x <= 2**31 - 1)
+)
 _RANGES = {
     "temperature": _Range(np.float32, "a number from 0 to 1e6", lambda x: (x >= 0) & (x <= 1e6)),
     "top_k": _COUNT,
@@ -89,6 +91,8 @@ class Sampling:
             numeric = value.ndim == 0 and any(jnp.issubdtype(value.dtype, kind) for kind in kinds)
             if not numeric or not (traced or bounds.holds(value)):
                 raise PlanError(f"{name}={given!r} is out of bounds. Pass {bounds.wanted}.")
+            if isinstance(given, np.ndarray):  # which its owner could change after the check
+                object.__setattr__(self, name, given[()])
         if self.logit_bias is not None:
             object.__setattr__(self, "logit_bias", LogitBias.of(self.logit_bias))
 

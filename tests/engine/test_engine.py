@@ -2,10 +2,11 @@
 
 import asyncio
 import gc
+import math
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -174,6 +175,9 @@ def test_a_bad_request_or_a_full_queue_harms_no_other(target, gate):
         for options, message in [
             ({"prompt": []}, "is empty"),
             ({"prompt": [96]}, "id 96"),
+            ({"prompt": ["w5", "w6"]}, "not one prompt.*engine.generate"),
+            ({"prompt": np.array([[5, 6]])}, "without the outer list"),
+            ({"n": 5}, "batch=3 and max_queue=1.*n=4 or less"),
             ({"prompt": [5] * 256}, "beyond the engine's context of 256"),
             ({"max_new_tokens": 256}, "max_new_tokens=255 or less"),
             ({"sampling": Sampling(top_k=97)}, "top_k=97"),
@@ -183,6 +187,7 @@ def test_a_bad_request_or_a_full_queue_harms_no_other(target, gate):
         ]:
             with pytest.raises(PlanError, match=message):
                 engine.submit(**{"prompt": [5]} | options)
+        engine.submit([5]).cancel()  # which makes room at once
         good.append(engine.submit([5], **WHOLE))
         gate.set()
         assert [bits(request.result()) for request in good] == [bits(plain(target, [5], 20))] * 4
@@ -275,18 +280,53 @@ def test_new_weights_apply_from_the_next_request_on(target, folder, engine, gate
     assert not compilations
 
 
-def test_weights_that_do_not_fit_change_nothing(target, engine, monkeypatch):
+def test_an_interrupted_update_is_withdrawn(target, engine, gate, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    before = engine.submit([5], **WHOLE)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(Future, "result", interrupt)
+        engine.update_weights({"model.norm.weight": -np.ones(32)})
+    after = engine.submit([5], **WHOLE)
+    gate.set()
+    assert bits(after.result(math.inf)) == bits(before.result())
+    engine.update_weights({"lm_head.weight": target.head})  # on top of the weights that stayed
+    assert bits(engine.submit([5], **WHOLE).result()) == bits(before.result())
+
+
+def test_a_request_keeps_the_arguments_that_it_was_given(target, engine, gate):
+    temperature = np.array(1.0)
+    request = engine.submit([5], sampling=Sampling(temperature=temperature), seed=1, **WHOLE)
+    temperature *= 0
+    gate.set()
+    assert bits(request.result()) == bits(plain(target, [5], 20, sampling=Sampling(), seed=1))
+
+
+def test_rows_of_stop_ids_are_for_each_prompt_and_a_single_row_for_all(engine):
+    tokens = engine.submit([5], **WHOLE).result().tokens
+    stops = [[tokens[0]], [next(token for token in tokens if token != tokens[0])]]
+    for rows in (stops, np.array(stops), list(np.array(stops))):
+        out = engine.generate([[5], [5]], stop_ids=rows, max_new_tokens=20)
+        assert [c.tokens[-1:] for c in out] == stops
+        out = engine.generate([[5], [5]], stop_ids=rows[1:], max_new_tokens=20)
+        assert [c.tokens[-1:] for c in out] == stops[1:] * 2
+
+
+def test_weights_that_do_not_fit_change_nothing(target, engine, monkeypatch, tmp_path):
     good, name = (
         {"model.norm.weight": np.zeros(32, np.float32)},
         "model.layers.0.mlp.up_proj.weight",
     )
     shape = dict(named_tensors(target))[name].shape
     before = engine.generate([prompt(70)], **WHOLE)
+    diverged = jaxspec.save(with_tensors(target, {name: np.full(shape, np.nan)}), tmp_path / "a")
     for source, message in [
         (good | {name: np.zeros(shape[::-1])}, "up_proj.weight has the shape"),
         (good | {name: np.full(shape, np.nan)}, "up_proj.weight is not finite"),
         (good | {name: np.zeros(shape, int)}, "not floating point"),
         (good | {"model.norm.bias": np.zeros(32)}, "model.norm.bias is not part of this model"),
+        (diverged, "up_proj.weight is not finite"),
         ({}, "there are none"),
         (tiny_target(), "bfloat16.*not float32"),
         (

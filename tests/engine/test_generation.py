@@ -130,7 +130,7 @@ ALL_BANNED = jaxspec.Sampling(logit_bias=dict.fromkeys(range(64), -np.inf))
         ([[1]], {"top_logprobs": 21}, "top_logprobs=21.*0 to 20"),
         ([[1], [2]], {"sampling": [None]}, "sampling has 1 values"),
         ([[1], [2]], {"sampling": [None, 0.7]}, "sampling=0.7 is not a Sampling"),
-        ([[1], [2]], {"stop_ids": [[3]]}, "stop_ids has 1 values"),
+        ([[1], [2]], {"stop_ids": [[3], [4], [5]]}, "stop_ids has 3 values"),
         ([[1]], {"sampling": jaxspec.Sampling(logit_bias={64: 1})}, "logit_bias holds the id 64"),
         ([[1]], {"sampling": ALL_BANNED}, "bans every token"),
     ],
