@@ -18,8 +18,8 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # other process
 import jax
 import plain_xla
 import qwen3_8b
+import transformers_times
 from random_requests import compile_all, random_case, random_prompts
-from transformers_times import Transformers
 
 import jaxspec
 from jaxspec import Sampling, Tree
@@ -110,17 +110,17 @@ def start_up(_):
 
 def baselines(args):
     """Plain steps in ordinary JAX, and in transformers with a static cache and `torch.compile`."""
-    large, small = (
-        Transformers(qwen3_8b.TARGET, CONTEXT, [1, 8, 32]),
-        Transformers(args.smollm2, CONTEXT),
-    )
+    large = transformers_times.start(qwen3_8b.TARGET, CONTEXT, [1, 8, 32])
+    small = transformers_times.start(args.smollm2, CONTEXT)
     ordinary = plain_xla.compile_steps(load_pair()[0], CONTEXT, 128)
     large.wait()
     small.wait()
     print(f"Ordinary JAX: {ordinary():.2f} ms")
-    print("transformers at batch 1, 8 and 32, ms:", *(large.step_ms(n) for n in (1, 8, 32)))
-    print("transformers on SmolLM2-135M, ms:", small.step_ms(1))
-    print(f"transformers, a prefill of {PREFILL:,} tokens, s:", large.prefill_seconds(PREFILL))
+    steps = [large.measure("step_ms", batch) for batch in (1, 8, 32)]
+    print("transformers at batch 1, 8 and 32, ms:", *steps)
+    print("transformers on SmolLM2-135M, ms:", small.measure("step_ms", 1))
+    seconds = large.measure("prefill_seconds", PREFILL)
+    print(f"transformers, a prefill of {PREFILL:,} tokens, s:", seconds)
 
 
 if __name__ == "__main__":

@@ -1,53 +1,21 @@
 """transformers with a static cache and `torch.compile`, in a process of its own, for `qwen3_8b_times.py`."""
 
-import importlib.util
 import json
-import statistics
-import subprocess
 import sys
 import time
+
+from timed_process import TimedProcess, serve
 
 TOKENS = 128
 
 
-class Transformers:
-    """It compiles in the background. Without the `oracles` extra, every figure is None."""
-
-    def __init__(self, source, context, batches=(1,)):
-        self._process, self._ready = None, False
-        if importlib.util.find_spec("torch") and importlib.util.find_spec("transformers"):
-            command = [sys.executable, __file__, json.dumps([source, context, batches])]
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-            self._process = subprocess.Popen(command, text=True, **pipes)
-
-    def _answer(self):
-        for line in self._process.stdout:
-            if line.startswith("= "):
-                return float(line[2:])
-        print("transformers failed, as shown above. Its figures are left out.", file=sys.stderr)
-        self._process = None
-        return None
-
-    def wait(self):
-        if self._process and not self._ready:
-            self._ready = self._answer() is not None
-
-    def _ask(self, *request):
-        self.wait()
-        if self._process is None:
-            return None
-        print(*request, file=self._process.stdin, flush=True)
-        return self._answer()
-
-    def step_ms(self, batch):
-        return self._ask("step", batch)
-
-    def prefill_seconds(self, length):
-        return self._ask("prefill", length)
+def start(source, context, batches=(1,)):
+    """Start to compile. The process measures `step_ms` and `prefill_seconds`."""
+    return TimedProcess("transformers", __file__, source, context, batches)
 
 
-def serve(source, context, batches):
-    """Time what each line of the input names. A config stands for random weights."""
+def main(source, context, batches):
+    """A config as the `source` stands for random weights."""
     import torch
     import transformers
 
@@ -91,11 +59,10 @@ def serve(source, context, batches):
         model(prompts(1, length), logits_to_keep=1).logits[0, 0, 0].item()
         return time.perf_counter() - started
 
-    print("=", sum(map(step_ms, batches)), flush=True)  # all is compiled
-    for name, size in map(str.split, sys.stdin):
-        measure = {"step": step_ms, "prefill": prefill_seconds}[name]
-        print("=", statistics.median(measure(int(size)) for _ in range(3)), flush=True)
+    for batch in batches:
+        step_ms(batch)
+    serve(step_ms, prefill_seconds)
 
 
 if __name__ == "__main__":
-    serve(*json.loads(sys.argv[1]))
+    main(*json.loads(sys.argv[1]))

@@ -54,11 +54,15 @@ def test_the_scripts_that_jit_the_core_run(monkeypatch, capsys):
 
 
 @pytest.mark.slow
-def test_the_benchmarks_transformers_process_answers_for_each_batch():
+def test_the_benchmarks_transformers_process_answers_for_each_batch(monkeypatch):
     pytest.importorskip("transformers")
-    start = runpy.run_path(str(ROOT / "benchmarks" / "transformers_times.py"))["Transformers"]
-    theirs = start(TINY, 8, [1, 3])
-    assert None not in (theirs.step_ms(1), theirs.step_ms(3), theirs.prefill_seconds(16))
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    theirs = runpy.run_path(str(ROOT / "benchmarks" / "transformers_times.py"))["start"](
+        TINY, 8, [1, 3]
+    )
+    work = [("step_ms", 1), ("step_ms", 3), ("prefill_seconds", 16)]
+    assert None not in [theirs.measure(*each) for each in work]
+    theirs.close()
 
 
 @pytest.mark.hub

@@ -1,0 +1,149 @@
+"""Time jaxspec and, if it is installed, vLLM on the same work, in turns on one GPU.
+
+    python benchmarks/beside_vllm.py Qwen/Qwen3-8B deepseek-ai/dspark_qwen3_8b_block7
+
+The target and its DSpark are hub ids or folders. Only their configs are read, and the weights are random.
+Three processes compile side by side, which takes some minutes, so the GPU must hold the target three
+times. A figure is the median of three. The limit is the time to read the weights and the KV caches once.
+"""
+
+import argparse
+import importlib.metadata
+import importlib.util
+import os
+import tempfile
+import time
+from typing import NamedTuple
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the processes share the GPU
+
+import engine_contenders
+import jax
+from engine_contenders import DEPTH, LONG, SHORT
+from timed_process import TimedProcess
+
+import jaxspec
+from jaxspec.bench.benchmark import copy_bandwidth, round_bytes
+from jaxspec.display.tables import format_table
+
+SHORT_PROMPT = 64
+FP8_BATCHES = 2
+"""How many of the smallest batches also run with the FP8 draft."""
+
+
+class Row(NamedTuple):
+    """Some work. `draft` is the draft's storage, or None for plain decoding."""
+
+    batch: int
+    context: int
+    draft: str | None = None
+    first_token: bool = False
+
+    @property
+    def name(self):
+        if self.first_token:
+            return f"first token, {self.batch} x {self.context:,} tokens"
+        kind = {None: "plain step", "checkpoint": "round", "fp8": "round, FP8 draft"}[self.draft]
+        return f"{kind}, batch {self.batch}"
+
+    @property
+    def for_vllm(self):
+        """vLLM always runs the draft as it is published."""
+        return self._replace(draft=self.draft and "checkpoint")
+
+
+def list_work(args):
+    batches = sorted(args.batches)
+    return [
+        *(Row(batch, args.context) for batch in batches),
+        *(Row(batch, args.context, "checkpoint") for batch in batches),
+        *(Row(batch, args.context, "fp8") for batch in batches[:FP8_BATCHES]),
+        Row(1, args.context, first_token=True),
+        Row(args.short_prompts, SHORT_PROMPT, first_token=True),
+    ]
+
+
+def plan_row(target, draft_source, row):
+    options = {"weights": "abstract", "storage": row.draft}
+    draft = jaxspec.load_draft(draft_source, target, **options) if row.draft else None
+    tree = jaxspec.Tree(DEPTH) if row.draft else None
+    return jaxspec.make_plan(target, draft, tree, batch=row.batch, max_context=row.context + LONG)
+
+
+def start(engine, setup, work, **environment):
+    arguments = engine, setup, [row._asdict() for row in work]
+    environment = os.environ | environment
+    return TimedProcess(engine, engine_contenders.__file__, *arguments, environment=environment)
+
+
+def start_vllm(setup, work):
+    """Start one engine without the draft and one with it, and map each row to its engine."""
+    engines = {}
+    for draft in (None, "checkpoint"):
+        rows = [row for row in work if row.draft == draft]
+        engines |= dict.fromkeys(rows, start("vLLM", setup, rows))
+    return engines
+
+
+def start_up_seconds(setup, row):
+    """Time a new process to its first token, with an empty compilation cache and then a filled one."""
+    with tempfile.TemporaryDirectory() as folder:
+        for _ in range(2):
+            started = time.perf_counter()
+            process = start("jaxspec", setup, [row], JAX_COMPILATION_CACHE_DIR=folder)
+            seconds = time.perf_counter() - started if process.wait() else None
+            process.close()
+            yield seconds
+
+
+def shown(figure):
+    return "" if figure is None else f"{figure:.2f}"
+
+
+def main(args):
+    target, work = jaxspec.load_target(args.target, "bfloat16", weights="abstract"), list_work(args)
+    plans = {row: plan_row(target, args.draft, row) for row in work}
+    setup = {
+        "target": args.target,
+        "draft": args.draft,
+        "vocab_size": target.spec.vocab_size,
+        "is_multimodal": "text_config" in target.meta.config,
+        # The short prompts are left out, since a plan rounds them up far more than vLLM does.
+        "cache_bytes": 2**31 + max(plans[row].buffer_bytes for row in work[:-1]),
+    }
+    ours = start("jaxspec", setup, work)
+    theirs = start_vllm(setup, work) if importlib.util.find_spec("vllm") else {}
+    processes = {ours, *theirs.values()}
+    for process in processes:
+        process.wait()
+
+    versions = f"vLLM {importlib.metadata.version('vllm')}" if theirs else "no vLLM"
+    print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}, {versions}, random weights")
+    table = [("work", "jaxspec, ms", "limit, ms", "vLLM, ms", "vLLM / jaxspec")]
+    for row in work:
+        context = row.context + (SHORT + LONG) / 2
+        limit = 1e3 * round_bytes(plans[row], context) / copy_bandwidth()
+        own = ours.measure("milliseconds", row._asdict())
+        peer = (
+            theirs[row.for_vllm].measure("milliseconds", row.for_vllm._asdict()) if theirs else None
+        )
+        figures = own, None if row.first_token else limit, peer, own and peer and peer / own
+        table.append((row.name, *map(shown, figures)))
+    print(format_table(table, "<>>>>"), flush=True)
+    for process in processes:
+        process.close()
+
+    cold, warm = start_up_seconds(setup, Row(1, args.context, "checkpoint", first_token=True))
+    print(f"A new jaxspec process to its first token, s: {shown(cold)} cold, {shown(warm)} warm")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("target")
+    parser.add_argument("draft")
+    parser.add_argument("--context", type=int, default=1024, help="the tokens of a prompt")
+    parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 32, 64])
+    parser.add_argument(
+        "--short-prompts", type=int, default=256, help="how many are prefilled at once"
+    )
+    main(parser.parse_args())

@@ -1,0 +1,99 @@
+"""The processes of `beside_vllm.py`: jaxspec or vLLM on random weights, through its public API.
+
+Each engine gives a function `run(draft, prompts, tokens)`, which decodes greedily past any stop token,
+and returns the mean rounds of a sequence. `draft` is a draft's storage, or None for plain decoding.
+"""
+
+import json
+import sys
+import time
+
+import numpy as np
+from timed_process import serve
+
+DEPTH = 7
+SHORT, LONG = 8, 72
+"""The tokens of the two calls whose difference gives the time of a round."""
+
+
+def with_jaxspec(setup, work):
+    import jaxspec
+
+    options = {"weights": "random", "progress": False}
+    target = jaxspec.load_target(setup["target"], "bfloat16", **options)
+    drafts = {
+        storage: jaxspec.load_draft(setup["draft"], target, storage=storage, **options)
+        for storage in {row["draft"] for row in work} - {None}
+    }
+
+    def run(draft, prompts, tokens):
+        options = {"draft": drafts[draft], "tree": jaxspec.Tree(DEPTH)} if draft else {}
+        done = jaxspec.generate(target, prompts, max_new_tokens=tokens, stop_ids=(), **options)
+        return np.mean([completion.num_rounds for completion in done])
+
+    return run
+
+
+def with_vllm(setup, work):
+    """One vLLM engine has one draft or none, so all rows of `work` must agree on that."""
+    import vllm
+
+    (has_draft,) = {row["draft"] is not None for row in work}
+    batches, rows = {row["batch"] for row in work}, (DEPTH, DEPTH + 1) if has_draft else (1,)
+    speculation = {"model": setup["draft"], "method": "dspark", "num_speculative_tokens": DEPTH}
+    engine = vllm.LLM(
+        setup["target"],
+        load_format="dummy",
+        dtype="bfloat16",
+        skip_tokenizer_init=True,
+        language_model_only=setup["is_multimodal"],
+        speculative_config=speculation if has_draft else None,
+        max_model_len=max(row["context"] for row in work) + 512,
+        max_num_seqs=max(batches),
+        kv_cache_memory_bytes=setup["cache_bytes"],
+        gpu_memory_utilization=0.05,  # other processes share the GPU
+        compilation_config={
+            "cudagraph_capture_sizes": sorted({b * r for b in batches for r in rows})
+        },
+        additional_config={"gdn_prefill_backend": "triton"},
+        enable_prefix_caching=False,  # the calls repeat their prompts
+        disable_log_stats=not has_draft,
+    )
+
+    def rounds_so_far():
+        return sum(m.value for m in engine.get_metrics() if m.name == "vllm:spec_decode_num_drafts")
+
+    def run(_, prompts, tokens):
+        before = rounds_so_far() if has_draft else 0
+        sampling = vllm.SamplingParams(
+            temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False
+        )
+        engine.generate([{"prompt_token_ids": ids} for ids in prompts], sampling, use_tqdm=False)
+        return (rounds_so_far() - before) / len(prompts) if has_draft else tokens - 1
+
+    return run
+
+
+def main(engine, setup, work):
+    run = {"jaxspec": with_jaxspec, "vLLM": with_vllm}[engine](setup, work)
+
+    def timed(row, tokens):
+        shape = row["batch"], row["context"]
+        prompts = np.random.default_rng(0).integers(setup["vocab_size"], size=shape).tolist()
+        started = time.perf_counter()
+        rounds = run(row["draft"], prompts, tokens)
+        return np.array([1e3 * (time.perf_counter() - started), rounds])
+
+    def milliseconds(row):
+        if row["first_token"]:
+            return timed(row, 1)[0]
+        extra_ms, extra_rounds = timed(row, LONG) - timed(row, SHORT)
+        return extra_ms / extra_rounds
+
+    for row in work:
+        milliseconds(row)
+    serve(milliseconds)
+
+
+if __name__ == "__main__":
+    main(*json.loads(sys.argv[1]))
