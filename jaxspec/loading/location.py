@@ -58,7 +58,8 @@ class Location:
     def fetch(self, names: Sequence[str], silent: bool = False) -> Path:
         """Download the named files if needed, and return the folder. Missing files are no error."""
         if self.hub_id and not all((self.folder / name).is_file() for name in names):
-            _download(self.hub_id, self.folder.name, names, silent)  # its name is the commit
+            # The folder's name is the commit. The hub's client warns if no name at all exists.
+            _download(self.hub_id, self.folder.name, [*names, "config.json"], silent)
         return self.folder
 
     def fetched(self, name: str, silent: bool = False) -> Path | None:
