@@ -469,7 +469,7 @@ def _check_context(max_context: int, target: TargetSpec, draft: DraftSpec | None
         if limit and max_context > limit:
             raise PlanError(
                 f"max_context={max_context} is beyond the {role}'s limit of {limit} positions. "
-                f"Pass max_context={limit} or less."
+                f"Pass max_context={limit} or less.{target.advice_beyond(limit)}"
             )
 
 

@@ -72,6 +72,14 @@ class TargetSpec:
     """The large temporaries of a round with a draft. The plan counts them but allocates none."""
     mesh: Mesh | None = None
     attention: AttentionShape | None = None
+    context_advice: str = ""
+    """How to get a longer context than `max_context`, if there is a way."""
+
+    def advice_beyond(self, limit: int) -> str:
+        """Return what to append to an error about a context of more than `limit` tokens."""
+        return (
+            f" {self.context_advice}" if self.context_advice and limit == self.max_context else ""
+        )
 
 
 @dataclasses.dataclass(frozen=True)

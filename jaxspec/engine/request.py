@@ -184,6 +184,7 @@ class Request:
             raise PlanError(
                 f"Prompt {index} has {length} tokens, which with max_new_tokens={budgets[index]} is "
                 f"beyond {owner} context of {limit}. Shorten the prompt{fix}."
+                f"{self.target.spec.advice_beyond(limit)}"
             )
         return needed
 

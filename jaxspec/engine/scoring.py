@@ -99,7 +99,7 @@ def scoring_settings(
         if len(prompt) + len(tokens) > limit:
             raise PlanError(
                 f"Prompt {index} has {len(prompt)} tokens and its continuation {len(tokens)}, which is "
-                f"beyond the context of {limit}. Shorten them."
+                f"beyond the context of {limit}. Shorten them.{target.spec.advice_beyond(limit)}"
             )
         options: dict[str, Any] = {
             "forced": tokens,

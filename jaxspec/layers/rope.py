@@ -14,7 +14,7 @@ class Rope:
     """The parameters of a RoPE, with any context scaling already applied.
 
     `frequencies` gives the angle per position by which each pair of a head's elements rotates.
-    `gain` multiplies the cosines and the sines, and is YaRN's attention factor.
+    `gain` multiplies the cosines and the sines, and is the attention factor of YaRN or LongRoPE.
     """
 
     theta: float
@@ -24,6 +24,10 @@ class Rope:
     @property
     def rotary_dim(self) -> int:
         return 2 * len(self.frequencies)
+
+    def disabled(self) -> "Rope":
+        """Return a RoPE that turns by no angle, so that a layer without one runs the same kernels."""
+        return Rope(self.theta, (0.0,) * len(self.frequencies))
 
     def rotation(self, positions: Array) -> Rotation:
         frequencies = np.array([self.frequencies], np.float32)

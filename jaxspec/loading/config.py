@@ -27,6 +27,10 @@ def read_text(path: Path) -> str:
         raise CheckpointError(f"{path} cannot be read: {error.strerror}. {REFETCH}") from None
 
 
+def _is_positive(value: Any) -> bool:
+    return (is_integer(value) or isinstance(value, float)) and 0 < value < math.inf
+
+
 class Config:
     """A JSON object with typed getters, which raise `CheckpointError` for a missing or bad value.
 
@@ -95,9 +99,12 @@ class Config:
         return self._get(key, default, valid, f"a whole number {span}")
 
     def number(self, key: str, default: Any = REQUIRED) -> float:
-        value: Any = self.values.get(key)
-        valid = (is_integer(value) or isinstance(value, float)) and 0 < value < math.inf
-        return self._get(key, default, valid, "a positive number")
+        return self._get(key, default, _is_positive(self.values.get(key)), "a positive number")
+
+    def numbers(self, key: str) -> list[float]:
+        value = self.values.get(key)
+        valid = isinstance(value, list) and all(map(_is_positive, value))
+        return self._get(key, REQUIRED, valid, "a list of positive numbers")
 
     def flag(self, key: str, default: Any = False) -> bool:
         return self._get(key, default, isinstance(self.values.get(key), bool), "true or false")

@@ -1,4 +1,4 @@
-"""Reading a RoPE from a config: unscaled, or with linear, Llama 3 or YaRN scaling.
+"""Reading a RoPE from a config: unscaled, or with linear, Llama 3, YaRN or LongRoPE scaling.
 
 The config keys of both transformers 4 and transformers 5 are accepted.
 """
@@ -12,6 +12,8 @@ from jaxspec.layers.rope import Rope
 from jaxspec.loading.config import REQUIRED, Config
 
 LAYER_TYPES = ("full_attention", "sliding_attention")
+_KINDS = ("default", "linear", "llama3", "yarn", "longrope")
+_ORIGINAL = "original_max_position_embeddings"
 
 
 def _rope_settings(config: Config) -> tuple[Config, str]:
@@ -20,7 +22,7 @@ def _rope_settings(config: Config) -> tuple[Config, str]:
     if not settings.values:
         settings = config.section("rope_parameters")
     key = "rope_type" if "rope_type" in settings else "type"
-    return settings, settings.choice(key, ("default", "linear", "llama3", "yarn"), "default")
+    return settings, settings.choice(key, _KINDS, "default")
 
 
 def read_rope(config: Config, head: int, rotary_fraction: float | None) -> Rope:
@@ -51,6 +53,9 @@ def read_rope(config: Config, head: int, rotary_fraction: float | None) -> Rope:
         return Rope(theta, tuple(frequencies.tolist()))
     if kind == "linear":
         return Rope(theta, tuple((frequencies / settings.number("factor")).tolist()))
+    if kind == "longrope":
+        scaled = frequencies / _long_rope_factors(settings, "short_factor", width)
+        return Rope(theta, tuple(scaled.tolist()), _long_rope_gain(config, settings))
     original, factor = _extension(config, settings)
     if kind == "llama3":
         unscaled, gain = _llama3_ramp(settings, original * frequencies / (2 * math.pi)), 1.0
@@ -62,12 +67,38 @@ def read_rope(config: Config, head: int, rotary_fraction: float | None) -> Rope:
     return Rope(theta, tuple((frequencies * (unscaled + (1 - unscaled) / factor)).tolist()), gain)
 
 
+def _original_context(config: Config, settings: Config) -> int:
+    """Return the context that the model was trained with."""
+    limit = config.integer("max_position_embeddings", None)
+    return (config if _ORIGINAL in config else settings).integer(_ORIGINAL, limit or REQUIRED)
+
+
 def _extension(config: Config, settings: Config) -> tuple[int, float]:
-    """Return the context that the model was trained with, and the factor that extends it."""
-    key, limit = "original_max_position_embeddings", config.integer("max_position_embeddings", None)
-    original = (config if key in config else settings).integer(key, limit or REQUIRED)
+    """Return the original context, and the factor that extends it."""
+    original, limit = (
+        _original_context(config, settings),
+        config.integer("max_position_embeddings", None),
+    )
     is_implied = limit and "factor" in settings.as_given  # a null factor follows from the contexts
     return original, settings.number("factor", limit / original if is_implied else REQUIRED)
+
+
+def _long_rope_factors(settings: Config, key: str, width: int) -> list[float]:
+    factors = settings.numbers(key)
+    if len(factors) != width // 2:
+        settings.refuse(
+            key, f"has {len(factors)} factors. It needs {width // 2}, one for each pair."
+        )
+    return factors
+
+
+def _long_rope_gain(config: Config, settings: Config) -> float:
+    original = _original_context(config, settings)
+    if original == 1:
+        config.refuse(_ORIGINAL, "must be above 1 for LongRoPE.")
+    factor = settings.number("factor", config.integer("max_position_embeddings") / original)
+    usual = math.sqrt(1 + math.log(max(factor, 1)) / math.log(original))
+    return settings.number("attention_factor", usual)
 
 
 def _yarn_gain(settings: Config, factor: float) -> float:
@@ -107,11 +138,23 @@ def _yarn_ramp(settings: Config, width: int, theta: float, original: int) -> np.
     return 1 - (np.arange(width // 2) - start) / ((end - start) or 1e-3)
 
 
-def read_max_context(config: Config) -> int:
-    """Return `max_position_embeddings`, or the longer context to which YaRN extends the model."""
+def read_max_context(config: Config) -> tuple[int, str]:
+    """Return the model's longest context, and advice for a user who needs more, if there is any.
+
+    That is `max_position_embeddings`, unless YaRN extends it. LongRoPE switches to other frequencies
+    for the whole text once that outgrows the original context. A token's bits would then depend on
+    later tokens, so the context ends at the switch.
+    """
     limit = config.integer("max_position_embeddings")
     settings, kind = _rope_settings(config)
-    if kind != "yarn":
-        return limit
-    original, factor = _extension(config, settings)
-    return max(limit, int(original * factor))
+    if kind == "yarn":
+        original, factor = _extension(config, settings)
+        return max(limit, int(original * factor)), ""
+    if kind != "longrope" or settings.numbers("long_factor") == settings.numbers("short_factor"):
+        return limit, ""
+    if (original := _original_context(config, settings)) >= limit:
+        return limit, ""
+    return original, (
+        f"LongRoPE switches its frequencies beyond {original} tokens. For a context of {limit}, copy "
+        "long_factor over short_factor in config.json, which uses the long ones throughout."
+    )

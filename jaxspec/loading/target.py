@@ -11,6 +11,7 @@ from jaxspec.loading.config import Config, read_text
 from jaxspec.loading.families import family_of
 from jaxspec.loading.families.common import Family
 from jaxspec.loading.formats import lora
+from jaxspec.loading.formats.fused import unfused
 from jaxspec.loading.formats.tensors import Tensors
 from jaxspec.loading.location import Location
 from jaxspec.loading.rope import read_max_context
@@ -36,7 +37,7 @@ def load_target(
     progress: bool = True,
     mesh: Mesh | None = None,
 ) -> Target:
-    """Load a Llama or Qwen model, with its tokenizer if it has one, onto a device or a mesh.
+    """Load a Llama, Mistral, Phi, Qwen or SmolLM model, with its tokenizer if it has one, onto a device or a mesh.
 
     NVFP4 and FP8 weights stay quantised in memory. `dtype` then applies to the other weights and to
     the activations.
@@ -76,7 +77,11 @@ def read_target(source: Source, dtype: DTypeLike | None, options: LoadOptions) -
     tokenizer = load_tokenizer(source, family, files)
     config = _read_config(source, family, tokenizer, files)
     make = functools.partial(Transformer, config, tokenizer=tokenizer)
-    find = functools.partial(_tensors, family=family, tied=config.tied)
+    fusions = family.fusions(config.stack.widest_attention)
+
+    def find(source: Source) -> Tensors:
+        return unfused(_tensors(source, family, config.tied), fusions)
+
     return build(make, source, _dtype_name(source.config, family, dtype), options, find)
 
 
@@ -171,10 +176,12 @@ def _read_config(
     if source.base and not source.file(MANIFEST) and "eos_token_id" in family.defaults:
         stored = stored.with_defaults({"eos_token_id": family.defaults["eos_token_id"]})
     stack, vocab_size = family.read_stack(config), config.integer("vocab_size")
+    max_context, context_advice = read_max_context(config)
     return TransformerConfig(
         stack=stack,
         vocab_size=vocab_size,
-        max_context=read_max_context(config),
+        max_context=max_context,
+        context_advice=context_advice,
         tied=stored.flag("tie_word_embeddings", config.flag("tie_word_embeddings")),
         stop_ids=_stop_ids(source, [stored, family.text_config(stored)], tokenizer, vocab_size),
         meta=_meta(source, stored, files),

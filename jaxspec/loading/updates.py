@@ -14,6 +14,8 @@ from jaxspec.display.tables import format_bytes
 from jaxspec.errors import CheckpointError, listed_problems
 from jaxspec.loading.config import Config
 from jaxspec.loading.families import family_of
+from jaxspec.loading.families.common import Fusions
+from jaxspec.loading.formats.fused import parts_of
 from jaxspec.loading.target import load_target
 from jaxspec.parallel.mesh import no_ambient_mesh, to_host
 from jaxspec.parallel.weights import (
@@ -115,17 +117,24 @@ def _to_numpy(array: Any) -> np.ndarray:
     return np.asarray(to_host(array))
 
 
+def _unfused(given: Mapping[Any, Any], fusions: Fusions) -> Iterator[tuple[str, Any]]:
+    for name, array in given.items():
+        for part, rows in parts_of(str(name), tuple(np.shape(array)), fusions).items():
+            yield part, array if rows is ... else _to_numpy(array)[rows]
+
+
 def _checked_tensors(target: Transformer, given: Mapping[Any, Any]) -> dict[str, np.ndarray]:
     """Copy the tensors to the host under jaxspec's names, and raise for all that do not fit at once."""
     params = [x for x in jax.tree.leaves(target, is_leaf=is_variable) if isinstance(x, nnx.Param)]
     shapes = {name: shape for param in params for name, shape in param.sources}
     packed = {n for p in params if isinstance(p.get_value(), QuantisedMatrix) for n, _ in p.sources}
-    rename = family_of(Config.of(target.meta.config, "config")).tensor_name
+    family = family_of(Config.of(target.meta.config, "config"))
+    rename, fusions = family.tensor_name, family.fusions(target.stack.spec.widest_attention)
     is_tied = HEAD not in shapes
     shapes.setdefault(HEAD, shapes[EMBEDDING])
     tensors, problems = dict[str, np.ndarray](), []
-    for stored, array in given.items():
-        if (name := rename(str(stored))) is None or name.endswith("rotary_emb.inv_freq"):
+    for stored, array in _unfused(given, fusions):
+        if (name := rename(stored)) is None or name.endswith("rotary_emb.inv_freq"):
             continue  # as in loading, which skips a vision tower
         if name not in shapes or name in tensors:
             problems.append(

@@ -31,6 +31,7 @@ class TransformerConfig:
     tied: bool
     stop_ids: tuple[int, ...]
     meta: CheckpointMeta
+    context_advice: str = ""
 
 
 class Transformer(nnx.Module):
@@ -67,6 +68,7 @@ class Transformer(nnx.Module):
             mesh=weights.mesh,
             pass_bytes=array_bytes((self.stack, self.head)),
             kernel_obstacle=stack.kernel_obstacle(dtype),
+            context_advice=config.context_advice,
         )
 
     @property

@@ -11,6 +11,7 @@ from jaxspec import CheckpointError
 from jaxspec.loading.families import FAMILIES
 from pallas_kernels import XLA
 from tests.support import HYBRID, TINY, edit_json, prompt
+from tests.targets.test_transformer import LONG_ROPE, NO_IDS, PHI
 
 torch, transformers, peft = map(pytest.importorskip, ("torch", "transformers", "peft"))
 safetensors = pytest.importorskip("safetensors.torch")
@@ -50,6 +51,45 @@ def reopened(folder):
 def assert_loads_as(folder, reference):
     ours = our_logits(jaxspec.load_target(folder, "float32"))
     np.testing.assert_allclose(ours.reshape(1, 40, -1), their_logits(reference), atol=2e-4)
+
+
+SOME_SLIDE = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9}
+OLD_PHI = {"type": "su", **{key: LONG_ROPE[key] for key in ("short_factor", "long_factor")}}
+VARIANTS = {  # the model to create, and what to write over its saved config
+    "Mistral without a window": ({"model_type": "mistral", "sliding_window": None}, {}),
+    "Ministral": ({"model_type": "ministral"} | SOME_SLIDE, {}),
+    "Ministral as it is published": ({"model_type": "mistral"}, SOME_SLIDE),
+    "SmolLM3 with its defaults": (
+        {"model_type": "smollm3", "num_hidden_layers": 4, "attention_bias": True, "mlp_bias": True},
+        dict.fromkeys(("rope_parameters", "no_rope_layers", "tie_word_embeddings", "rms_norm_eps")),
+    ),
+    "SmolLM3 with listed layers": (
+        {"model_type": "smollm3", "no_rope_layers": [0, 1]} | SOME_SLIDE,
+        {},
+    ),
+    "Phi-4": ({"model_type": "phi3"}, {"rms_norm_eps": None, "rope_parameters": None}),
+    "Phi-3 in its first spelling": (
+        PHI,
+        {"rope_parameters": None, "rope_scaling": OLD_PHI, "partial_rotary_factor": 0.75},
+    ),
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_familys_variants_load(tmp_path, variant):
+    changes, edits = VARIANTS[variant]
+    new_model(**changes | NO_IDS).save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", **edits)
+    assert_loads_as(tmp_path, reopened(tmp_path))
+
+
+def test_long_rope_with_its_long_factors_throughout_is_transformers_beyond_the_switch(tmp_path):
+    model = new_model(**PHI | NO_IDS | {"original_max_position_embeddings": 16})
+    model.save_pretrained(tmp_path)
+    settings = model.config.rope_parameters | {"short_factor": LONG_ROPE["long_factor"]}
+    edit_json(tmp_path / "config.json", rope_parameters=settings)
+    assert_loads_as(tmp_path, model)
+    assert jaxspec.load_target(tmp_path, weights="abstract").spec.max_context == 1024
 
 
 def with_prefix(model, folder, old, new):
@@ -149,11 +189,12 @@ def test_rope_settings_give_transformers_frequencies(tmp_path, changes):
 @pytest.mark.parametrize("model_type", [name for name in FAMILIES if name != "qwen3_5"])
 def test_a_config_that_says_little_gets_transformers_defaults(model_type):
     given = {"model_type": model_type, "num_attention_heads": 64, "use_sliding_window": True}
+    given |= {"head_dim": 64} if model_type == "ministral" else {}  # which has no default there
     theirs = transformers.AutoConfig.for_model(**given)
     ours = jaxspec.load_target(given, weights="abstract")
     with torch.device("meta"):
-        tensors = transformers.AutoModelForCausalLM.from_config(theirs).state_dict()
-    assert sum(x.size for x in jax.tree.leaves(ours)) == sum(x.numel() for x in tensors.values())
+        tensors = transformers.AutoModelForCausalLM.from_config(theirs).parameters()
+    assert sum(x.size for x in jax.tree.leaves(ours)) == sum(x.numel() for x in tensors)
     assert ours.spec.max_context == theirs.max_position_embeddings
     assert ours.stack.spec.layers[-1].attention.window == getattr(theirs, "sliding_window", None)
 
@@ -183,6 +224,7 @@ ADAPTERS = {
     "whole tied tables": (TIED, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
     "biases": ({"model_type": "qwen2"}, {"bias": "all"}),
     "a hybrid": (HYBRID, LINEAR),
+    "fused layers": (PHI | NO_IDS, LINEAR),
 }
 
 

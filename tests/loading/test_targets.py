@@ -127,7 +127,7 @@ def test_tensors_must_match_the_config(tmp_path, tensors, message):
         ({"hidden_size": "32"}, "whole number"),
         ({"num_key_value_heads": 3}, "must divide"),
         ({"hidden_act": "gelu"}, "gelu"),
-        ({"rope_scaling": {"rope_type": "longrope"}}, 'rope_scaling.rope_type="longrope"'),
+        ({"rope_scaling": {"rope_type": "dynamic"}}, 'rope_scaling.rope_type="dynamic"'),
         ({"is_causal": False}, "is_causal"),
         ({"num_hidden_layers": 10**6}, "num_hidden_layers=1000000"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

@@ -5,6 +5,7 @@ import pytest
 import jaxspec
 from tests import tokenizer_files as files
 from tests.support import HYBRID
+from tests.targets.test_transformer import NO_IDS
 from tests.tokenizer_files import added, byte_level, decoder_of, qwen2, sentencepiece
 
 transformers = pytest.importorskip("transformers")
@@ -24,6 +25,7 @@ LISTED = {"added_tokens_decoder": decoder_of(SPECIALS + added(SIZE + 3, "<tool>"
 STRIPPING = {"added_tokens_decoder": decoder_of([x | {"lstrip": True} for x in SPECIALS])}
 DIGITS = byte_level({"type": "Digits", "individual_digits": True})
 QWEN = {"model_type": "qwen2"}
+MISTRAL, PHI = {"model_type": "mistral"}, {"model_type": "phi3", **NO_IDS}
 QWEN3_5 = {"model_type": "qwen3_5", "text_config": {"vocab_size": 384}}
 MERGES = "#version: 0.2\n" + "".join(f"{a} {b}\n" for a, b in qwen2()["model"]["merges"])
 SLOW_FILES = {"vocab.json": qwen2()["model"]["vocab"], "merges.txt": MERGES}
@@ -106,6 +108,11 @@ CASES = {
     "Llama 2, no space": (sentencepiece(), named("LlamaTokenizer", add_prefix_space=False)),
     "Llama 2, with a pad token": (sentencepiece(), named("LlamaTokenizer", pad_token="<pad>")),
     "Llama 2 under the generic class": (sentencepiece(), named("PreTrainedTokenizerFast")),
+    "Mistral": (sentencepiece(), named("LlamaTokenizer", legacy=False, **LLAMA_2), MISTRAL),
+    "Mistral on bytes": (DIGITS, named("LlamaTokenizerFast"), MISTRAL),
+    "Phi-3": (sentencepiece(), named("LlamaTokenizer", legacy=False, **LLAMA_2), PHI),
+    "Phi-4": (DIGITS, named("GPT2Tokenizer", **LISTED), PHI),
+    "SmolLM3": (DIGITS, named("PreTrainedTokenizerFast"), {"model_type": "smollm3", **NO_IDS}),
     "Code Llama": (sentencepiece(), named("CodeLlamaTokenizer", legacy=True, **LLAMA_2)),
 }
 

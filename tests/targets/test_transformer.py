@@ -1,5 +1,6 @@
 """The targets against reference values, and against transformers where it is installed."""
 
+import copy
 import functools
 
 import jax
@@ -56,6 +57,17 @@ def assert_matches_transformers(reference, target, ids, tolerance):
 SCALED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 64}
 LLAMA3 = SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = SCALED | {"rope_type": "yarn"}
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1, 1.5, 2], "long_factor": [2, 5, 9]}
+PHI = {
+    "model_type": "phi3",
+    "head_dim": 8,
+    "max_position_embeddings": 1024,
+    "original_max_position_embeddings": 256,
+    "partial_rotary_factor": 0.75,
+    "rope_scaling": LONG_ROPE,
+}
+NO_IDS = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+"""A family's default ids lie outside a tiny vocabulary."""
 
 
 @pytest.mark.parametrize(
@@ -72,13 +84,19 @@ YARN = SCALED | {"rope_type": "yarn"}
             },
         ),
         ("qwen3", {"rope_parameters": YARN, "attention_bias": True}),
+        ("mistral", {"sliding_window": 20}),
+        (
+            "smollm3",
+            {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 20},
+        ),
+        ("phi3", PHI | {"sliding_window": 20}),
     ],
 )
 def test_tiny_families_match_transformers(tmp_path, family, changes):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
-    settings = TINY | {"model_type": family, "dtype": "float32", "head_dim": 16} | changes
+    settings = TINY | {"model_type": family, "dtype": "float32", "head_dim": 16} | NO_IDS | changes
     reference = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(**settings)
+        transformers.AutoConfig.for_model(**copy.deepcopy(settings))
     )
     torch.manual_seed(0)
     for name, weight in reference.named_parameters():

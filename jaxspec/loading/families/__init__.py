@@ -5,12 +5,12 @@ names to jaxspec's.
 """
 
 from jaxspec.loading.config import Config
-from jaxspec.loading.families import llama, qwen2, qwen3, qwen3_5
+from jaxspec.loading.families import llama, mistral, phi3, qwen2, qwen3, qwen3_5, smollm3
 from jaxspec.loading.families.common import Family
 
 FAMILIES = {
     model_type: module.FAMILY
-    for module in (llama, qwen2, qwen3, qwen3_5)
+    for module in (llama, mistral, phi3, qwen2, qwen3, qwen3_5, smollm3)
     for model_type in module.FAMILY.architectures
 }
 ARCHITECTURES = [family.architectures[model_type] for model_type, family in FAMILIES.items()]

@@ -17,6 +17,9 @@ SIZES = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32
 """The defaults that most families share."""
 _WRAPPED, _BARE = ("model.model.", "model.lm_head."), ("embed_tokens.", "layers.", "norm.")
 
+Fusions = Mapping[str, Mapping[str, int]]
+"""Maps the name of each fused layer to the names of its parts, in order, and their rows."""
+
 
 def llama_name(stored: str) -> str:
     """Give a tensor's name exactly the prefix of a causal LM, as transformers does when it loads.
@@ -49,6 +52,8 @@ class Family(NamedTuple):
     """The values of `model_type` for which it uses that class whatever the file names."""
     has_mtp: bool = False
     """Whether checkpoints may hold a multi-token prediction head, in tensors named `mtp.*`."""
+    fusions: Callable[[LayerSpec], Fusions] = lambda _: {}
+    """Lists the linear layers of an attention layer that the checkpoint stores as one."""
 
     def language_config(self, config: Config) -> Config:
         """Return the language model's config, with the defaults filled in."""
