@@ -14,7 +14,7 @@ from jaxspec.protocols import Target
 from jaxspec.targets.transformer import HEAD
 from pallas_kernels import Kernels
 from pallas_kernels.batch_invariant import no_fma, ordered_sum, round_to
-from pallas_kernels.quantised import Matrix
+from pallas_kernels.quantised import Matrix, dequantised
 
 MarkovKind = Literal["vanilla", "gated", "rnn"]
 
@@ -122,9 +122,11 @@ class ConfidenceHead(nnx.Module):
     """Predicts, as a logit, whether a proposed token is accepted if those before it are."""
 
     def __init__(self, weights: Weights, width: int) -> None:
-        self.weight = param(weights, "confidence_head.proj.weight", 1, width)
+        self.weight = matrix(weights, ("confidence_head.proj.weight", (1, width)))
         self.bias = param(weights, "confidence_head.proj.bias", 1)
 
     def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows"]:
-        weight = jnp.broadcast_to(self.weight[...][0], x.shape).astype(jnp.float32)
+        weight = jnp.broadcast_to(dequantised(self.weight.get_value())[0], x.shape).astype(
+            jnp.float32
+        )
         return ordered_sum(x.astype(jnp.float32) * weight) + self.bias[...][0].astype(jnp.float32)

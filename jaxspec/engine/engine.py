@@ -74,7 +74,7 @@ class Engine:
         cache_tokens: The tokens that the KV cache holds, over all sequences. The default is what the
             device has room for, up to `batch * max_context`.
         backend: The kernels to use, as in `make_plan`.
-        max_queue: The most sequences from `submit` that may wait for a slot. Beyond it, that raises
+        max_queue: How many unfinished sequences `submit` accepts beyond `batch`. For more, it raises
             `EngineError`.
 
     Example:
@@ -259,7 +259,7 @@ class Engine:
 
         Everything is checked first, and an error changes nothing. The call then waits for the requests
         that were submitted before it, which end on the old weights. Later ones get the new weights.
-        Ctrl-C during that wait withdraws the update.
+        Ctrl-C during that wait withdraws the update, except on several hosts.
 
         Args:
             source: A target of the same architecture, a checkpoint's folder or hub id, or a mapping from
@@ -283,6 +283,7 @@ class Engine:
             worker.when_idle(replace)
 
     def _settings(self, request: Request, trace: bool) -> list[Settings]:
+        self._worker.check_open()  # a stream would otherwise say so only at its first piece
         request.check_context(self._plan.max_context, "the engine's", 1)
         # Only the rejection rule puts a limit on the tree, so the tree to check is the one that it gets.
         return request.settings(self._rejection_rounds[0].plan, trace) if request.prompts else []

@@ -86,7 +86,8 @@ class Worker:
     def when_idle(self, function: Callable[[], None]) -> None:
         """Call `function` after the earlier requests have ended and before any later one, and wait for it.
 
-        If the wait is interrupted, as by Ctrl-C, a call that has not begun is withdrawn.
+        If the wait is interrupted, as by Ctrl-C, a call that has not begun is withdrawn. On several hosts
+        it is not, because the processes would not agree on that.
         """
         future: Future[None] = Future()
         try:
@@ -96,7 +97,9 @@ class Worker:
                 self._send(self._held.append, (function, future))
             future.result()
         finally:
-            future.cancel()
+            mesh = self.scheduler.runner.plan.mesh
+            if mesh is None or not mesh.is_multi_process:
+                future.cancel()
 
     def stop(self) -> None:
         """Have the thread cancel every request and end. This never waits, so a finalizer may call it."""

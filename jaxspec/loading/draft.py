@@ -65,7 +65,7 @@ def load_draft(
         progress: As for `load_target`.
         storage: `"checkpoint"` keeps the draft's weights as its files have them. `"fp8"` quantises its
             matrices as they load, and gives it an FP8 copy of the target's LM head if it reads that.
-            This can change the accepted length, but never the output.
+            Like any change of draft, this can change the accepted length, but not the output.
 
     Raises:
         CheckpointError: The draft cannot be found, read or run, or was made for another target.

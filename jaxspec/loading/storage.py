@@ -32,7 +32,8 @@ _quantise = xla_options.jit(quantise_rows, static_argnums=())
 
 def _pays(name: str, shape: Shape) -> bool:
     """Whether FP8 is worth it. The kernel would pad a narrow Markov head to more bytes than it has."""
-    return not name.startswith("markov_head.") or shape[1] % FP8_BLOCK == 0
+    is_narrow_head = name.startswith("markov_head.") and shape[1] % FP8_BLOCK
+    return not (is_narrow_head or name.startswith("confidence_head."))
 
 
 class Fp8Weights:

@@ -37,7 +37,7 @@ def load_target(
     progress: bool = True,
     mesh: Mesh | None = None,
 ) -> Target:
-    """Load a Llama, Mistral, Phi, Qwen or SmolLM model, with its tokenizer if it has one, onto a device or a mesh.
+    """Load a language model, with its tokenizer if it has one, onto a device or a mesh.
 
     NVFP4 and FP8 weights stay quantised in memory. `dtype` then applies to the other weights and to
     the activations.

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -16,7 +16,9 @@ from jaxspec.loading.config import Config
 from jaxspec.loading.families import family_of
 from jaxspec.loading.families.common import Fusions
 from jaxspec.loading.formats.fused import parts_of
-from jaxspec.loading.target import load_target
+from jaxspec.loading.source import Source
+from jaxspec.loading.target import read_target
+from jaxspec.loading.weights import LoadOptions
 from jaxspec.parallel.mesh import no_ambient_mesh, to_host
 from jaxspec.parallel.weights import (
     device_bytes,
@@ -39,8 +41,8 @@ def updated_target(target: Target, source: Any) -> Target:
         return _with_tensors(target, source)
     if isinstance(source, str | os.PathLike):
         _check_room(target)
-        source = load_target(source, target.spec.dtype, progress=False, mesh=target.spec.mesh)
-        _check_finite(_parameters(source))
+        options = LoadOptions("checkpoint", 0, False, target.spec.mesh, inspect=_check_finite)
+        source = read_target(Source(source), target.spec.dtype, options)
     if not isinstance(getattr(source, "spec", None), TargetSpec):
         raise CheckpointError(
             f"source={source!r:.80} is not usable. Pass a target, a checkpoint's folder, or, for a model "
@@ -85,19 +87,10 @@ def _check_alike(target: Target, source: Target) -> None:
             )
 
 
-def _parameters(model: Target) -> Iterator[tuple[str, np.ndarray]]:
-    """Copy a model's arrays to the host one by one, each with the names of the tensors that it holds."""
-    for node in jax.tree.leaves(model, is_leaf=is_variable):
-        name = " or ".join(name for name, _ in node.sources)
-        for array in jax.tree.leaves(node):
-            yield name, to_host(array)
-
-
-def _check_finite(tensors: Iterable[tuple[str, np.ndarray]]) -> None:
-    if problems := [f"{name} is not finite" for name, x in tensors if not np.isfinite(x).all()]:
+def _check_finite(name: str, tensor: np.ndarray) -> None:
+    if not np.isfinite(tensor).all():
         raise CheckpointError(
-            f"The new weights are not usable: {listed_problems(problems)}. Pass weights from before "
-            "the training diverged."
+            f"The new {name} is not finite. Pass weights from before the training diverged."
         )
 
 
@@ -150,7 +143,7 @@ def _checked_tensors(target: Transformer, given: Mapping[Any, Any]) -> dict[str,
             problems.append(f"{stored} has the shape {list(array.shape)}, not {list(shapes[name])}")
         else:
             tensors[name] = array.astype(jnp.dtype(target.spec.dtype))
-    _check_finite(tensors.items())
+            _check_finite(stored, tensors[name])
     if is_tied and (head := tensors.pop(HEAD, None)) is not None:
         differs = not np.array_equal(head, tensors.setdefault(EMBEDDING, head))
         problems += [f"{HEAD} differs from {EMBEDDING}, to which it is tied"] * differs

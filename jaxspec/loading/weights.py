@@ -36,6 +36,8 @@ class LoadOptions(NamedTuple):
     mesh: Mesh | None
     store: Callable[[AbstractWeights], Weights] = lambda weights: weights
     """Converts the weights, as they are taken, to the form in which the model keeps them."""
+    inspect: Callable[[str, np.ndarray], None] = lambda *_: None
+    """Sees each of a checkpoint's tensors on the host as it is read, and may refuse it."""
 
 
 class _DryRun(AbstractWeights):
@@ -110,10 +112,14 @@ class _FileWeights(AbstractWeights):
     is_abstract = False
 
     def __init__(
-        self, dtype: str, tensors: Tensors, mesh: Mesh | None, advance: Callable[[int], None]
+        self,
+        dtype: str,
+        tensors: Tensors,
+        mesh: Mesh | None,
+        on_read: Callable[[str, np.ndarray], None],
     ) -> None:
         super().__init__(dtype, lambda module: quantised.stored_scheme(module, tensors), mesh)
-        self._tensors, self._advance = tensors, advance
+        self._tensors, self._on_read = tensors, on_read
 
     def has(self, name: str, default: bool) -> bool:
         return name in self._tensors
@@ -121,8 +127,9 @@ class _FileWeights(AbstractWeights):
     def _read(self, name: str) -> np.ndarray:
         """Read a tensor. On a mesh it is memory-mapped, so a host reads only its own shards."""
         tensor = self._tensors[name]
-        self._advance(tensor.bytes)
-        return tensor.mapped() if self.mesh and tensor.mapped else tensor.read()
+        array = tensor.mapped() if self.mesh and tensor.mapped else tensor.read()
+        self._on_read(name, array)
+        return array
 
     def take(self, *sources: tuple[str, Shape]) -> Any:
         fused = FusedTensor([self._read(name) for name, _ in sources], jnp.dtype(self.dtype))
@@ -168,7 +175,7 @@ def build(
     checkpoint, `construct` runs three times: on abstract weights to check that the model fits in memory,
     as a dry run against the files' headers, and finally to read the weights.
     """
-    mode, seed, progress, mesh, store = options
+    mode, seed, progress, mesh, store, inspect = options
 
     def make(weights: AbstractWeights) -> Model:
         return construct(store(weights))
@@ -193,8 +200,10 @@ def build(
     read, total = 0, sum(tensor.bytes for tensor in tensors.values())
     with progress_bar(f"Loading {source.name}", progress, transient=True) as show:
 
-        def advance(size: int) -> None:
+        def on_read(name: str, array: np.ndarray) -> None:
             nonlocal read
-            show((read := read + size) / total, f"{format_bytes(read)} of {format_bytes(total)}")
+            inspect(name, array)
+            read += tensors[name].bytes
+            show(read / total, f"{format_bytes(read)} of {format_bytes(total)}")
 
-        return make(_FileWeights(dtype, tensors, mesh, advance))
+        return make(_FileWeights(dtype, tensors, mesh, on_read))

@@ -31,7 +31,7 @@ from tests.support import (
     tiny_target,
 )
 
-LINEAR = r"(^fc|lm_head|_proj|_projection|markov_w2)\.weight$"
+LINEAR = r"(^fc|lm_head|proj|projection|markov_w2)\.weight$"
 
 
 def proposal(target, draft):
@@ -63,7 +63,9 @@ def test_each_row_is_rounded_to_its_own_scale():
 @pytest.mark.parametrize(
     ("case", "schemes"),
     [
-        slow("deepspec-dspark-rnn", {"[qkv]_proj": None, "w2": "tensor", "": "modelopt"}),
+        slow(
+            "deepspec-dspark-rnn", {"[qkv]_proj": None, "w2|confidence": "tensor", "": "modelopt"}
+        ),
         exhaustive("zlab-dflash2", {"q_proj": "block", "": "channel"}),
         exhaustive("safeailab-eagle3", {"": "packed"}),
     ],
@@ -85,6 +87,9 @@ def test_a_published_draft_proposes_what_its_dequantised_weights_do(tmp_path, ca
     draft, twin = (jaxspec.load_draft(folder, golden_target()) for folder in folders)
     assert draft.spec.round_bytes < 0.6 * twin.spec.round_bytes
     assert proposal(golden_target(), draft) == proposal(golden_target(), twin)
+    if getattr(draft, "confidence", None):
+        x = jnp.linspace(-1, 1, draft.confidence.weight.get_value().shape[1])[None]
+        np.testing.assert_allclose(draft.confidence(x), twin.confidence(x), atol=1e-5)
     again = jaxspec.load_draft(folders[0], golden_target(), storage="fp8")
     kept = {name: x for name, x in stored(draft).items() if not re.search("[qkv]_proj", name)}
     assert kept.items() <= stored(again).items()
@@ -110,7 +115,9 @@ def test_fp8_storage_rounds_the_matrices_and_the_head_and_is_saved_so(tmp_path, 
         {"lm_head.weight": target.head} | dict(named_tensors(whole)),
         dequantised(draft),
     )
-    assert rounded.keys() == {n for n in before if re.search(LINEAR, n) and "markov" not in n}
+    assert rounded.keys() == {
+        n for n in before if re.search(LINEAR, n) and not re.match("markov|confidence", n)
+    }
     for name, values in rounded.items():
         np.testing.assert_allclose(values, before[name], rtol=1 / 16, atol=1e-4, err_msg=name)
     assert {n: x for n, x in stored(whole).items() if n not in rounded}.items() <= stored(
