@@ -13,7 +13,7 @@ from jaxspec.cli import main
 from jaxspec.engine.request import Request
 from jaxspec.text.prompts import encode_prompts
 from tests.kernels.conftest import ON_HOPPER
-from tests.support import ScriptedDraft, bits, random_tree
+from tests.support import ScriptedDraft, bits, exhaustive, random_tree
 from tests.targets.test_transformer import assert_matches_transformers
 
 pytestmark = pytest.mark.hub
@@ -39,7 +39,7 @@ def test_float32_matches_transformers():
 
 @pytest.mark.parametrize(
     ("target", "draft", "least"),
-    [(LARGE, SMALL, 2.0), (SMALL, "ngram", 1.2), (SMALL, "bundled", 1.8)],
+    [exhaustive(LARGE, SMALL, 2.0), exhaustive(SMALL, "ngram", 1.2), (SMALL, "bundled", 1.8)],
 )
 def test_bfloat16_keeps_every_bit(target, draft, least):
     target = jaxspec.load_target(target, dtype="bfloat16")

@@ -17,7 +17,7 @@ from jaxspec.decoding import loop
 from jaxspec.drafts.search import Children, grow
 from jaxspec.protocols import Activations, DraftSpec, TargetSpec
 from jaxspec.sampling import sampler
-from tests.support import slow
+from tests.support import exhaustive, slow
 
 P, Q = np.array([0.1, 0.6, 0.3]), np.array([0.5, 0.4, 0.1])
 BATCH, CALLS, TOLERANCE = 4000, 50, 0.005
@@ -143,7 +143,7 @@ def test_shared_noise_under_the_ratio_test_is_caught(monkeypatch):
 
 @pytest.mark.parametrize(
     ("rule", "tree"),
-    [slow("shared", Tree(3)), slow("shared", Tree(3, 2, 8)), slow("rejection", Tree(3))],
+    [exhaustive("shared", Tree(3)), slow("shared", Tree(3, 2, 8)), slow("rejection", Tree(3))],
 )
 def test_filters_reach_every_node(rule, tree, monkeypatch):
     """E3."""

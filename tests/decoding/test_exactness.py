@@ -12,6 +12,7 @@ from tests.support import (
     any_draft,
     bits,
     block_draft,
+    exhaustive,
     padded,
     plain,
     prompt,
@@ -53,7 +54,7 @@ def test_ties_break_alike(nudge):
     assert bits(drafted(target, ids, 5, 4, 256)) == bits(reference)
 
 
-@pytest.mark.parametrize("kind", ["dspark", slow("model"), slow("ngram")])
+@pytest.mark.parametrize("kind", ["dspark", "model", exhaustive("ngram")])
 @pytest.mark.slow
 def test_a_row_and_its_proposals_ignore_the_batch(kind):
     """D3 and F5, with prompts of one to three chunks."""

@@ -18,6 +18,7 @@ from tests.support import (
     ScriptedDraft,
     any_draft,
     bits,
+    exhaustive,
     padded,
     plain,
     prompt,
@@ -118,8 +119,10 @@ KINDS = ("dspark", "dflash", "dflash2", "eagle3", "model")
 @pytest.mark.parametrize(
     ("kind", "topk"),
     [
-        (kind, topk) if (kind, topk) == ("dspark", 3) else slow(kind, topk)
-        for kind, topk in [("ngram", 1), *((kind, topk) for kind in KINDS for topk in (1, 3))]
+        ("dspark", 3),
+        *(slow(kind, 1) for kind in ("ngram", "dspark")),
+        *(slow(kind, 3) for kind in KINDS if kind != "dspark"),
+        *(exhaustive(kind, 1) for kind in KINDS if kind != "dspark"),
     ],
 )
 def test_one_seed_gives_one_text(kind, topk):

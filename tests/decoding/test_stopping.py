@@ -11,11 +11,11 @@ from jaxspec import PlanError, Tree, generate, make_plan
 from tests.support import (
     bits,
     checked_decode,
+    exhaustive,
     padded,
     plain,
     prompt,
     scripted_chain,
-    slow,
     state_bits,
     tiny_target,
     true_texts,
@@ -77,7 +77,7 @@ def test_accepted_lengths_are_counted():
     assert bits(some) == bits(plain(tiny_target(), PROMPT, 8))
 
 
-@pytest.mark.parametrize("limit", [slow(32), 57, slow(58)])
+@pytest.mark.parametrize("limit", [exhaustive(32), 57, 58])
 @pytest.mark.slow
 def test_the_context_limit_is_exact(limit):
     """F3 and J1. At 57 the headroom fills the buffers to their last slot; 58 needs a new chunk."""

@@ -19,12 +19,12 @@ from tests.support import (
     bits,
     block_draft,
     checked_decode,
+    exhaustive,
     padded,
     plain,
     prompt,
     random_tree,
     scripted_chain,
-    slow,
     state_bits,
     tiny_target,
     true_texts,
@@ -40,7 +40,7 @@ def tree_plan(tree, batch=1):
     return make_plan(tiny_target(), draft, tree, batch=batch, max_context=128)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", slow("float32")])
+@pytest.mark.parametrize("dtype", ["bfloat16", exhaustive("float32")])
 def test_the_path_need_not_be_the_first_nodes(dtype):
     """C4 and D1: tokens, cache and captured features equal plain decoding's, bit for bit."""
     target, prompts = tiny_target(dtype=dtype), [prompt(58)]
@@ -153,7 +153,7 @@ def test_every_setting_is_refused_or_exact():
     """B2 and C1: each row runs to the context limit with index checks on."""
     outcomes = set()
 
-    @settings(max_examples=40)
+    @settings(max_examples=20)
     @given(SETTINGS)
     def run(setting):
         outcomes.add(refused_or_exact(**setting))

@@ -6,6 +6,7 @@ from tests.support import (
     add_tokenizer,
     bits,
     checked_decode,
+    exhaustive,
     golden_copy,
     plain,
     prompt,
@@ -55,7 +56,7 @@ def with_words(tmp_path, name, vocab_size, stem="w"):
     return jaxspec.load_target(add_tokenizer(folder, 56, stem), weights="random")
 
 
-@pytest.mark.parametrize(("ours", "theirs"), [slow(60, 96), slow(96, 60)])
+@pytest.mark.parametrize(("ours", "theirs"), [slow(60, 96), exhaustive(96, 60)])
 def test_vocabularies_may_be_padded_differently(tmp_path, ours, theirs):
     """H1."""
     target, ids = with_words(tmp_path, "target", theirs), [5, theirs - 1, 9]

@@ -138,8 +138,9 @@ def test_a_plain_model_grows_the_dynamic_tree():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "topk"),
-    [(kind, 8) for kind in ("eagle3", "model", "dspark")]
-    + [exhaustive(*case) for case in (("dflash", 8), ("dflash2", 8), ("eagle3", 1), ("model", 2))],
+    [("eagle3", 8)]
+    + [exhaustive(kind, 8) for kind in ("model", "dspark", "dflash", "dflash2")]
+    + [exhaustive("eagle3", 1), exhaustive("model", 2)],
 )
 def test_the_burst(kind, topk):
     """B1 and B2: seven prompts of 1,500 tokens, and then every row at the context limit.

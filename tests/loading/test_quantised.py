@@ -201,6 +201,7 @@ def test_without_a_generation_config_a_chat_turn_still_ends(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_draft_trains_on_a_quantised_hybrid(pair, tmp_path):
     recipe = jaxspec.Recipe(
         layers=1, block_size=3, vocab_size=48, batch=8, length=24, anchors=8, learning_rate=0.01

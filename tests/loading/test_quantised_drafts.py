@@ -132,6 +132,7 @@ def test_fp8_storage_rounds_the_matrices_and_the_head_and_is_saved_so(tmp_path, 
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_mtp_head_reads_its_own_copy_of_the_head_unless_the_targets_is_quantised(tmp_path):
     target = jaxspec.load_target(write_release(tmp_path / "a", mtp=True), "float32")
     draft = jaxspec.load_draft("mtp", target, storage="fp8")

@@ -40,7 +40,7 @@ def generate(target, prompts=PROMPTS, **options):
     [
         exhaustive(tiny_target, (2, 2), {}),
         (tiny_hybrid, (2, 2), {}),
-        (tiny_target, (1, 4), FOUR_WAYS),
+        exhaustive(tiny_target, (1, 4), FOUR_WAYS),
     ],
 )
 def test_a_tree_with_refilled_slots_gives_the_plain_bits(family, shape, changes):
@@ -86,7 +86,7 @@ def test_sampled_and_streamed_output_is_the_plain_one():
         "deepspec-dspark-rnn",
         exhaustive("speculators-dflash"),
         exhaustive("zlab-dflash2"),
-        "speculators-eagle3",
+        exhaustive("speculators-eagle3"),
     ],
 )
 def test_a_divided_draft_proposes_what_a_whole_one_does(case):
@@ -102,6 +102,7 @@ def test_a_divided_draft_proposes_what_a_whole_one_does(case):
     assert divided.logprobs == pytest.approx(whole.logprobs, abs=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_a_quantised_hybrid_and_its_mtp_head_agree_with_whole_ones(tmp_path):
     folder = write_release(tmp_path, DIVISIBLE, mtp=True)
 
@@ -154,6 +155,7 @@ def test_a_target_without_a_mesh_ignores_the_one_that_is_set():
     assert jaxspec.generate(target, PROMPTS, **options) == inside
 
 
+@pytest.mark.exhaustive
 def test_a_sweep_takes_the_smallest_batch_that_the_mesh_allows():
     target = tiny_target(mesh=mesh(2, 2))
     (record,) = jaxspec.sweep(target, bigram_draft(), PROMPTS[:1], [Tree()], max_new_tokens=8)

@@ -136,7 +136,9 @@ def plain_texts(target, prompts, count):
     return [ids + state_bits(state, 0)[0] for ids, state in zip(prompts, states, strict=True)]
 
 
-@pytest.mark.parametrize("changes", [{}, {"dtype": "float32"}, exhaustive(REAL_HEADS)], ids=str)
+@pytest.mark.parametrize(
+    "changes", [{}, exhaustive({"dtype": "float32"}), exhaustive(REAL_HEADS)], ids=str
+)
 @pytest.mark.slow
 def test_rejection_at_every_position_leaves_the_plain_states(changes):
     """G1. The budget also cuts the last paths short."""
@@ -160,7 +162,7 @@ def test_every_path_through_a_tree_leaves_the_plain_states(changes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tree", [Tree(4), Tree(3, 2, 8)], ids=str)
+@pytest.mark.parametrize("tree", [exhaustive(Tree(4)), Tree(3, 2, 8)], ids=str)
 def test_a_hybrid_that_drafts_for_itself_is_always_right(tree):
     """A wrong state in the draft would leave the text right, and show only here."""
     target, prompts = tiny_hybrid(dtype="float32"), [prompt(n) for n in (1, 64, 65, 30)]
@@ -182,7 +184,7 @@ def test_a_hybrid_that_drafts_for_itself_is_always_right(tree):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["mtp", "model"])
+@pytest.mark.parametrize("kind", ["mtp", exhaustive("model")])
 def test_sampled_trees_give_the_plain_tokens(kind):
     target, prompts = tiny_hybrid(), [prompt(70), prompt(3)]
     draft = jaxspec.load_draft(

@@ -103,7 +103,7 @@ def both_passes(target, draft, anchor=17):
         exhaustive("speculators-dspark"),
         exhaustive("speculators-dflash"),
         exhaustive("zlab-dflash"),
-        slow("deepspec-eagle3"),
+        exhaustive("deepspec-eagle3"),
         exhaustive("safeailab-eagle3"),
     ],
 )

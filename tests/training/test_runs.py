@@ -83,7 +83,7 @@ def finished(tmp_path_factory):
     ("kind", "changes"),
     [
         ("dspark", {}),
-        slow("dflash", {}),
+        exhaustive("dflash", {}),
         exhaustive("eagle3", {}),
         exhaustive("dspark", {"vocab_size": 48}),
         slow("eagle3", {"vocab_size": 48}),
@@ -175,6 +175,7 @@ def test_a_run_that_is_interrupted_again_and_again_ends_with_the_same_weights(tm
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_muon_learns_and_resumes_with_the_same_weights(tmp_path):
     options = {"changes": {"optimiser": "muon"}, "steps": 60}
     train(tmp_path / "whole", **options)
