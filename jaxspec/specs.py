@@ -65,7 +65,7 @@ class TargetSpec:
     The caller sizes the axis `"rows"` with `BufferSpec.with_rows`.
     """
     pass_bytes: int
-    """The bytes of weights that one forward pass reads."""
+    """The bytes of weights that a forward pass reads for one token. More tokens read more experts."""
     kernel_obstacle: str | None
     """The reason why the Pallas kernels cannot run this model, or None if they can."""
     scratch: tuple[BufferSpec, ...] = ()

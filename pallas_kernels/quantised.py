@@ -17,16 +17,24 @@ from jaxtyping import Float, UInt8
 from pallas_kernels.batch_invariant import no_fma, round_to
 
 FP4_GROUP = 16
+MXFP4_GROUP = 32
 FP8_BLOCK = 128
 DEQUANTISED_AT_ONCE = 2**23
 """The most weights that a matmul holds dequantised at once, unless 128 rows are more."""
 
 
+def _fp4_values(packed: Array, group: int) -> Float[Array, "rows groups group"]:
+    """Decode 4-bit floats. A byte holds two of them, with the even column in its low half."""
+    codes = jnp.stack([packed & 15, packed >> 4], axis=-1).reshape(len(packed), -1, group)
+    level = (codes & 7).astype(jnp.float32)
+    size = jnp.where(level < 4, level / 2, jnp.where(level < 6, level - 2, 2 * level - 8))
+    return jnp.where(codes > 7, -size, size)
+
+
 class Fp4(NamedTuple):
     """An NVFP4 matrix, in which `weight = code * scale * factor`.
 
-    Each group of 16 columns in a row has a scale, and the whole matrix has one factor. A byte holds
-    two 4-bit codes, with the even column in its low half.
+    Each group of 16 columns in a row has a scale, and the whole matrix has one factor.
     """
 
     codes: UInt8[Array, "n half_k"]
@@ -35,16 +43,33 @@ class Fp4(NamedTuple):
 
     def unpack(self, rows: Array) -> Array:
         """Return `code * scale` for these rows. bfloat16 holds the product exactly."""
-        packed = self.codes[rows]
-        codes = jnp.stack([packed & 15, packed >> 4], axis=-1).reshape(len(rows), -1, FP4_GROUP)
-        level = (codes & 7).astype(jnp.float32)
-        size = jnp.where(level < 4, level / 2, jnp.where(level < 6, level - 2, 2 * level - 8))
-        signed = jnp.where(codes > 7, -size, size)
-        values = signed * self.scales[rows].astype(jnp.float32)[..., None]
-        return values.reshape(len(rows), -1)
+        scales = self.scales[rows].astype(jnp.float32)[..., None]
+        return (_fp4_values(self.codes[rows], FP4_GROUP) * scales).reshape(len(rows), -1)
 
     def row_factors(self) -> Array | None:
         return jnp.broadcast_to(self.factor, len(self.codes))
+
+
+class Mxfp4(NamedTuple):
+    """An MXFP4 matrix, in which `weight = code * 2 ** (exponent - 127)`. It has no Hopper kernel.
+
+    Each group of 32 columns in a row has an exponent.
+    """
+
+    codes: UInt8[Array, "n half_k"]
+    exponents: UInt8[Array, "n groups"]
+
+    def unpack(self, rows: Array) -> Array:
+        # float32's exponent has the same bias.
+        scales = lax.bitcast_convert_type(
+            self.exponents[rows].astype(jnp.uint32) << 23, jnp.float32
+        )
+        return (_fp4_values(self.codes[rows], MXFP4_GROUP) * scales[..., None]).reshape(
+            len(rows), -1
+        )
+
+    def row_factors(self) -> Array | None:
+        return None
 
 
 class Fp8(NamedTuple):
@@ -77,7 +102,7 @@ class Fp8Blocks(NamedTuple):
         return None
 
 
-Quantised = Fp4 | Fp8 | Fp8Blocks
+Quantised = Fp4 | Mxfp4 | Fp8 | Fp8Blocks
 
 
 @jax.tree_util.register_dataclass
@@ -86,7 +111,8 @@ class QuantisedMatrix:
     """A matrix made of segments of rows, each quantised in its own way or not at all.
 
     A fused projection such as QKV needs this, because a checkpoint quantises each tensor
-    separately.
+    separately. The experts of a layer share one segment, whose arrays are those of each expert,
+    concatenated. Only `stacked_part` reads such a matrix.
     """
 
     segments: tuple[Quantised | Array, ...]
@@ -94,6 +120,21 @@ class QuantisedMatrix:
 
 
 Matrix = Array | QuantisedMatrix
+
+
+def stacked_part(weight: Matrix, count: int, part: Callable[[Array], Array]) -> Matrix:
+    """Return one of `count` matrices of the same shape that are concatenated in `weight`.
+
+    `part` selects it from an array whose first axis has `count` entries.
+    """
+    if not isinstance(weight, QuantisedMatrix):
+        return part(weight.reshape(count, -1, *weight.shape[1:]))
+
+    def select(x: Array) -> Array:  # only NVFP4's factors have a single axis
+        return part(x if x.ndim == 1 else x.reshape(count, -1, x.shape[1]))
+
+    (segment,) = jax.tree.map(select, weight.segments)
+    return QuantisedMatrix((segment,), (len(jax.tree.leaves(segment)[0]), *weight.shape[1:]))
 
 
 def _scale_rows(segment: Quantised, values: Array, rows: Array | slice, axis: int) -> Array:

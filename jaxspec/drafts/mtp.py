@@ -46,7 +46,7 @@ class MtpDraft(StepwiseDraft):
             taps=(target.spec.layers,),
             target=target.spec,
             round_bytes=array_bytes((self.fc, self.layer.mixer.qkv)),
-            level_bytes=array_bytes((self.fc, self.layer, self._head(target))),
+            level_bytes=array_bytes((self.fc, self._head(target))) + self.layer.pass_bytes,
         )
 
     def _head(self, target: Target) -> Matrix:

@@ -1,13 +1,14 @@
 """The attention mixer: grouped-query attention with RoPE."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 from jax.sharding import Mesh
 
 from jaxspec.layers.kv_cache import KVCache
@@ -19,7 +20,7 @@ from jaxspec.parallel.mesh import shard_size
 from jaxspec.specs import AttentionShape
 from pallas_kernels import Kernels
 from pallas_kernels.backend import attention_obstacle
-from pallas_kernels.batch_invariant import round_to, sum_partials
+from pallas_kernels.batch_invariant import no_fma, ordered_sum, round_to, sum_partials
 from pallas_kernels.norm.reference import norm_scale
 from pallas_kernels.qkv_rope.reference import Rotation
 from pallas_kernels.quantised import is_fp4
@@ -27,12 +28,12 @@ from pallas_kernels.quantised import is_fp4
 Rotations = Callable[[Rope], Rotation]
 """A function that returns a RoPE's cosines and sines at the positions of the current pass."""
 
-Attend = Callable[[Array, Array, int | None, float], Array]
+Attend = Callable[..., Array]
 """A function that computes attention for one layer.
 
-It takes the queries, the new keys and values, the sliding window and the softmax scale. Training,
-prefill and verify each supply their own function, so the layer does not need to know where the
-earlier keys and values are stored.
+It takes the queries, the new keys and values, the sliding window and the softmax scale, and the
+keyword `sinks` from a layer that has them. Training, prefill and verify each supply their own
+function, so the layer does not need to know where the earlier keys and values are stored.
 """
 
 
@@ -54,6 +55,12 @@ class AttentionSpec:
     out_bias: bool = False
     output_gate: bool = False
     """Whether a sigmoid gate, projected beside each query head, scales attention's output."""
+    value_norm: NormSpec | None = None
+    """An RMSNorm without a weight on each value head."""
+    keys_as_values: bool = False
+    """Whether the key projection also gives the values, before the keys' norm and RoPE."""
+    sinks: bool = False
+    """Whether each head has an attention sink: a learned score that only takes weight from the keys."""
 
     @property
     def cache(self) -> KVCache:
@@ -69,6 +76,8 @@ class AttentionSpec:
         return self.heads * (1 + self.output_gate) * self.head_dim
 
     def kernel_obstacle(self) -> str | None:
+        if self.sinks:
+            return "they have no attention sinks"
         return attention_obstacle(self.head_dim, self.rope.rotary_dim, self.shape.group)
 
     def per_device(self, mesh: Mesh | None) -> "AttentionSpec":
@@ -101,6 +110,8 @@ class Attention(nnx.Module):
     ) -> None:
         self.spec, head = spec.per_device(weights.mesh), spec.head_dim
         widths = {"q": spec.query_width, "k": spec.kv_heads * head, "v": spec.kv_heads * head}
+        if spec.keys_as_values:
+            del widths["v"]
 
         def qkv(suffix: str, *rest: int) -> list[tuple[str, Shape]]:
             return [(f"{prefix}{x}_proj.{suffix}", (n, *rest)) for x, n in widths.items()]
@@ -113,6 +124,9 @@ class Attention(nnx.Module):
         out = (prefix + "o_proj.weight", (hidden, spec.heads * head))
         self.out = matrix(weights, out, parallel="row")
         self.out_bias = param(weights, prefix + "o_proj.bias", hidden) if spec.out_bias else None
+        self.sinks = (
+            param(weights, prefix + "sinks", spec.heads, parallel="column") if spec.sinks else None
+        )
 
     @property
     def reads_fp4(self) -> bool:
@@ -120,6 +134,9 @@ class Attention(nnx.Module):
 
     def __call__(self, kernels: Kernels, x: Array, rotations: Rotations, attend: Attend) -> Array:
         queries, new_kv, gate = self.project(kernels, x, rotations(self.spec.rope))
+        if self.sinks is not None:
+            sinks = self.sinks[...].astype(jnp.float32).reshape(self.spec.kv_heads, -1)
+            attend = functools.partial(attend, sinks=sinks)
         attended = attend(queries, new_kv, self.spec.window, self.spec.scale)
         return self.output(kernels, attended, gate)
 
@@ -149,9 +166,25 @@ class Attention(nnx.Module):
         if norms is not None and spec.qk_norm is not None:
             norms = norm_scale(norms, spec.qk_norm.zero_centred).reshape(2, -1)
             eps = spec.qk_norm.eps
+        if spec.keys_as_values or spec.value_norm:
+            assert bias is None
+            partials = self._with_values(sum_partials(partials))[None]
         unrotated = spec.head_dim - spec.rope.rotary_dim
         sizes = {"kv_heads": spec.kv_heads, "pass_through_dims": unrotated}
         return kernels.qkv_rope(partials, bias, norms, rotation, eps=eps, dtype=dtype, **sizes)
+
+    def _with_values(self, projected: Array) -> Array:
+        """Complete the QKV projection: copy the keys as values, and normalise those, as the spec says."""
+        spec = self.spec
+        width = spec.kv_heads * spec.head_dim
+        rest, values = projected[:, :-width], projected[:, -width:]
+        if spec.value_norm:
+            heads = values.reshape(len(values), -1, spec.head_dim)
+            mean = no_fma(ordered_sum(no_fma(heads * heads)) / spec.head_dim)
+            values = (heads * lax.rsqrt(mean + spec.value_norm.eps)[..., None]).reshape(
+                values.shape
+            )
+        return jnp.concatenate([projected if spec.keys_as_values else rest, values], axis=1)
 
     def output(self, kernels: Kernels, attended: Array, gate: Array | None) -> Array:
         """Apply the gate, if any, and the output projection. Returns split-K partial sums."""

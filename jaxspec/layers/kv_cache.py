@@ -42,8 +42,8 @@ class KVCache:
         return ()
 
     def training_pass(self, kernels: Kernels, shape: tuple[int, ...]) -> Callable[..., Array]:
-        return lambda _, queries, new_kv, window, scale: causal_attention(
-            queries, unflatten_rows(new_kv, shape), window, scale
+        return lambda _, queries, new_kv, window, scale, **sinks: causal_attention(
+            queries, unflatten_rows(new_kv, shape), window, scale, **sinks
         )
 
     def prefill_pass(self, kernels: Kernels, cache: Arrays, chunk: Chunk) -> "PrefillAttention":
@@ -80,15 +80,21 @@ class PrefillAttention:
         self._kernels, self._cache, self._chunk, self._last = kernels, cache, chunk, chunk.positions
 
     def __call__(
-        self, layer: int, queries: Array, new_kv: Array, window: int | None, scale: float
+        self,
+        layer: int,
+        queries: Array,
+        new_kv: Array,
+        window: int | None,
+        scale: float,
+        **sinks: Array,
     ) -> Array:
         sequence, start = self._chunk.sequence, self._chunk.start
         entries = new_kv[None, :, :, None]
         kv = append(self._cache, entries, sequence[None], start[None], layer)
         self._cache, pages = self._cache | {"kv": kv}, self._cache.get("kv_pages")
         view = PromptView(sequence, first_visible(self._last, window), self._last)
-        index = jnp.int32(layer)
-        return self._kernels.prompt_attention(queries, kv, index, view, scale=scale, pages=pages)
+        options = {"scale": scale, "pages": pages, **sinks}
+        return self._kernels.prompt_attention(queries, kv, jnp.int32(layer), view, **options)
 
     def results(self) -> Arrays:
         return {"kv": self._cache["kv"]}

@@ -16,21 +16,22 @@ from pallas_kernels.quantised import Matrix
 def lookup(table: Array | LocalShard, ids: Array) -> Array:
     """Return `table[ids]` without reading the other rows. The table may be vocabulary-parallel."""
     return (
-        table.rows(ids, _gather_rows) if isinstance(table, LocalShard) else _gather_rows(table, ids)
+        table.rows(ids, gather_rows) if isinstance(table, LocalShard) else gather_rows(table, ids)
     )
 
 
-def _gather_rows(table: Array, ids: Array) -> Array:
+def gather_rows(table: Array, ids: Array) -> Array:
     """Return `table[ids]`, and avoid a conversion of the whole table on the CPU.
 
-    There, jax 0.10 widens a whole bfloat16 array in order to read a slice of it. It does not widen
-    integers, so the rows are gathered as uint16.
+    There, jax 0.10 widens a whole bfloat16 or FP8 array in order to read a slice of it. It does not
+    widen integers, so the rows are gathered as those.
     """
-    if table.dtype != jnp.bfloat16 or not widens_slices():
+    if table.dtype not in (jnp.bfloat16, jnp.float8_e4m3fn) or not widens_slices():
         return table[ids]
     # The barrier keeps the bit cast next to the gather, where it costs nothing.
     table, ids = lax.optimization_barrier((table, ids))
-    return lax.bitcast_convert_type(lax.bitcast_convert_type(table, jnp.uint16)[ids], table.dtype)
+    integers = lax.bitcast_convert_type(table, jnp.dtype(f"u{table.dtype.itemsize}"))
+    return lax.bitcast_convert_type(integers[ids], table.dtype)
 
 
 def linear(kernels: Kernels, x: Array, weight: Matrix, bias: Array | None = None) -> Array:
@@ -41,7 +42,7 @@ def linear(kernels: Kernels, x: Array, weight: Matrix, bias: Array | None = None
     return out.reshape(*x.shape[:-1], -1)
 
 
-def add_bias(partials: Array, bias: nnx.Param | None) -> Array:
+def add_bias(partials: Array, bias: nnx.Param | Array | None) -> Array:
     """Add a bias to a matmul's split-K partial sums, by adding it to the first of them."""
     return partials if bias is None else partials.at[0].add(bias[...].astype(jnp.float32)[None])
 

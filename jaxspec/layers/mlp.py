@@ -1,12 +1,14 @@
-"""The SwiGLU MLP."""
+"""The gated MLP, which is SwiGLU unless its spec names another activation."""
 
 import dataclasses
+from typing import NamedTuple
 
 from flax import nnx
 from jax import Array
 from jax.sharding import Mesh
 from jaxtyping import Float
 
+from jaxspec.layers.activations import Activation
 from jaxspec.layers.linear import add_bias, linear
 from jaxspec.layers.params import Weights, matrix, param, value
 from jaxspec.parallel.mesh import shard_size
@@ -14,13 +16,14 @@ from jaxspec.parallel.weights import Parallelism
 from pallas_kernels import Kernels
 from pallas_kernels.batch_invariant import round_to
 from pallas_kernels.matmul.reference import swiglu
-from pallas_kernels.quantised import is_fp4
+from pallas_kernels.quantised import Matrix, is_fp4
 
 
 @dataclasses.dataclass(frozen=True)
 class MlpSpec:
     width: int
     bias: bool = False
+    activation: Activation = swiglu
 
     def per_device(self, mesh: Mesh | None) -> "MlpSpec":
         return dataclasses.replace(self, width=shard_size("intermediate_size", self.width, mesh))
@@ -29,18 +32,42 @@ class MlpSpec:
         return Mlp(self, weights, prefix + "mlp.", hidden)
 
 
+class MlpWeights(NamedTuple):
+    """The weights of one MLP, or of one expert."""
+
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+    gate_bias: Array | None = None
+    up_bias: Array | None = None
+    down_bias: Array | None = None
+
+    def apply(
+        self, kernels: Kernels, x: Float[Array, "rows hidden"], activation: Activation
+    ) -> Float[Array, "k_splits rows hidden"]:
+        if self.gate_bias is None and activation is swiglu:
+            x = kernels.gated_matmul(x, self.gate, self.up)
+        else:
+            gate = linear(kernels, x, self.gate, self.gate_bias)
+            x = round_to(activation(gate, linear(kernels, x, self.up, self.up_bias)), x.dtype)
+        return add_bias(kernels.matmul(x, self.down), self.down_bias)
+
+
 class Mlp(nnx.Module):
-    """A SwiGLU MLP. Its output is the down projection's split-K partial sums.
+    """A gated MLP. Its output is the down projection's split-K partial sums.
 
     Under tensor parallelism, the gate and up projections are column-parallel and the down
     projection is row-parallel.
     """
 
+    idle_bytes = 0
+    """The bytes of weights that one token does not read."""
+
     def __init__(self, spec: MlpSpec, weights: Weights, prefix: str, hidden: int) -> None:
         def bias(name: str, size: int, parallel: Parallelism | None = None) -> nnx.Param | None:
             return param(weights, prefix + name, size, parallel=parallel) if spec.bias else None
 
-        wide = (spec.width, hidden)
+        self.spec, wide = spec, (spec.width, hidden)
         self.gate = matrix(weights, (prefix + "gate_proj.weight", wide), parallel="column")
         self.up = matrix(weights, (prefix + "up_proj.weight", wide), parallel="column")
         self.down = matrix(weights, (prefix + "down_proj.weight", wide[::-1]), parallel="row")
@@ -56,10 +83,6 @@ class Mlp(nnx.Module):
     def __call__(
         self, kernels: Kernels, x: Float[Array, "rows hidden"]
     ) -> Float[Array, "k_splits rows hidden"]:
-        gate, up = self.gate.get_value(), self.up.get_value()
-        if self.gate_bias is None:
-            x = kernels.gated_matmul(x, gate, up)
-        else:
-            gate = linear(kernels, x, gate, value(self.gate_bias))
-            x = round_to(swiglu(gate, linear(kernels, x, up, value(self.up_bias))), x.dtype)
-        return add_bias(kernels.matmul(x, self.down.get_value()), self.down_bias)
+        matrices = (weight.get_value() for weight in (self.gate, self.up, self.down))
+        biases = map(value, (self.gate_bias, self.up_bias, self.down_bias))
+        return MlpWeights(*matrices, *biases).apply(kernels, x, self.spec.activation)

@@ -3,9 +3,11 @@
 import dataclasses
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels import Kernels
+from pallas_kernels.batch_invariant import no_fma, sum_partials
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,3 +28,8 @@ class NormSpec:
         """
         scale = weight[...]
         return kernels.add_norm(residual, partials, scale, self.eps, self.zero_centred, for_fp4)
+
+    def of_output(self, kernels: Kernels, weight: Any, partials: Array) -> Array:
+        """Normalise a sublayer's output. Both it and the result are split-K partial sums."""
+        _, normed = self.add_norm(kernels, weight, sum_partials(partials), None)
+        return no_fma(normed.astype(jnp.float32))[None]

@@ -6,6 +6,7 @@ constructor loads a checkpoint, validates one, or builds a random or abstract mo
 
 import functools
 import hashlib
+import operator
 from collections.abc import Iterator, Mapping
 from typing import Any, Protocol, TypeVar
 
@@ -25,13 +26,22 @@ from jaxspec.parallel.weights import (
     place,
     sharding_of,
 )
-from pallas_kernels.quantised import Fp4, Fp8, Fp8Blocks, Matrix, QuantisedMatrix
+from pallas_kernels.quantised import (
+    Fp4,
+    Fp8,
+    Fp8Blocks,
+    Matrix,
+    Mxfp4,
+    QuantisedMatrix,
+    stacked_part,
+)
 
 Shape = tuple[int, ...]
 Model = TypeVar("Model")
 
 _SUFFIXES: dict[type, list[str]] = {
     Fp4: ["", "_scale", "_scale_2"],
+    Mxfp4: ["", "_exponents"],
     Fp8: ["", "_scale"],
     Fp8Blocks: ["", "_scale_inv"],
 }
@@ -64,6 +74,10 @@ class Weights(Protocol):
         """Like `take`, but for the weights of linear layers, which may be quantised."""
         ...
 
+    def take_stacked(self, *sources: tuple[str, Shape]) -> Matrix:
+        """Like `take_matrix`, but for experts, which are alike and so share a single segment."""
+        ...
+
     def is_tied(self, weight: Array, shared: Matrix) -> bool:
         """Whether `weight` is a duplicate of `shared`, so that only `shared` needs to be kept."""
         ...
@@ -88,6 +102,22 @@ def fused_param(
     the pieces to shard separately. Without `parallel` the parameter is replicated.
     """
     taken = weights.take_matrix(*sources) if quantisable else weights.take(*sources)
+    return _placed(weights, taken, sources, parallel, sections)
+
+
+def stacked_param(weights: Weights, *sources: tuple[str, Shape]) -> nnx.Param:
+    """Create one parameter from the same tensor of every expert. A mesh shards it by whole experts."""
+    taken = weights.take_stacked(*sources) if len(sources[0][1]) > 1 else weights.take(*sources)
+    return _placed(weights, taken, sources, "expert", taken.shape[:1])
+
+
+def _placed(
+    weights: Weights,
+    taken: Matrix,
+    sources: tuple[tuple[str, Shape], ...],
+    parallel: Parallelism | None,
+    sections: Shape | None,
+) -> nnx.Param:
     mesh, name = weights.mesh, sources[0][0]
     if mesh is None or parallel is None or axis_size(mesh, MODEL) == 1:
         return nnx.Param(place(mesh, name, taken, None), sources=sources)
@@ -127,13 +157,25 @@ def untied_table(weights: Weights, name: str, shared: Matrix) -> nnx.Param | Non
     return None if weights.is_tied(table.get_value(), shared) else table
 
 
+def _segments(whole: QuantisedMatrix, count: int) -> Iterator[Any]:
+    """Yield a segment for each of the `count` tensors of a matrix, even if they are stacked in one."""
+    if len(whole.segments) == count:
+        yield from whole.segments
+        return
+    for index in range(count):
+        part: Any = stacked_part(whole, count, operator.itemgetter(index))
+        yield from part.segments
+
+
 def named_tensors(model: object) -> Iterator[tuple[str, Array]]:
     """Yield a model's weights under their checkpoint names, with fused parameters split again."""
     for node in jax.tree.leaves(model, is_leaf=is_variable):
         if not isinstance(node, nnx.Param):
             continue
         if isinstance(whole := in_checkpoint_order(node), QuantisedMatrix):
-            for (name, _), segment in zip(node.sources, whole.segments, strict=True):
+            for (name, _), segment in zip(
+                node.sources, _segments(whole, len(node.sources)), strict=True
+            ):
                 names = [name + suffix for suffix in _SUFFIXES.get(type(segment), [""])]
                 yield from zip(names, jax.tree.leaves(segment), strict=True)
         else:

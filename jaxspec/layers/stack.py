@@ -19,6 +19,7 @@ from jaxspec.layers.linear import flatten_rows, unflatten_rows
 from jaxspec.layers.norm import NormSpec
 from jaxspec.layers.params import Weights, param
 from jaxspec.protocols import Activations, Taps
+from jaxspec.runtime.devices import array_bytes
 from jaxspec.specs import BufferSpec
 from pallas_kernels import Kernels
 from pallas_kernels.backend import model_obstacle
@@ -55,6 +56,14 @@ class StackSpec:
         )
 
     @property
+    def experts_scratch(self) -> tuple[BufferSpec, ...]:
+        """The outputs of each row's experts, which one layer at a time holds."""
+        top_k = max((layer.experts.top_k for layer in self.layers if layer.experts), default=0)
+        return (BufferSpec("experts", ("batch", "nodes", top_k, self.hidden), "float32"),) * (
+            top_k > 0
+        )
+
+    @property
     def widest_attention(self) -> LayerSpec:
         """The attention layer with the widest queries. The first such layer wins a tie."""
         layers = [layer for layer in self.layers if isinstance(layer.mixer, AttentionSpec)]
@@ -69,7 +78,8 @@ class StackSpec:
         """Raise `PlanError`, naming the config key, if the mesh cannot shard every layer."""
         for layer in self.layers:
             layer.mixer.per_device(mesh)
-            layer.mlp.per_device(mesh)
+            for mlp in filter(None, (layer.mlp, layer.side_experts)):
+                mlp.per_device(mesh)
 
 
 class DecoderStack(nnx.Module):
@@ -84,6 +94,10 @@ class DecoderStack(nnx.Module):
         ]
         self.layers = nnx.List(layers)
         self.norm = param(weights, prefix + "norm.weight", spec.hidden)
+
+    @property
+    def pass_bytes(self) -> int:
+        return sum(layer.pass_bytes for layer in self.layers) + array_bytes(self.norm)
 
     def __call__(
         self,
@@ -117,9 +131,11 @@ class DecoderStack(nnx.Module):
             residual, x = norm.add_norm(kernels, layer.input_norm, residual, partials, for_fp4)
             streams.append(residual)
             partials = around(2 * index, functools.partial(mix, index), x)
+            partials = layer.after_mixer(kernels, partials)
             norm, for_fp4 = layer.spec.mlp_norm, layer.mlp.reads_fp4
             residual, x = norm.add_norm(kernels, layer.mlp_norm, residual, partials, for_fp4)
             partials = around(2 * index + 1, functools.partial(layer.mlp, kernels), x)
+            residual, partials = layer.after_mlp(kernels, residual, partials)
         residual, hidden = self.spec.final_norm.add_norm(kernels, self.norm, residual, partials)
         streams.append(residual)
         tapped = [round_to(streams[tap], hidden.dtype) for tap in taps]

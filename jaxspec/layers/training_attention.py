@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float
 from jaxspec.layers.tree_attention import first_visible
 from jaxspec.runtime.devices import default_device
 from pallas_kernels import device_obstacle
-from pallas_kernels.attention.reference import MASKED_SCORE, Queries
+from pallas_kernels.attention.reference import MASKED_SCORE, Queries, Sinks
 from pallas_kernels.mixed_precision import product
 
 
@@ -32,7 +32,7 @@ def within(first: Array, last: Array, positions: Array) -> Bool[Array, "*rows ke
 
 
 def masked_attention(
-    queries: Queries, scale: float, context: Keys, own: Keys | None = None
+    queries: Queries, scale: float, context: Keys, own: Keys | None = None, sinks: Sinks = None
 ) -> Float[Array, "rows width"]:
     """Attend to a sequence's `context` and to each block's `own` keys, under a single softmax.
 
@@ -52,15 +52,21 @@ def masked_attention(
     ]
     peak = jax.lax.stop_gradient(jnp.stack([s.max(-1, keepdims=True) for s in scores]).max(0))
     weights = [jnp.exp(s - peak) for s in scores]
-    out = sum(
-        product(f"hbargk,{axes}->hbargd", w, keys.entries[1], dtype)
-        for w, (axes, keys) in zip(weights, sources, strict=True)
-    ) / sum(w.sum(-1, keepdims=True) for w in weights)
+    total = sum(w.sum(-1, keepdims=True) for w in weights)
+    if sinks is not None:
+        total += jnp.exp(sinks[:, None, None, None, :, None] - peak)
+    out = (
+        sum(
+            product(f"hbargk,{axes}->hbargd", w, keys.entries[1], dtype)
+            for w, (axes, keys) in zip(weights, sources, strict=True)
+        )
+        / total
+    )
     return jnp.moveaxis(out, 0, 3).reshape(rows, -1).astype(dtype)
 
 
 def causal_attention(
-    queries: Queries, entries: Array, window: int | None, scale: float
+    queries: Queries, entries: Array, window: int | None, scale: float, sinks: Sinks = None
 ) -> Float[Array, "rows width"]:
     """Causal attention over keys and values of shape `[2, kv_heads, batch, time, head]`.
 
@@ -69,7 +75,7 @@ def causal_attention(
     """
     batch, time, head = entries.shape[2:]
     suits_cudnn = window is None and queries.dtype == jnp.bfloat16 and head in (64, 128)
-    if suits_cudnn and device_obstacle(default_device()) is None:
+    if suits_cudnn and sinks is None and device_obstacle(default_device()) is None:
         out = jax.nn.dot_product_attention(
             queries.swapaxes(0, 1).reshape(batch, time, -1, head),
             *jnp.moveaxis(entries, 1, 3),
@@ -80,4 +86,4 @@ def causal_attention(
         return out.reshape(batch * time, -1)
     positions = jnp.broadcast_to(jnp.arange(time)[None, :, None], (batch, time, 1))
     mask = within(first_visible(positions, window), positions, jnp.arange(time))
-    return masked_attention(queries, scale, Keys(entries, mask))
+    return masked_attention(queries, scale, Keys(entries, mask), sinks=sinks)

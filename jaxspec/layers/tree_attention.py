@@ -56,14 +56,20 @@ class TreeAttention:
         self._view = functools.cache(view)
 
     def __call__(
-        self, layer: int, queries: Array, new_kv: Array, window: int | None, scale: float
+        self,
+        layer: int,
+        queries: Array,
+        new_kv: Array,
+        window: int | None,
+        scale: float,
+        **sinks: Array,
     ) -> Array:
         self._new_kv.append(new_kv)
         rows, index = new_kv.shape[2], jnp.int32(layer)
         if self._earlier is not None:
             grown = self._insert(self._earlier[0][layer], unflatten_rows(new_kv, self._shape))
             new_kv = grown.reshape(*new_kv.shape[:2], -1, new_kv.shape[-1])
-        options = {"rows": rows, "scale": scale, "pages": self._pages}
+        options = {"rows": rows, "scale": scale, "pages": self._pages, **sinks}
         view = self._view(window)
         return self._kernels.tree_attention(queries, new_kv, self._kv, index, view, **options)
 

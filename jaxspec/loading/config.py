@@ -73,6 +73,9 @@ class Config:
         """Fill in the keys that are absent. One that is null stays so, as in transformers."""
         return Config({**defaults, **self.as_given}, self.origin, self._prefix)
 
+    def with_values(self, values: Mapping[str, Any]) -> "Config":
+        return Config({**self.as_given, **values}, self.origin, self._prefix)
+
     def describe(self, key: str) -> str:
         """Show the file, the key and its value, to begin a message."""
         shown = f"={json.dumps(self.values[key], default=str)[:120]}" if key in self else ""

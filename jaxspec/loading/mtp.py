@@ -7,6 +7,7 @@ from jaxspec.drafts.mtp import MtpDraft
 from jaxspec.errors import CheckpointError
 from jaxspec.loading.families import FAMILIES
 from jaxspec.loading.families.common import Family
+from jaxspec.loading.formats.fused import unfused
 from jaxspec.loading.formats.orbax import read_manifest
 from jaxspec.loading.formats.safetensors import read_header
 from jaxspec.loading.formats.tensors import Tensors
@@ -70,4 +71,8 @@ def read_mtp(source: Source | None, target: Target, options: LoadOptions) -> Mtp
         config.refuse("mtp_num_hidden_layers", f"says that there is no MTP head. {_ELSEWHERE}")
     config.choice("mtp_num_hidden_layers", (1,), 1)
     config.choice("mtp_use_dedicated_embeddings", (False,), False)
-    return build(lambda w: MtpDraft(w, target), source, target.spec.dtype, options, _mtp_tensors)
+
+    def find(source: Source) -> Tensors:
+        return unfused(_mtp_tensors(source), family.split_experts)
+
+    return build(lambda w: MtpDraft(w, target), source, target.spec.dtype, options, find)

@@ -1,4 +1,4 @@
-"""Reading a RoPE from a config: unscaled, or with linear, Llama 3, YaRN or LongRoPE scaling.
+"""Reading a RoPE from a config: unscaled, or with linear, Llama 3, YaRN, LongRoPE or proportional scaling.
 
 The config keys of both transformers 4 and transformers 5 are accepted.
 """
@@ -12,7 +12,7 @@ from jaxspec.layers.rope import Rope
 from jaxspec.loading.config import REQUIRED, Config
 
 LAYER_TYPES = ("full_attention", "sliding_attention")
-_KINDS = ("default", "linear", "llama3", "yarn", "longrope")
+_KINDS = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 _ORIGINAL = "original_max_position_embeddings"
 
 
@@ -44,6 +44,10 @@ def read_rope(config: Config, head: int, rotary_fraction: float | None) -> Rope:
             stacklevel=2,
         )
     owner = next((c for c in levels if key in c), config)
+    if kind == "proportional":  # the frequencies of a whole head, of which only the fastest turn
+        pairs = np.arange(head // 2)
+        turned = theta ** (-2 * pairs / head) * (pairs < owner.number(key, 1) * head // 2)
+        return Rope(theta, tuple((turned / settings.number("factor", 1)).tolist()))
     share = owner.number(key, rotary_fraction) if rotary_fraction else owner.choice(key, (1,), 1)
     width = int(head * share)
     if width % 2 or not 0 < width <= head:

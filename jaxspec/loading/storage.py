@@ -69,6 +69,13 @@ class Fp8Weights:
         parts = whole.segments if isinstance(whole, QuantisedMatrix) else self._split(whole, rows)
         return QuantisedMatrix(tuple(map(self._in_fp8, parts)), whole.shape)
 
+    def take_stacked(self, *sources: tuple[str, Shape]) -> Matrix:
+        whole = self._inner.take_stacked(*sources)
+        if isinstance(whole, QuantisedMatrix):
+            return whole
+        (part,) = self._split(whole, [whole.shape[0]])
+        return QuantisedMatrix((self._in_fp8(part),), whole.shape)
+
     def _split(self, whole: Any, rows: list[int]) -> list[Any]:
         """Split a fused matrix into its tensors, since each is saved with scales of its own."""
         if self._inner.is_abstract:

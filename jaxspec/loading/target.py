@@ -11,7 +11,7 @@ from jaxspec.loading.config import Config, read_text
 from jaxspec.loading.families import family_of
 from jaxspec.loading.families.common import Family
 from jaxspec.loading.formats import lora
-from jaxspec.loading.formats.fused import unfused
+from jaxspec.loading.formats.fused import splitter, unfused
 from jaxspec.loading.formats.tensors import Tensors
 from jaxspec.loading.location import Location
 from jaxspec.loading.rope import read_max_context
@@ -77,10 +77,9 @@ def read_target(source: Source, dtype: DTypeLike | None, options: LoadOptions) -
     tokenizer = load_tokenizer(source, family, files)
     config = _read_config(source, family, tokenizer, files)
     make = functools.partial(Transformer, config, tokenizer=tokenizer)
-    fusions = family.fusions(config.stack.widest_attention)
 
     def find(source: Source) -> Tensors:
-        return unfused(_tensors(source, family, config.tied), fusions)
+        return unfused(_tensors(source, family, config.tied), splitter(family, config.stack))
 
     return build(make, source, _dtype_name(source.config, family, dtype), options, find)
 
@@ -170,7 +169,7 @@ def _read_config(
     stored, config = source.config, family.language_config(source.config)
     # transformers applies these to every family. Other fields it ignores, and so does jaxspec.
     config.choice("is_causal", (True,), True)
-    if config.values.get("per_layer_config"):
+    if config.values.get("per_layer_config") and not family.reads_per_layer_config:
         config.refuse("per_layer_config", "is not supported. Use a model whose layers are alike.")
     # Only a published checkpoint gets its family's default stop token, which `save` then records.
     if source.base and not source.file(MANIFEST) and "eos_token_id" in family.defaults:
@@ -185,4 +184,6 @@ def _read_config(
         tied=stored.flag("tie_word_embeddings", config.flag("tie_word_embeddings")),
         stop_ids=_stop_ids(source, [stored, family.text_config(stored)], tokenizer, vocab_size),
         meta=_meta(source, stored, files),
+        embedding_scale=stack.hidden**0.5 if family.scales_embedding else None,
+        logit_cap=config.number("final_logit_softcapping", None) if family.caps_logits else None,
     )

@@ -73,6 +73,12 @@ def _sentencepiece(config: Config, has_legacy: bool = True) -> Parts:
     return {"normalizer": None, "pre_tokenizer": spaces | {"split": False}, "decoder": decoder}
 
 
+def _gemma(config: Config) -> Parts:
+    spaces = {"type": "Replace", "pattern": {"String": " "}, "content": "\u2581"}
+    decoder = _sentencepiece(config.with_values({"add_prefix_space": False}))["decoder"]
+    return {"normalizer": spaces, "pre_tokenizer": None, "decoder": decoder}
+
+
 def _end_of_text(*roles: str) -> dict[str, str]:
     return {f"{role}_token": "<|endoftext|>" for role in roles}
 
@@ -81,8 +87,10 @@ _LLAMA = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 _INFILLING = {"prefix": "\u2581<PRE>", "middle": "\u2581<MID>", "suffix": "\u2581<SUF>"}
 _INFILLING |= {"eot": "\u2581<EOT>", "fill": "<FILL_ME>"}
 _GPT2, _QWEN = _end_of_text("bos", "eos", "unk"), _end_of_text("eos", "unk", "pad")
+_GEMMA = {f"{role}_token": f"<{role}>" for role in ("unk", "bos", "eos", "pad", "mask")}
 
 CLASSES = {
+    "GemmaTokenizer": TokenizerClass(_gemma, _GEMMA, byte_level=False),
     "GPT2Tokenizer": TokenizerClass(_byte_level, _GPT2),
     "GPTNeoXTokenizer": TokenizerClass(
         _normalised, _GPT2 | {"pad_token": "<|padding|>"}, adds_bos=False

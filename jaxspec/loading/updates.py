@@ -14,8 +14,8 @@ from jaxspec.display.tables import format_bytes
 from jaxspec.errors import CheckpointError, listed_problems
 from jaxspec.loading.config import Config
 from jaxspec.loading.families import family_of
-from jaxspec.loading.families.common import Fusions
-from jaxspec.loading.formats.fused import parts_of
+from jaxspec.loading.families.stacked_experts import Split
+from jaxspec.loading.formats.fused import splitter
 from jaxspec.loading.source import Source
 from jaxspec.loading.target import read_target
 from jaxspec.loading.weights import LoadOptions
@@ -110,10 +110,13 @@ def _to_numpy(array: Any) -> np.ndarray:
     return np.asarray(to_host(array))
 
 
-def _unfused(given: Mapping[Any, Any], fusions: Fusions) -> Iterator[tuple[str, Any]]:
+def _unfused(given: Mapping[Any, Any], split: Split) -> Iterator[tuple[str, Any]]:
     for name, array in given.items():
-        for part, rows in parts_of(str(name), tuple(np.shape(array)), fusions).items():
-            yield part, array if rows is ... else _to_numpy(array)[rows]
+        if (views := split(str(name), tuple(np.shape(array)))) is None:
+            yield str(name), array
+        else:
+            whole = _to_numpy(array)
+            yield from ((part, view(whole)) for part, view in views.items())
 
 
 def _checked_tensors(target: Transformer, given: Mapping[Any, Any]) -> dict[str, np.ndarray]:
@@ -122,11 +125,11 @@ def _checked_tensors(target: Transformer, given: Mapping[Any, Any]) -> dict[str,
     shapes = {name: shape for param in params for name, shape in param.sources}
     packed = {n for p in params if isinstance(p.get_value(), QuantisedMatrix) for n, _ in p.sources}
     family = family_of(Config.of(target.meta.config, "config"))
-    rename, fusions = family.tensor_name, family.fusions(target.stack.spec.widest_attention)
+    rename, split = family.tensor_name, splitter(family, target.stack.spec)
     is_tied = HEAD not in shapes
     shapes.setdefault(HEAD, shapes[EMBEDDING])
     tensors, problems = dict[str, np.ndarray](), []
-    for stored, array in _unfused(given, fusions):
+    for stored, array in _unfused(given, split):
         if (name := rename(stored)) is None or name.endswith("rotary_emb.inv_freq"):
             continue  # as in loading, which skips a vision tower
         if name not in shapes or name in tensors:

@@ -16,7 +16,7 @@ from jaxspec.layers.params import Shape, Weights
 from jaxspec.loading.formats import quantised
 from jaxspec.loading.formats.quantised import Scheme
 from jaxspec.loading.formats.tensors import FLOATS, FusedTensor, Tensors
-from jaxspec.loading.random_weights import AbstractWeights, RandomWeights, module_name
+from jaxspec.loading.random_weights import AbstractWeights, RandomWeights, Sources, module_name
 from jaxspec.loading.source import MODELOPT, Source
 from jaxspec.parallel.weights import device_bytes
 from jaxspec.runtime import devices
@@ -78,6 +78,11 @@ class _DryRun(AbstractWeights):
             self._expect(f"{module_name(name)}.{suffix}", *options)
         return super()._quantised(scheme, name, shape)
 
+    def _stacked(self, scheme: Scheme, sources: Sources) -> Quantised:
+        for source in sources:
+            self._quantised(scheme, *source)
+        return super()._stacked(scheme, sources)
+
     def take_token_map(self, size: int, vocab_size: int) -> Any:
         self._expect("d2t", ("I64", "I32"), ((size,),))
         return super().take_token_map(size, vocab_size)
@@ -135,10 +140,22 @@ class _FileWeights(AbstractWeights):
         fused = FusedTensor([self._read(name) for name, _ in sources], jnp.dtype(self.dtype))
         return fused if self.mesh else jax.device_put(fused[:]).block_until_ready()
 
-    def _quantised(self, scheme: Scheme, name: str, shape: Shape) -> Quantised:
+    def _read_quantised(self, scheme: Scheme, name: str, shape: Shape) -> Quantised:
         names = [f"{module_name(name)}.{suffix}" for suffix in quantised.layout(scheme, shape)]
-        segment = quantised.assemble(scheme, *map(self._read, names))
+        return quantised.assemble(scheme, *map(self._read, names))
+
+    def _moved(self, segment: Quantised) -> Quantised:
         return segment if self.mesh else jax.block_until_ready(jax.device_put(segment))
+
+    def _quantised(self, scheme: Scheme, name: str, shape: Shape) -> Quantised:
+        return self._moved(self._read_quantised(scheme, name, shape))
+
+    def _stacked(self, scheme: Scheme, sources: Sources) -> Quantised:
+        def joined(*arrays: np.ndarray) -> np.ndarray:
+            return np.concatenate([np.atleast_1d(x) for x in arrays])
+
+        parts = [self._read_quantised(scheme, *source) for source in sources]
+        return self._moved(jax.tree.map(joined, *parts))
 
     def is_tied(self, weight: Array, shared: Matrix) -> bool:
         return isinstance(shared, Array) and bool(jnp.array_equal(weight, shared))

@@ -25,7 +25,7 @@ from pallas_kernels.quantised import Matrix
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class LocalShard:
-    """One device's shard of a row- or vocabulary-parallel matrix, whose use needs a collective."""
+    """One device's shard of a weight whose use needs a collective."""
 
     local: Matrix
     parallel: Parallelism = dataclasses.field(metadata={"static": True})
@@ -44,7 +44,7 @@ class LocalShard:
 
 
 def with_local_shards(models: Any) -> Any:
-    """Wrap each row- or vocabulary-parallel weight of the models in a `LocalShard`.
+    """Wrap each row-, vocabulary- or expert-parallel weight of the models in a `LocalShard`.
 
     A column-parallel shard needs no collective, so it stays an ordinary matrix.
     """

@@ -24,12 +24,13 @@ from jaxspec.errors import PlanError
 from jaxspec.parallel.mesh import MODEL, axis_size, shard_size
 from pallas_kernels.quantised import FP4_GROUP, FP8_BLOCK, Fp4, Fp8, Fp8Blocks, QuantisedMatrix
 
-Parallelism = Literal["column", "row", "vocab"]
-"""How a weight is sharded: column-parallel, row-parallel or vocabulary-parallel.
+Parallelism = Literal["column", "row", "vocab", "expert"]
+"""How a weight is sharded: column-, row-, vocabulary- or expert-parallel.
 
 - `"column"` shards the outputs, and each device keeps its own.
 - `"row"` shards the inputs, so each device computes a partial sum of every output.
 - `"vocab"` shards the tokens of an embedding or LM head, and every device gets all the results.
+- `"expert"` gives each device whole experts, of those that are concatenated in the weight.
 """
 
 
@@ -93,7 +94,9 @@ def _map_sharded(function: Any, value: Any, sharding: WeightSharding | None) -> 
 
 def _check(name: str, value: Any, sharding: WeightSharding) -> None:
     """Raise `PlanError` unless each section shards evenly, and into whole quantisation groups."""
-    axis = {"column": "outputs", "row": "inputs", "vocab": "vocabulary"}[sharding.parallel]
+    axis = {"column": "outputs", "row": "inputs", "vocab": "vocabulary"}.get(
+        sharding.parallel, "rows"
+    )
     for segment, own in _segments(value, sharding):
         group = FP8_BLOCK if isinstance(segment, Fp8Blocks) else 1
         group = FP4_GROUP if isinstance(segment, Fp4) and sharding.axis else group

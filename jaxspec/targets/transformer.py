@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from jaxspec.layers.activations import soft_cap
 from jaxspec.layers.cache_groups import CacheGroup
 from jaxspec.layers.linear import linear, lookup
 from jaxspec.layers.params import Weights, matrix, param, untied_table
@@ -18,6 +19,7 @@ from jaxspec.specs import Arrays, TargetSpec
 from jaxspec.targets.checkpoint_meta import CheckpointMeta
 from jaxspec.text.tokenizer import Tokenizer
 from pallas_kernels import Kernels
+from pallas_kernels.batch_invariant import no_fma
 from pallas_kernels.quantised import Matrix
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -32,6 +34,9 @@ class TransformerConfig:
     stop_ids: tuple[int, ...]
     meta: CheckpointMeta
     context_advice: str = ""
+    embedding_scale: float | None = None
+    logit_cap: float | None = None
+    """The bound of a soft cap on the logits, which is a scaled tanh."""
 
 
 class Transformer(nnx.Module):
@@ -48,6 +53,11 @@ class Transformer(nnx.Module):
         stack.check_mesh(weights.mesh)  # first, because the embedding's error is less helpful
         table = (config.vocab_size, stack.hidden)
         self.tokenizer, self.meta, self.stop_ids = tokenizer, config.meta, config.stop_ids
+        # The scale is rounded to the model's dtype, as it was when the model was trained.
+        self.embedding_scale = config.embedding_scale and float(
+            jnp.dtype(dtype).type(config.embedding_scale)
+        )
+        self.logit_cap = config.logit_cap
         self.embed_tokens = param(weights, EMBEDDING, *table, parallel="vocab")
         self.stack = DecoderStack(stack, weights, "model.")
         self.lm_head = (
@@ -63,10 +73,10 @@ class Transformer(nnx.Module):
             dtype=dtype,
             cache=stack.arrays("buffers", dtype),
             records=stack.arrays("records", dtype),
-            scratch=stack.arrays("scratch", dtype),
+            scratch=stack.arrays("scratch", dtype) + stack.experts_scratch,
             attention=stack.widest_attention.attention.shape,
             mesh=weights.mesh,
-            pass_bytes=array_bytes((self.stack, self.head)),
+            pass_bytes=self.stack.pass_bytes + array_bytes(self.head),
             kernel_obstacle=stack.kernel_obstacle(dtype),
             context_advice=config.context_advice,
         )
@@ -84,12 +94,17 @@ class Transformer(nnx.Module):
         return self.stack.spec.cache_groups
 
     def logits(self, kernels: Kernels, hidden: Array) -> Array:
-        return linear(kernels, hidden, self.head)
+        logits = linear(kernels, hidden, self.head)
+        return soft_cap(logits, self.logit_cap) if self.logit_cap else logits
+
+    def _embed(self, tokens: Array) -> Array:
+        rows, scale = lookup(self.embedding, tokens), self.embedding_scale
+        return no_fma(rows.astype(jnp.float32) * scale) if scale else rows
 
     def read(self, kernels: Kernels, tokens: Array, taps: Taps = ()) -> Activations:
         positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
         passes = [group.cache.training_pass(kernels, tokens.shape) for group in self._groups]
-        return self.stack(kernels, lookup(self.embedding, tokens), positions, passes, taps)
+        return self.stack(kernels, self._embed(tokens), positions, passes, taps)
 
     def prefill(
         self, kernels: Kernels, cache: Arrays, chunk: Chunk, taps: Taps = ()
@@ -116,7 +131,7 @@ class Transformer(nnx.Module):
         self, kernels: Kernels, rows: Chunk | Nodes, passes: Sequence[Any], taps: Taps
     ) -> tuple[Activations, Arrays]:
         """Run the stack, and merge every group's results: the new cache, or a verify's records."""
-        out = self.stack(kernels, lookup(self.embedding, rows.tokens), rows.positions, passes, taps)
+        out = self.stack(kernels, self._embed(rows.tokens), rows.positions, passes, taps)
         results: Arrays = {}
         for group, cache_pass in zip(self._groups, passes, strict=True):
             results |= group.prefixed(cache_pass.results())

@@ -35,6 +35,8 @@ NODE_TILE = 4
 Cache = Float[Array, "layers 2 pool kv_heads page head"]
 Pages = Int[Array, "sequences table"] | None
 Queries = Float[Array, "kv_heads query_rows group head"]
+Sinks = Float[Array, "kv_heads group"] | None
+"""Attention sinks: one more score in each head's softmax, whose value is zero. No kernel takes them."""
 
 
 class TreeView(NamedTuple):
@@ -96,6 +98,7 @@ def _attend_blocks(
     stop: Array,
     scale: float,
     read_step: Callable[[Array], tuple[Array, Array]],
+    sinks: Sinks,
 ) -> Float[Array, "kv_heads rows head"]:
     """Run an online softmax over the steps from `start` up to `stop`, one KV block in each.
 
@@ -119,7 +122,9 @@ def _attend_blocks(
 
     zeros = jnp.zeros(queries.shape, jnp.float32)
     initial = (zeros[..., 0] + MASKED_SCORE, zeros[..., 0], zeros)
-    _, row_sum, out = lax.fori_loop(start, stop, add_block, initial)
+    row_max, row_sum, out = lax.fori_loop(start, stop, add_block, initial)
+    if sinks is not None:
+        row_sum += narrow_exp(jnp.tile(sinks, (1, queries.shape[1] // sinks.shape[1])) - row_max)
     return out / row_sum[..., None]
 
 
@@ -142,6 +147,7 @@ def prompt_attention(
     *,
     scale: float,
     pages: Pages = None,
+    sinks: Sinks = None,
 ) -> Float[Array, "rows width"]:
     """Compute attention for a prefill chunk whose own keys and values are already in the cache."""
     check_attention(cache)
@@ -153,7 +159,8 @@ def prompt_attention(
         return mask, _read_block(cache, pages, layer, view.sequence, block * KEY_BLOCK)
 
     blocks = first.min() // KEY_BLOCK, last.max() // KEY_BLOCK + 1
-    out = _attend_blocks(queries.reshape(kv_heads, rows * group, head), *blocks, scale, read_step)
+    by_head = queries.reshape(kv_heads, rows * group, head)
+    out = _attend_blocks(by_head, *blocks, scale, read_step, sinks)
     out = out.reshape(queries.shape).swapaxes(0, 1).reshape(rows, -1)
     return round_to(out, queries.dtype)
 
@@ -168,6 +175,7 @@ def tree_attention(
     rows: int,
     scale: float,
     pages: Pages = None,
+    sinks: Sinks = None,
 ) -> Float[Array, "out_rows width"]:
     """Compute each node's attention over its sequence's KV cache and its own path in the tree.
 
@@ -178,7 +186,7 @@ def tree_attention(
     """
     check_attention(cache, view.path.shape[-1])
     attend = _tile_by_tile if on_cpu() else dense_tree_attention
-    out = attend(queries[:, : view.last.size], new_kv, cache, layer, view, scale, pages)
+    out = attend(queries[:, : view.last.size], new_kv, cache, layer, view, scale, pages, sinks)
     return pad_axis(round_to(out.reshape(view.last.size, -1), queries.dtype), 0, rows)
 
 
@@ -190,6 +198,7 @@ def _tile_by_tile(
     view: TreeView,
     scale: float,
     pages: Pages = None,
+    sinks: Sinks = None,
 ) -> Float[Array, "batch nodes kv_heads group head"]:
     """Compute batch-invariant tree attention on a CPU, for one tile of nodes at a time.
 
@@ -229,7 +238,7 @@ def _tile_by_tile(
 
         steps = jnp.minimum(first.min() // KEY_BLOCK, shared), shared + (branch.max() + 1) * tail
         by_head = query.swapaxes(0, 1).reshape(kv_heads, -1, head)
-        return _attend_blocks(by_head, *steps, scale, read_step)
+        return _attend_blocks(by_head, *steps, scale, read_step, sinks)
 
     sequence = np.arange(batch).repeat(padded.size // size)
     committed, last, path = view.committed[sequence], tiled(view.last), tiled(view.path)
@@ -264,6 +273,7 @@ def dense_tree_attention(
     view: TreeView,
     scale: float,
     pages: Pages = None,
+    sinks: Sinks = None,
 ) -> Float[Array, "batch nodes kv_heads group head"]:
     """Compute tree attention as one masked softmax over the whole KV cache.
 
@@ -290,7 +300,10 @@ def dense_tree_attention(
     cache_scores = _product("hbngd,bhkd->bnhgk", queries, keys)
     path_scores = _product("hbngd,hbnkd->bnhgk", queries, path_keys)
     scores = jnp.concatenate([cache_scores, path_scores], axis=-1)
-    weights = jax.nn.softmax(jnp.where(mask[:, :, None, None], scores * scale, MASKED_SCORE))
+    scores = jnp.where(mask[:, :, None, None], scores * scale, MASKED_SCORE)
+    weights = jax.nn.softmax(scores)
+    if sinks is not None:  # the share of the softmax that the sink leaves
+        weights *= jax.nn.sigmoid(jax.nn.logsumexp(scores, -1) - sinks[None, None])[..., None]
     seen = live & (slots >= view.first.min(-1, keepdims=True))
     values = jnp.where(seen[:, None, :, None], values, 0)
     path_values = jnp.where(on_path[None, ..., None], path_values, 0)

@@ -96,6 +96,7 @@ def _padded(segment: Quantised, columns: int) -> Any:
         return Fp4(codes, scales, segment.factor.reshape(1))
     if isinstance(segment, Fp8):
         return Fp8(codes, pad_axis(segment.scales[:, 0], 0, TILE))
+    assert isinstance(segment, Fp8Blocks)  # only gpt-oss has MXFP4, and its attention has no kernel
     return Fp8Blocks(codes, segment.scales)
 
 

@@ -5,6 +5,7 @@ import pytest
 import jaxspec
 from tests import tokenizer_files as files
 from tests.support import HYBRID
+from tests.targets.families import FAMILIES
 from tests.targets.test_transformer import NO_IDS
 from tests.tokenizer_files import added, byte_level, decoder_of, qwen2, sentencepiece
 
@@ -113,6 +114,11 @@ CASES = {
     "Phi-3": (sentencepiece(), named("LlamaTokenizer", legacy=False, **LLAMA_2), PHI),
     "Phi-4": (DIGITS, named("GPT2Tokenizer", **LISTED), PHI),
     "SmolLM3": (DIGITS, named("PreTrainedTokenizerFast"), {"model_type": "smollm3", **NO_IDS}),
+    "Gemma 3": (sentencepiece(), named("GemmaTokenizer", **LLAMA_2), {"model_type": "gemma3_text"}),
+    "Gemma 3 with no class": (sentencepiece(), {}, {"model_type": "gemma3_text"}),
+    "Gemma 4": (sentencepiece(), named("GemmaTokenizer", **LLAMA_2), FAMILIES["gemma4"]),
+    "gpt-oss": (DIGITS, named("PreTrainedTokenizerFast"), FAMILIES["gpt_oss"]),
+    "Qwen3.5 with experts": (qwen2(), named("Qwen2Tokenizer"), FAMILIES["qwen3_5_moe"]),
     "Code Llama": (sentencepiece(), named("CodeLlamaTokenizer", legacy=True, **LLAMA_2)),
 }
 

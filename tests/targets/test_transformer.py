@@ -9,7 +9,6 @@ import pytest
 
 import jaxspec
 from jaxspec.bench.check import next_logits
-from jaxspec.layers.linear import linear
 from jaxspec.protocols import Chunk
 from tests.support import TINY, expected, golden_target, plain, prompt
 
@@ -18,7 +17,7 @@ from tests.support import TINY, expected, golden_target, plain, prompt
 def first_chunk(plan, target, ids, taps=()):
     chunk = Chunk(*map(jax.numpy.int32, (0, 0, len(ids))), jax.numpy.resize(ids, plan.chunk))
     out, _ = target.prefill(plan.kernels, plan.allocate("target"), chunk, taps)
-    return [x[: len(ids)] for x in (*out, linear(plan.kernels, out.hidden, target.head))]
+    return [x[: len(ids)] for x in (*out, target.logits(plan.kernels, out.hidden))]
 
 
 def test_every_tap_matches_the_reference():

@@ -5,12 +5,27 @@ names to jaxspec's.
 """
 
 from jaxspec.loading.config import Config
-from jaxspec.loading.families import llama, mistral, phi3, qwen2, qwen3, qwen3_5, smollm3
+from jaxspec.loading.families import (
+    gemma3,
+    gemma4,
+    gpt_oss,
+    llama,
+    mistral,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_5_moe,
+    qwen3_moe,
+    smollm3,
+)
 from jaxspec.loading.families.common import Family
 
+_DENSE = (llama, mistral, phi3, qwen2, qwen3, qwen3_5, smollm3, gemma3)
+_WITH_EXPERTS = (gemma4, gpt_oss, qwen3_moe, qwen3_5_moe)
 FAMILIES = {
     model_type: module.FAMILY
-    for module in (llama, mistral, phi3, qwen2, qwen3, qwen3_5, smollm3)
+    for module in (*_DENSE, *_WITH_EXPERTS)
     for model_type in module.FAMILY.architectures
 }
 ARCHITECTURES = [family.architectures[model_type] for model_type, family in FAMILIES.items()]

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 from jaxspec.layers.attention import AttentionSpec
 from jaxspec.layers.block import LayerSpec, MixerSpec
+from jaxspec.layers.experts import ExpertsSpec
 from jaxspec.layers.mlp import MlpSpec
 from jaxspec.layers.norm import NormSpec
 from jaxspec.layers.stack import StackSpec
 from jaxspec.loading.config import Config
+from jaxspec.loading.families.stacked_experts import MAX_EXPERTS, Split, split_halves
 from jaxspec.loading.rope import LAYER_TYPES, read_rope
 
 MAX_LAYERS, MAX_HEAD_DIM = 1024, 4096
@@ -54,6 +56,14 @@ class Family(NamedTuple):
     """Whether checkpoints may hold a multi-token prediction head, in tensors named `mtp.*`."""
     fusions: Callable[[LayerSpec], Fusions] = lambda _: {}
     """Lists the linear layers of an attention layer that the checkpoint stores as one."""
+    split_experts: Split = split_halves
+    """Splits a tensor that holds all the experts of a layer."""
+    scales_embedding: bool = False
+    """Whether the embedding is multiplied by the square root of the hidden size."""
+    caps_logits: bool = False
+    """Whether `final_logit_softcapping` applies."""
+    reads_per_layer_config: bool = False
+    """Whether `read_stack` applies `per_layer_config`, which is otherwise refused."""
 
     def language_config(self, config: Config) -> Config:
         """Return the language model's config, with the defaults filled in."""
@@ -64,20 +74,22 @@ def layer_count(config: Config) -> int:
     return config.integer("num_hidden_layers", most=MAX_LAYERS)
 
 
-def read_windows(config: Config, first_sliding: int | None = None) -> tuple[int | None, ...]:
+def read_windows(
+    config: Config, slides: Callable[[int], bool] = lambda _: False
+) -> tuple[int | None, ...]:
     """Return each layer's sliding window, or None for a layer with full attention.
 
-    The config's `layer_types` says which layers have a window. If it is absent, the layers from
-    index `first_sliding` on have one.
+    The config's `layer_types` says which layers have a window. If it is absent, `slides` says so from
+    a layer's index.
     """
     layers = layer_count(config)
-    sliding = [first_sliding is not None and i >= first_sliding for i in range(layers)]
+    sliding = list(map(slides, range(layers)))
     if "layer_types" in config:
         types = config.strings("layer_types")
         if len(types) != layers or not set(types) <= set(LAYER_TYPES):
             config.refuse("layer_types", f"must list {layers} layers, each one of {LAYER_TYPES}.")
         sliding = [kind == "sliding_attention" for kind in types]
-    return tuple(config.integer("sliding_window") if slides else None for slides in sliding)
+    return tuple(config.integer("sliding_window") if has_one else None for has_one in sliding)
 
 
 def read_norm(config: Config, zero_centred: bool = False) -> NormSpec:
@@ -107,11 +119,27 @@ def with_windows(attention: AttentionSpec, windows: Iterable[int | None]) -> lis
     return [dataclasses.replace(attention, window=window) for window in windows]
 
 
+def read_experts(
+    config: Config, expert: MlpSpec, top_k: str = "num_experts_per_tok", **fields: Any
+) -> ExpertsSpec:
+    """Read how many experts a layer has, and how many of them the key `top_k` gives each token."""
+    key = "num_local_experts" if "num_local_experts" in config else "num_experts"
+    count = config.integer(key, most=MAX_EXPERTS)
+    return ExpertsSpec(expert, count, config.integer(top_k, most=count), **fields)
+
+
+def pre_norm_stack(
+    config: Config, sublayers: Iterable[tuple[MixerSpec, MlpSpec | ExpertsSpec]], norm: NormSpec
+) -> StackSpec:
+    """Build a stack with one layer for each pair of a mixer and an MLP, all with the same norms."""
+    config.choice("hidden_act", ("silu", "swish"), "silu")
+    layers = tuple(LayerSpec(mixer, mlp, norm, norm) for mixer, mlp in sublayers)
+    return StackSpec(config.integer("hidden_size"), layers, norm)
+
+
 def swiglu_stack(
     config: Config, mixers: Iterable[MixerSpec], norm: NormSpec, mlp_bias: bool = False
 ) -> StackSpec:
     """Build a stack with one layer for each mixer, all with the same norms and SwiGLU MLP."""
-    config.choice("hidden_act", ("silu", "swish"), "silu")
     mlp = MlpSpec(config.integer("intermediate_size"), mlp_bias)
-    layers = tuple(LayerSpec(mixer, mlp, norm, norm) for mixer in mixers)
-    return StackSpec(config.integer("hidden_size"), layers, norm)
+    return pre_norm_stack(config, ((mixer, mlp) for mixer in mixers), norm)

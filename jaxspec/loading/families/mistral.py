@@ -16,7 +16,7 @@ _DEFAULTS = common.SIZES | {
 
 
 def read_stack(config: Config) -> StackSpec:
-    windows = common.read_windows(config, 0 if "sliding_window" in config else None)
+    windows = common.read_windows(config, lambda _: "sliding_window" in config)
     mixers = common.with_windows(common.read_attention(config), windows)
     return common.swiglu_stack(config, mixers, common.read_norm(config))
 

@@ -10,7 +10,8 @@ DEFAULTS |= {"max_position_embeddings": 32768, "sliding_window": 4096}
 
 def read_qwen_windows(config: Config) -> tuple[int | None, ...]:
     if config.flag("use_sliding_window") and "sliding_window" in config:
-        return common.read_windows(config, config.integer("max_window_layers", 28, least=0))
+        first = config.integer("max_window_layers", 28, least=0)
+        return common.read_windows(config, lambda layer: layer >= first)
     return (None,) * common.layer_count(config)
 
 

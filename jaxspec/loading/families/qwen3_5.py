@@ -4,6 +4,7 @@ import re
 
 from jaxspec.layers.block import MixerSpec
 from jaxspec.layers.deltanet import DeltaNetSpec
+from jaxspec.layers.norm import NormSpec
 from jaxspec.layers.recurrent_state import RecurrentState
 from jaxspec.layers.stack import StackSpec
 from jaxspec.loading.config import REQUIRED, Config
@@ -30,7 +31,7 @@ _DEFAULTS = common.SIZES | {
 
 
 def text_config(config: Config) -> Config:
-    nested = config.values.get("model_type") == "qwen3_5"
+    nested = config.values.get("model_type") in ("qwen3_5", "qwen3_5_moe")
     return config.section("text_config", REQUIRED) if nested else config
 
 
@@ -54,7 +55,7 @@ def _layer_types(config: Config) -> list[str]:
     return types
 
 
-def read_stack(config: Config) -> StackSpec:
+def read_mixers(config: Config, norm: NormSpec) -> list[MixerSpec]:
     # Despite its name, `output_gate_type` is the DeltaNet's gate. Attention's gate is a sigmoid.
     config.choice("attn_output_gate", (True,), True)
     config.choice("output_gate_type", ("swish", "silu"), "swish")
@@ -68,11 +69,16 @@ def read_stack(config: Config) -> StackSpec:
     )
     if state.heads % state.key_heads:
         config.refuse("linear_num_key_heads", f"must divide linear_num_value_heads={state.heads}.")
-    norm, head_dim = common.read_norm(config, zero_centred=True), config.integer("head_dim")
+    head_dim = config.integer("head_dim")
     attention = common.read_attention(config, head_dim, 0.25, qk_norm=norm, output_gate=True)
     deltanet = DeltaNetSpec(state, norm.eps)
     mixers: dict[str, MixerSpec] = {"full_attention": attention, "linear_attention": deltanet}
-    return common.swiglu_stack(config, [mixers[kind] for kind in _layer_types(config)], norm)
+    return [mixers[kind] for kind in _layer_types(config)]
+
+
+def read_stack(config: Config) -> StackSpec:
+    norm = common.read_norm(config, zero_centred=True)
+    return common.swiglu_stack(config, read_mixers(config, norm), norm)
 
 
 FAMILY = common.Family(

@@ -1,14 +1,16 @@
-"""Splitting the tensors of a linear layer that a checkpoint stores fused, such as `qkv_proj`."""
+"""Splitting the tensors that a checkpoint stores fused, such as `qkv_proj` or a stack of experts."""
 
-import functools
 import itertools
+import operator
 from types import EllipsisType
 
 import numpy as np
 
 from jaxspec.errors import CheckpointError
 from jaxspec.layers.params import Shape
-from jaxspec.loading.families.common import Fusions
+from jaxspec.layers.stack import StackSpec
+from jaxspec.loading.families.common import Family, Fusions
+from jaxspec.loading.families.stacked_experts import Split, View, Views
 from jaxspec.loading.formats.tensors import StoredTensor, Tensors
 from pallas_kernels.quantised import FP8_BLOCK
 
@@ -35,27 +37,38 @@ def parts_of(name: str, shape: Shape, fusions: Fusions) -> dict[str, Rows]:
     return dict(zip(names, itertools.starmap(slice, itertools.pairwise(bounds)), strict=True))
 
 
-def _read_rows(tensor: StoredTensor, rows: slice) -> np.ndarray:
-    return (tensor.mapped or tensor.read)()[rows]
+def splitter(family: Family, stack: StackSpec) -> Split:
+    """Return the function that splits every fused tensor of a model's checkpoint."""
+    fusions = family.fusions(stack.widest_attention)
+
+    def split(name: str, shape: Shape) -> Views | None:
+        if name in (parts := parts_of(name, shape, fusions)):
+            return family.split_experts(name, shape)
+        return {part: operator.itemgetter(rows) for part, rows in parts.items()}
+
+    return split
 
 
-def _part(tensor: StoredTensor, rows: Rows) -> StoredTensor:
-    if rows is ...:
-        return tensor
-    read = functools.partial(_read_rows, tensor, rows)
-    shape = (rows.stop - rows.start, *tensor.shape[1:])
-    return tensor._replace(shape=shape, read=lambda: np.array(read()), mapped=read)
+def _part(tensor: StoredTensor, view: View) -> StoredTensor:
+    def mapped() -> np.ndarray:
+        return view((tensor.mapped or tensor.read)())
+
+    shape = view(np.broadcast_to(np.False_, tensor.shape)).shape
+    return tensor._replace(shape=shape, read=lambda: np.array(mapped()), mapped=mapped)
 
 
-def unfused(tensors: Tensors, fusions: Fusions) -> Tensors:
+def unfused(tensors: Tensors, split: Split) -> Tensors:
     """Replace each fused tensor by its parts, which are still read lazily."""
-    split: dict[str, StoredTensor] = {}
+    found: dict[str, StoredTensor] = {}
+    origins = {name: name for name in tensors}
     for name, tensor in tensors.items():
-        for part, rows in parts_of(name, tensor.shape, fusions).items():
-            if part != name and part in tensors:
+        if (views := split(name, tensor.shape)) is None:
+            found[name] = tensor
+        for part, view in (views or {}).items():
+            if (other := origins.setdefault(part, name)) != name:
                 raise CheckpointError(
-                    f"{tensor.path.parent} holds both {name} and {part}, which is a part of it. "
+                    f"{tensor.path.parent} holds both {name} and {other}, which both give {part}. "
                     "Remove one of them."
                 )
-            split[part] = _part(tensor, rows)
-    return split
+            found[part] = _part(tensor, view)
+    return found

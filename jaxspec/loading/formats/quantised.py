@@ -14,9 +14,18 @@ import numpy as np
 
 from jaxspec.layers.params import Shape
 from jaxspec.loading.config import Config
-from pallas_kernels.quantised import FP4_GROUP, FP8_BLOCK, Fp4, Fp8, Fp8Blocks, Quantised
+from pallas_kernels.quantised import (
+    FP4_GROUP,
+    FP8_BLOCK,
+    MXFP4_GROUP,
+    Fp4,
+    Fp8,
+    Fp8Blocks,
+    Mxfp4,
+    Quantised,
+)
 
-Scheme = Literal["nvfp4", "nvfp4-packed", "fp8", "fp8-blocks"]
+Scheme = Literal["nvfp4", "nvfp4-packed", "mxfp4", "fp8", "fp8-blocks"]
 Expected = Callable[[str], Scheme | None]
 """Maps a module's name to its quantisation scheme, or to None if it is not quantised."""
 
@@ -24,6 +33,7 @@ ACTIVATION_SCALES = (".input_scale", ".input_global_scale", ".k_scale", ".v_scal
 """Tensors that are skipped, because jaxspec never quantises activations or the KV cache."""
 SUPPORTED = "Use NVFP4 or FP8 weights, or an unquantised checkpoint."
 _NEVER_QUANTISED = re.compile(r"(^|\.)in_proj_[ab]$")  # DeltaNet's decay and beta projections
+_EXPERT = re.compile(r"(.*\.experts)\.\d+\.\w+")
 _FLOATS = ("BF16", "F16", "F32")
 _ALGORITHMS: dict[str, Scheme] = {"NVFP4": "nvfp4", "W4A16_NVFP4": "nvfp4", "FP8": "fp8"}
 
@@ -36,6 +46,8 @@ def stored_scheme(module: str, names: Container[str]) -> Scheme | None:
         "weight_scale_inv": "fp8-blocks",
         "weight_scale": "fp8",
     }
+    if _EXPERT.fullmatch(module):
+        marks["weight_exponents"] = "mxfp4"
     return next((scheme for mark, scheme in marks.items() if f"{module}.{mark}" in names), None)
 
 
@@ -51,6 +63,9 @@ def layout(scheme: Scheme, shape: Shape) -> dict[str, tuple[tuple[str, ...], tup
     if scheme == "fp8-blocks":
         blocks = (-(-n // FP8_BLOCK), -(-k // FP8_BLOCK))
         return {"weight": (("F8_E4M3",), (shape,)), "weight_scale_inv": (_FLOATS, (blocks,))}
+    if scheme == "mxfp4":
+        shapes = {"weight": (n, k // 2), "weight_exponents": (n, k // MXFP4_GROUP)}
+        return {suffix: (("U8",), (shape,)) for suffix, shape in shapes.items()}
     codes = "weight" if scheme == "nvfp4" else "weight_packed"
     factor = "weight_scale_2" if scheme == "nvfp4" else "weight_global_scale"
     return {
@@ -61,7 +76,9 @@ def layout(scheme: Scheme, shape: Shape) -> dict[str, tuple[tuple[str, ...], tup
 
 
 def assemble(scheme: Scheme, codes: np.ndarray, scales: np.ndarray, *factor: np.ndarray) -> Any:
-    """Build an `Fp4`, `Fp8` or `Fp8Blocks` weight from the tensors that `layout` lists."""
+    """Build a quantised weight from the tensors that `layout` lists."""
+    if scheme == "mxfp4":
+        return Mxfp4(codes, scales)  # type: ignore[arg-type]
     if scheme == "fp8":
         return Fp8(codes, np.broadcast_to(scales.astype(np.float32), (len(codes), 1)))  # type: ignore[arg-type]
     if scheme == "fp8-blocks":
@@ -71,9 +88,18 @@ def assemble(scheme: Scheme, codes: np.ndarray, scales: np.ndarray, *factor: np.
     return Fp4(codes, scales, multiplier)  # type: ignore[arg-type]
 
 
-def shaped(scheme: Scheme, shape: Shape, array: Callable[[Shape, Any], Any]) -> Quantised:
-    """Build a quantised weight whose arrays come from `array(shape, dtype)`, not from a file."""
+def shaped(
+    scheme: Scheme, shape: Shape, array: Callable[[Shape, Any], Any], stacked: int | None = None
+) -> Quantised:
+    """Build a quantised weight whose arrays come from `array(shape, dtype)`, not from a file.
+
+    With `stacked`, it is the concatenation of that many experts of this shape.
+    """
     shapes = [options[0] for _, options in layout(scheme, shape).values()]
+    if stacked:
+        shapes = [(stacked * x[0], *x[1:]) if x else (stacked,) for x in shapes]
+    if scheme == "mxfp4":
+        return Mxfp4(*(array(x, jnp.uint8) for x in shapes))
     if scheme.startswith("nvfp4"):
         return Fp4(*map(array, shapes, (jnp.uint8, jnp.float8_e4m3fn, jnp.float32)))
     kind = Fp8 if scheme == "fp8" else Fp8Blocks
@@ -132,8 +158,8 @@ def _modelopt(settings: Config) -> Expected:
 def expected_schemes(config: Config, modelopt_file: Config) -> Expected:
     """Return a function that gives each module's scheme, as the checkpoint's configs declare it.
 
-    The methods "modelopt", "fp8" and "compressed-tensors" are supported. Any other raises a
-    `CheckpointError` that names it.
+    The methods "modelopt", "fp8" and "compressed-tensors" are supported, and "mxfp4" for gpt-oss. Any
+    other raises a `CheckpointError` that names it.
     """
     settings = config.section("quantization_config")
     if not settings.values:
@@ -163,8 +189,22 @@ def expected_schemes(config: Config, modelopt_file: Config) -> Expected:
         def declared(module: str) -> Scheme | None:
             return next((scheme for matches, scheme in groups if matches(module)), None)
 
+    elif method == "mxfp4" and config.values.get("model_type") == "gpt_oss":
+
+        def declared(module: str) -> Scheme | None:
+            return "mxfp4" if _EXPERT.fullmatch(module) else None
+
     else:
         settings.refuse("quant_method", f"is not supported. {SUPPORTED}")
 
     ignored = _matcher(settings, "ignore", "exclude_modules", "modules_to_not_convert")
-    return lambda name: None if _NEVER_QUANTISED.search(name) or ignored(name) else declared(name)
+
+    def expected(module: str) -> Scheme | None:
+        names = [module]
+        if expert := _EXPERT.fullmatch(module):  # a config may name a layer's experts as a whole
+            names.append(expert[1])
+        if _NEVER_QUANTISED.search(module) or any(map(ignored, names)):
+            return None
+        return next(filter(None, map(declared, names)), None)
+
+    return expected
