@@ -74,6 +74,8 @@ class TargetSpec:
     attention: AttentionShape | None = None
     context_advice: str = ""
     """How to get a longer context than `max_context`, if there is a way."""
+    embedding_scale: float = 1.0
+    """The factor by which the model multiplies the rows of its embedding."""
 
     def advice_beyond(self, limit: int) -> str:
         """Return what to append to an error about a context of more than `limit` tokens."""

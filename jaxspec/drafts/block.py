@@ -24,6 +24,7 @@ from jaxtyping import Float, Int
 from jaxspec.drafts.dflash2 import Convolution, DFlash2Config, Selector
 from jaxspec.drafts.heads import ConfidenceHead, MarkovHead, MarkovKind, Vocabulary
 from jaxspec.drafts.search import Children, Expand, Frontier, grow
+from jaxspec.layers.activations import soft_cap
 from jaxspec.layers.kv_cache import append
 from jaxspec.layers.linear import flatten_rows, linear, lookup, unflatten_rows
 from jaxspec.layers.params import Weights, matrix, param, value
@@ -58,6 +59,9 @@ class BlockConfig:
     confidence_threshold: float = 0.0
     """A chain is cut before its first token whose confidence is below this."""
     dflash2: DFlash2Config | None = None
+    embedding_scale: float = 1.0
+    logit_cap: float | None = None
+    """A z-lab DFlash for Gemma borrows the target's scaled embedding and its soft cap on the logits."""
 
 
 class BlockDraft(nnx.Module):
@@ -147,7 +151,7 @@ class BlockDraft(nnx.Module):
             return attend(layers[rank], *arguments)
 
         embedded = self.vocabulary.embed(target, tokens).astype(jnp.float32)
-        embedded *= config.dflash2.embedding_scale if config.dflash2 else 1
+        embedded *= (config.dflash2 or config).embedding_scale
         passes = [functools.partial(in_group, group.layers) for group in config.stack.cache_groups]
         return self.stack(kernels, embedded, positions, passes, around=around).hidden
 
@@ -200,6 +204,7 @@ class BlockDraft(nnx.Module):
         """
         kernels, ids = plan.kernels, value(self.vocabulary.token_map)
         logits = linear(kernels, rows, self.vocabulary.head(target))
+        logits = soft_cap(logits, self.config.logit_cap) if self.config.logit_cap else logits
         markov, selector = self.markov, self.selector
         if selector is not None:
             logits, candidates = selector.shortlist(logits)

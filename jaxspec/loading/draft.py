@@ -147,7 +147,7 @@ def _check_storage(storage: object, source: object) -> None:
 def _check_supported(source: Source, form: formats.DraftFormat) -> None:
     """Refuse a trained draft whose config or files ask for arithmetic that jaxspec lacks."""
     is_ours = bool(source.file(MANIFEST) or source.file(TRAINING_RECORD))
-    check_fields(source.config, form.kind == "dflash2", is_ours)
+    check_fields(source.config, form.scales, is_ours)
     if source.adapter:
         raise CheckpointError(f"{source.name} is an adapter for a draft. Merge it with PEFT first.")
     if source.base and form.kind != "eagle3" and source.base.fetched(MASK_EMBEDDING, silent=True):

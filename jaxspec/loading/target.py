@@ -184,6 +184,6 @@ def _read_config(
         tied=stored.flag("tie_word_embeddings", config.flag("tie_word_embeddings")),
         stop_ids=_stop_ids(source, [stored, family.text_config(stored)], tokenizer, vocab_size),
         meta=_meta(source, stored, files),
-        embedding_scale=stack.hidden**0.5 if family.scales_embedding else None,
+        embedding_scale=stack.hidden**0.5 if family.scales_embedding else 1.0,
         logit_cap=config.number("final_logit_softcapping", None) if family.caps_logits else None,
     )

@@ -34,7 +34,7 @@ class TransformerConfig:
     stop_ids: tuple[int, ...]
     meta: CheckpointMeta
     context_advice: str = ""
-    embedding_scale: float | None = None
+    embedding_scale: float = 1.0
     logit_cap: float | None = None
     """The bound of a soft cap on the logits, which is a scaled tanh."""
 
@@ -53,10 +53,6 @@ class Transformer(nnx.Module):
         stack.check_mesh(weights.mesh)  # first, because the embedding's error is less helpful
         table = (config.vocab_size, stack.hidden)
         self.tokenizer, self.meta, self.stop_ids = tokenizer, config.meta, config.stop_ids
-        # The scale is rounded to the model's dtype, as it was when the model was trained.
-        self.embedding_scale = config.embedding_scale and float(
-            jnp.dtype(dtype).type(config.embedding_scale)
-        )
         self.logit_cap = config.logit_cap
         self.embed_tokens = param(weights, EMBEDDING, *table, parallel="vocab")
         self.stack = DecoderStack(stack, weights, "model.")
@@ -79,6 +75,8 @@ class Transformer(nnx.Module):
             pass_bytes=self.stack.pass_bytes + array_bytes(self.head),
             kernel_obstacle=stack.kernel_obstacle(dtype),
             context_advice=config.context_advice,
+            # The scale is rounded to the model's dtype, as it was when the model was trained.
+            embedding_scale=float(jnp.dtype(dtype).type(config.embedding_scale)),
         )
 
     @property
@@ -98,8 +96,8 @@ class Transformer(nnx.Module):
         return soft_cap(logits, self.logit_cap) if self.logit_cap else logits
 
     def _embed(self, tokens: Array) -> Array:
-        rows, scale = lookup(self.embedding, tokens), self.embedding_scale
-        return no_fma(rows.astype(jnp.float32) * scale) if scale else rows
+        rows, scale = lookup(self.embedding, tokens), self.spec.embedding_scale
+        return rows if scale == 1 else no_fma(rows.astype(jnp.float32) * scale)
 
     def read(self, kernels: Kernels, tokens: Array, taps: Taps = ()) -> Activations:
         positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)

@@ -11,9 +11,22 @@ import pytest
 import jaxspec
 from jaxspec import Tree, make_plan
 from jaxspec.decoding.loop import context_of
+from jaxspec.drafts.search import Frontier
 from jaxspec.layers.linear import linear
+from jaxspec.layers.params import with_tensors
+from jaxspec.protocols import Context
 from tests.drafts.golden_rounds import assert_rounds_match, proposed_tree, start, walk
-from tests.support import GOLDEN, expected, golden_copy, golden_target, paths, slow
+from tests.support import (
+    GOLDEN,
+    block_draft,
+    expected,
+    golden_copy,
+    golden_target,
+    paths,
+    slow,
+    tiny_target,
+)
+from tests.targets.families import tiny_family
 
 CASES = [
     "deepspec-dspark",
@@ -160,3 +173,24 @@ def test_sample_from_anchor_states_the_layout(tmp_path):
     ):
         folder = golden_copy(tmp_path, case, sample_from_anchor=stated)
         assert jaxspec.load_draft(folder, golden_target()).spec.layout == layout
+
+
+def test_a_dflash_for_gemma_borrows_its_scaled_embedding_and_its_cap():
+    gemma = tiny_family("gemma4", dtype="float32")
+    llama = tiny_target(dtype="float32", tie_word_embeddings=False)
+    tables = {"model.embed_tokens.weight": gemma.embedding * 32**0.5, "lm_head.weight": gemma.head}
+
+    def logits(target, **fields):
+        draft = block_draft(target, "in-place", **fields)
+        plan = make_plan(target, draft, Tree(2), batch=1, max_context=8)
+
+        def run(target, draft):
+            context = Context(jnp.array([[5, 9]]), jnp.array([1]), None)
+            rows = draft.hidden(plan, target, plan.allocate("draft"), context)[:, 1:]
+            expand, _ = draft.expander(plan, target, rows)
+            return expand(Frontier(0, *[None] * (len(Frontier._fields) - 1)), None)[0].logits
+
+        return jax.jit(run)(target, draft)
+
+    wanted = 0.5 * np.tanh(logits(with_tensors(llama, tables)) / 0.5)
+    np.testing.assert_allclose(logits(gemma, final_logit_softcapping=0.5), wanted, atol=1e-5)

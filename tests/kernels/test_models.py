@@ -25,6 +25,7 @@ from tests.support import (
     any_draft,
     bits,
     block_draft,
+    exhaustive,
     mesh,
     padded,
     plain,
@@ -32,6 +33,7 @@ from tests.support import (
     slow,
     state_bits,
 )
+from tests.targets.families import EXPERTS, FAMILIES
 from tests.test_examples import ROOT
 
 pytestmark = needs_kernels
@@ -147,6 +149,30 @@ def test_a_quantised_hybrid_lowers_for_cuda_at_the_27b_widths(settings, devices)
         assert kernel in module
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        EXPERTS | {"model_type": "qwen3_moe", "moe_intermediate_size": 768, "num_experts": 128},
+        exhaustive(
+            EXPERTS
+            | {
+                "model_type": "qwen3_moe",
+                "moe_intermediate_size": 512,
+                "quantization_config": NVFP4,
+            }
+        ),
+        exhaustive({"model_type": "gemma3_text", "head_dim": 256}),
+    ],
+)
+def test_experts_and_gemma_3_lower_for_cuda_with_no_matmul_of_xlas(changes):
+    sizes = dict(zip(KEYS, (2048, 6144, 32, 4, 128), strict=True)) | {"num_hidden_layers": 1}
+    target = jaxspec.load_target(TINY | sizes | changes, weights="abstract")
+    plan = jaxspec.make_plan(target, batch=1, max_context=256, backend=pallas_kernels.pallas())
+    module = lowered_for_cuda(plan, target, None)
+    assert "mosaic_gpu_v2" in module
+    assert "dot_general" not in module
+
+
 def test_auto_takes_the_kernels_wherever_they_can_run(monkeypatch):
     monkeypatch.setattr(pallas_kernels, "device_obstacle", lambda _: None)
     narrow = DELTA | {"linear_key_head_dim": 64}
@@ -154,8 +180,16 @@ def test_auto_takes_the_kernels_wherever_they_can_run(monkeypatch):
         target = jaxspec.load_target(TINY | SMALLEST | changes, weights="abstract")
         plan = jaxspec.make_plan(target, batch=1, max_context=8)
         assert plan.backend == ("xla" if changes is narrow else "pallas")
-    with pytest.raises(jaxspec.PlanError, match="128 wide, not 64 and 128"):
-        jaxspec.make_plan(target, batch=1, max_context=8, backend="pallas")
+    for changes, obstacle in (
+        (narrow, "128 wide, not 64 and 128"),
+        (FAMILIES["gpt_oss"], "no attention sinks"),
+        (FAMILIES["gemma4"] | {"global_head_dim": 512}, "head_dim .* not 512"),
+    ):
+        target = jaxspec.load_target(
+            TINY | SMALLEST | {"num_hidden_layers": 2} | changes, weights="abstract"
+        )
+        with pytest.raises(jaxspec.PlanError, match=obstacle):
+            jaxspec.make_plan(target, batch=1, max_context=8, backend="pallas")
 
 
 def test_more_rows_than_a_grids_short_axes_hold_can_be_launched():
@@ -171,7 +205,18 @@ def test_more_rows_than_a_grids_short_axes_hold_can_be_launched():
     assert jax.eval_shape(run, target, draft, np.ones((4096, 4), np.int32)).shape == (4096, 256)
 
 
-@pytest.mark.parametrize("changes", [{}, slow(DELTA | {"quantization_config": NVFP4})])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        slow(DELTA | {"quantization_config": NVFP4}),
+        exhaustive(
+            FAMILIES["qwen3_moe"]
+            | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+        ),
+        exhaustive({"model_type": "gemma3_text", "sliding_window": 20}),
+    ],
+)
 def test_a_tree_gives_the_plain_bits(capfd, changes):
     target = jaxspec.load_target(TINY | SMALLEST | changes, weights="random")
     ids, options = prompt(62), {"backend": checked_pallas()}

@@ -253,7 +253,7 @@ def test_the_records_and_states_are_buffers_of_the_plan():
         ({"layer_types": ["linear_attention"] * 3}, "some of each"),
         ({"linear_num_key_heads": 4}, "must divide"),
         ({"partial_rotary_factor": 0.2}, "turn 3 of 16"),
-        ({"model_type": "qwen3_5_moe"}, "qwen3_5_moe"),
+        ({"model_type": "qwen3_next"}, "qwen3_next"),
         ({"model_type": "qwen3_5"}, "text_config is missing"),
     ],
 )

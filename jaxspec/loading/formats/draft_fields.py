@@ -6,7 +6,7 @@ field is read, or known to be harmless, or refused, and any other gives a warnin
 
 import json
 import warnings
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from jaxspec.errors import CheckpointError
@@ -64,7 +64,9 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     ),
 }
 """The fields that change the arithmetic and are not implemented, with the values that do not."""
-_DFLASH2_ONLY = {"output_multiplier": 1, "input_embedding_scale": 1, "final_logit_softcapping": 0}
+LOGIT_CAP = "final_logit_softcapping"
+SCALES = {"output_multiplier": 1, "input_embedding_scale": 1, LOGIT_CAP: 0}
+"""The fields that only some kinds of draft implement, with their neutral values."""
 
 
 def flatten_sections(config: Config) -> Config:
@@ -88,25 +90,26 @@ def _fields(config: Config) -> Iterator[tuple[Config, str, Any]]:
         yield from ((owner, key, x) for key, x in owner.values.items() if key not in sections)
 
 
-def _is_neutral(key: str, value: Any, is_dflash2: bool) -> bool | None:
+def _is_neutral(key: str, value: Any, scales: Container[str]) -> bool | None:
     """Return whether jaxspec computes what this field asks for, or None if it is unknown."""
     if key == "no_rope_layers":  # despite the name, 1 marks a layer that has RoPE
         return isinstance(value, list) and all(value)
-    if key in _DFLASH2_ONLY:
-        return is_dflash2 or value == _DFLASH2_ONLY[key]
+    if key in SCALES:
+        return key in scales or value == SCALES[key]
     if key in NEUTRAL:
         return value in NEUTRAL[key]
     return True if key in READ or key in HARMLESS or key in _ALIASES else None
 
 
-def check_fields(config: Config, is_dflash2: bool, is_ours: bool) -> None:
+def check_fields(config: Config, scales: Container[str], is_ours: bool) -> None:
     """Refuse the fields that are not implemented, and warn of those that are unknown.
 
-    A draft that jaxspec wrote (`is_ours`) has always run without them, so it only gets a warning.
+    `scales` names those of `SCALES` that this draft implements. A draft that jaxspec wrote (`is_ours`)
+    has always run without the others, so it only gets a warning.
     """
     unknown = []
     for owner, key, value in _fields(config):
-        neutral = _is_neutral(key, value, is_dflash2)
+        neutral = _is_neutral(key, value, scales)
         if neutral is False and not is_ours:
             feature = "(P-EAGLE) " if key == "parallel_drafting" else ""
             raise CheckpointError(

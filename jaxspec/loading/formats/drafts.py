@@ -16,6 +16,8 @@ from jaxspec.loading.formats.draft_fields import (
     EAGLE_SECTION,
     EAGLE_TAPS,
     LAYER_SECTION,
+    LOGIT_CAP,
+    SCALES,
     flatten_sections,
 )
 from jaxspec.plan import MAX_DEPTH
@@ -34,12 +36,18 @@ class DraftFormat(NamedTuple):
     """The project whose layout the files follow. SpecForge writes any of the last three."""
     kind: Literal["block", "dflash2", "eagle3"]
 
+    @property
+    def scales(self) -> tuple[str, ...]:
+        """The config's scales and caps that a draft of this format applies."""
+        return tuple(SCALES) if self.kind == "dflash2" else (LOGIT_CAP,) * (self == Z_LAB_DFLASH)
 
+
+Z_LAB_DFLASH = DraftFormat("z-lab", "block")
 _ARCHITECTURES = {
     "Qwen3Eagle3Model": DraftFormat("deepspec", "eagle3"),
     "Qwen3DSparkModel": DraftFormat("deepspec", "block"),
     "DSparkDraftModel": DraftFormat("deepspec", "block"),
-    "DFlashDraftModel": DraftFormat("z-lab", "block"),
+    "DFlashDraftModel": Z_LAB_DFLASH,
     "DFlash2DraftModel": DraftFormat("z-lab", "dflash2"),
     "LlamaForCausalLMEagle3": DraftFormat("flat", "eagle3"),
     "Eagle3LlamaForCausalLM": DraftFormat("flat", "eagle3"),
@@ -139,10 +147,13 @@ def _taps(config: Config, key: str, offset: int, target: TargetSpec) -> Taps:
     return taps
 
 
+def _logit_cap(config: Config) -> float | None:
+    return config.number(LOGIT_CAP) if config.values.get(LOGIT_CAP, 0) != 0 else None
+
+
 def _dflash2(config: Config, hidden: int, vocab_size: int) -> DFlash2Config:
     if hidden % config.integer("conv_group_size"):
         config.refuse("conv_group_size", f"must divide hidden_size={hidden}.")
-    capped = config.values.get("final_logit_softcapping", 0) != 0
     return DFlash2Config(
         lags=config.integer("conv_kernel_size"),
         group_size=config.integer("conv_group_size"),
@@ -150,7 +161,7 @@ def _dflash2(config: Config, hidden: int, vocab_size: int) -> DFlash2Config:
         candidates=config.integer("selector_top_k", most=vocab_size),
         embedding_scale=config.number("input_embedding_scale", 1.0),
         logit_scale=config.number("output_multiplier", 1.0),
-        logit_cap=config.number("final_logit_softcapping") if capped else None,
+        logit_cap=_logit_cap(config),
     )
 
 
@@ -229,6 +240,8 @@ def read_block(
         confidence=("hidden+markov" if joint else "hidden") if confident else None,
         confidence_threshold=threshold,
         dflash2=_dflash2(config, stack.hidden, vocab_size) if form.kind == "dflash2" else None,
+        embedding_scale=target.embedding_scale if form == Z_LAB_DFLASH else 1.0,
+        logit_cap=_logit_cap(config) if form == Z_LAB_DFLASH else None,
     )
 
 
