@@ -18,6 +18,7 @@ from jax.typing import DTypeLike
 from pallas_kernels.attention import reference as attention
 from pallas_kernels.deltanet import reference as deltanet
 from pallas_kernels.deltanet import rowwise_reference as deltanet_rows
+from pallas_kernels.experts import reference as experts
 from pallas_kernels.matmul import reference as matmul
 from pallas_kernels.norm import reference as norm
 from pallas_kernels.qkv_rope import reference as qkv_rope
@@ -38,6 +39,8 @@ class Kernels:
     """Pad activations to a multiple of this many rows, and no operation has to copy them."""
     matmul: Callable[..., Array]
     gated_matmul: Callable[..., Array]
+    grouped_matmul: Callable[..., Array] = experts.grouped_matmul
+    grouped_gated_matmul: Callable[..., Array] = experts.grouped_gated_matmul
     add_norm: Callable[..., tuple[Array, Array]]
     qkv_rope: Callable[..., tuple[Array, Array]]
     prompt_attention: Callable[..., Array]
@@ -59,6 +62,8 @@ XLA = Kernels(
     row_multiple=1,
     matmul=jax.jit(matmul.matmul, static_argnames=("split_k", "skip")),
     gated_matmul=jax.jit(matmul.gated_matmul),
+    grouped_matmul=jax.jit(experts.grouped_matmul, static_argnames="count"),
+    grouped_gated_matmul=jax.jit(experts.grouped_gated_matmul, static_argnames="count"),
     add_norm=jax.jit(norm.add_norm, static_argnames=("eps", "zero_centred", "for_fp4")),
     qkv_rope=jax.jit(
         qkv_rope.qkv_rope, static_argnames=("kv_heads", "eps", "dtype", "pass_through_dims")
@@ -86,6 +91,7 @@ def pallas(interpret: Any = None, wrap: Callable[..., Any] = lambda kernel: kern
     from pallas_kernels.attention import sm90 as attention
     from pallas_kernels.deltanet import rowwise_sm90 as deltanet_rows
     from pallas_kernels.deltanet import sm90 as deltanet
+    from pallas_kernels.experts import sm90 as experts
     from pallas_kernels.matmul import sm90 as matmul
     from pallas_kernels.mosaic import Launcher
     from pallas_kernels.norm import sm90 as norm
@@ -101,6 +107,8 @@ def pallas(interpret: Any = None, wrap: Callable[..., Any] = lambda kernel: kern
         row_multiple=ROWS,
         matmul=bind(matmul.matmul),
         gated_matmul=bind(matmul.gated_matmul),
+        grouped_matmul=bind(experts.grouped_matmul),
+        grouped_gated_matmul=bind(experts.grouped_gated_matmul),
         add_norm=bind(norm.add_norm),
         qkv_rope=bind(qkv_rope.qkv_rope),
         prompt_attention=bind(attention.prompt_attention),
@@ -143,6 +151,10 @@ def attention_obstacle(head_dim: int, rotary_dim: int, group: int) -> str | None
     if group > MAX_GROUP:
         return f"they take at most {MAX_GROUP} query heads for each KV head, not {group}"
     return None
+
+
+def experts_obstacle(width: int) -> str | None:
+    return f"they need experts whose width is a multiple of 64, not {width}" if width % 64 else None
 
 
 def deltanet_obstacle(key: int, value: int) -> str | None:

@@ -39,7 +39,7 @@ class Fp4(NamedTuple):
 
     codes: UInt8[Array, "n half_k"]
     scales: Float[Array, "n groups"]
-    factor: Float[Array, ""]
+    factor: Float[Array, "*experts"]
 
     def unpack(self, rows: Array) -> Array:
         """Return `code * scale` for these rows. bfloat16 holds the product exactly."""
@@ -112,7 +112,7 @@ class QuantisedMatrix:
 
     A fused projection such as QKV needs this, because a checkpoint quantises each tensor
     separately. The experts of a layer share one segment, whose arrays are those of each expert,
-    concatenated. Only `stacked_part` reads such a matrix.
+    concatenated. Only `stacked_part` and the grouped matmul read such a matrix.
     """
 
     segments: tuple[Quantised | Array, ...]

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
@@ -11,7 +10,7 @@ from jax.sharding import Mesh
 from jaxtyping import Float
 
 from jaxspec.layers.activations import sigmoid
-from jaxspec.layers.linear import gather_rows, linear
+from jaxspec.layers.linear import linear
 from jaxspec.layers.mlp import Mlp, MlpSpec, MlpWeights
 from jaxspec.layers.norm import NormSpec
 from jaxspec.layers.params import Shape, Weights, param, stacked_param, value
@@ -19,9 +18,8 @@ from jaxspec.parallel.collectives import LocalShard
 from jaxspec.parallel.mesh import MODEL, shard_size
 from jaxspec.runtime.devices import array_bytes
 from pallas_kernels import Kernels
-from pallas_kernels.batch_invariant import no_fma, sum_partials
-from pallas_kernels.experts.reference import Routes, mix_experts, route
-from pallas_kernels.quantised import stacked_part
+from pallas_kernels.batch_invariant import no_fma, pad_axis, sum_partials
+from pallas_kernels.experts.reference import Routes, Tiles, mix_experts, route
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,12 +81,19 @@ class Experts(nnx.Module):
             stacked = [shard.local for shard in stacked]
             routes = routes._replace(experts=routes.experts - lax.axis_index(MODEL) * spec.count)
 
-        def run_expert(index: Array, rows: Array) -> Array:
-            part = functools.partial(gather_rows, ids=index)
-            own: list[Any] = [stacked_part(weight, spec.count, part) for weight in stacked]
-            return sum_partials(MlpWeights(*own).apply(kernels, rows, spec.expert.activation))
+        def run_experts(rows: Array, tiles: Tiles) -> Array:
+            grouped = dataclasses.replace(
+                kernels,
+                matmul=functools.partial(kernels.grouped_matmul, tiles=tiles, count=spec.count),
+                gated_matmul=functools.partial(
+                    kernels.grouped_gated_matmul, tiles=tiles, count=spec.count
+                ),
+            )
+            owners = jnp.minimum(tiles, spec.count - 1).repeat(len(rows) // len(tiles))
+            biases = [bias.reshape(spec.count, -1)[owners] for bias in stacked[3:]]
+            return MlpWeights(*stacked[:3], *biases).apply(grouped, rows, spec.expert.activation)[0]
 
-        mixed = mix_experts(run_expert, x, routes, spec.count)
+        mixed = mix_experts(run_experts, x, routes, spec.count)
         return lax.all_gather(mixed, MODEL) if is_sharded else mixed[None]
 
 
@@ -111,10 +116,12 @@ class MixtureOfExperts(nnx.Module):
         self.idle_bytes = self.experts.idle_bytes
 
     def __call__(
-        self, kernels: Kernels, x: Float[Array, "rows hidden"]
+        self, kernels: Kernels, x: Float[Array, "rows hidden"], live: int | None = None
     ) -> Float[Array, "k_splits rows hidden"]:
+        """Apply the mixture. The rows after the first `live` are padding, and read no expert."""
         logits = linear(kernels, x, self.router.get_value(), value(self.router_bias))
-        partials = self.experts(kernels, x, route(logits, self.spec.top_k, self.spec.renormalise))
+        routes = route(logits[:live], self.spec.top_k, self.spec.renormalise)
+        partials = pad_axis(self.experts(kernels, x[:live], routes), 1, len(x))
         if self.shared is None or self.shared_gate is None:
             return partials
         gate = sigmoid(linear(kernels, x, self.shared_gate.get_value()))

@@ -4,12 +4,12 @@ import math
 
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array, lax
+from jax import Array
 
 from jaxspec.parallel.collectives import LocalShard
-from jaxspec.runtime.devices import widens_slices
 from pallas_kernels import Kernels
 from pallas_kernels.batch_invariant import pad_axis, sum_partials
+from pallas_kernels.device import gather_rows
 from pallas_kernels.quantised import Matrix
 
 
@@ -20,31 +20,21 @@ def lookup(table: Array | LocalShard, ids: Array) -> Array:
     )
 
 
-def gather_rows(table: Array, ids: Array) -> Array:
-    """Return `table[ids]`, and avoid a conversion of the whole table on the CPU.
-
-    There, jax 0.10 widens a whole bfloat16 or FP8 array in order to read a slice of it. It does not
-    widen integers, so the rows are gathered as those.
-    """
-    if table.dtype not in (jnp.bfloat16, jnp.float8_e4m3fn) or not widens_slices():
-        return table[ids]
-    # The barrier keeps the bit cast next to the gather, where it costs nothing.
-    table, ids = lax.optimization_barrier((table, ids))
-    integers = lax.bitcast_convert_type(table, jnp.dtype(f"u{table.dtype.itemsize}"))
-    return lax.bitcast_convert_type(integers[ids], table.dtype)
-
-
 def linear(kernels: Kernels, x: Array, weight: Matrix, bias: Array | None = None) -> Array:
-    """`x @ weight.T + bias` over the last axis, in float32."""
+    """`x @ weight.T + bias` over the last axis, in float32. The bias may be one for each row."""
     out = sum_partials(kernels.matmul(x.reshape(-1, x.shape[-1]), weight))
     if bias is not None:
-        out = out + bias.astype(jnp.float32)[None]
+        out = out + jnp.atleast_2d(bias.astype(jnp.float32))
     return out.reshape(*x.shape[:-1], -1)
 
 
 def add_bias(partials: Array, bias: nnx.Param | Array | None) -> Array:
     """Add a bias to a matmul's split-K partial sums, by adding it to the first of them."""
-    return partials if bias is None else partials.at[0].add(bias[...].astype(jnp.float32)[None])
+    return (
+        partials
+        if bias is None
+        else partials.at[0].add(jnp.atleast_2d(bias[...].astype(jnp.float32)))
+    )
 
 
 def flatten_rows(kernels: Kernels, x: Array, axes: int) -> Array:

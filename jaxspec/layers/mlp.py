@@ -33,7 +33,7 @@ class MlpSpec:
 
 
 class MlpWeights(NamedTuple):
-    """The weights of one MLP, or of one expert."""
+    """The weights of one MLP, or those of all the experts of a layer."""
 
     gate: Matrix
     up: Matrix
@@ -81,8 +81,9 @@ class Mlp(nnx.Module):
         return is_fp4(self.gate.get_value())
 
     def __call__(
-        self, kernels: Kernels, x: Float[Array, "rows hidden"]
+        self, kernels: Kernels, x: Float[Array, "rows hidden"], live: int | None = None
     ) -> Float[Array, "k_splits rows hidden"]:
+        """Apply the MLP. The rows after the first `live` are padding, which only experts care about."""
         matrices = (weight.get_value() for weight in (self.gate, self.up, self.down))
         biases = map(value, (self.gate_bias, self.up_bias, self.down_bias))
         return MlpWeights(*matrices, *biases).apply(kernels, x, self.spec.activation)

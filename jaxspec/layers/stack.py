@@ -15,6 +15,7 @@ from jaxtyping import Float, Int
 from jaxspec.layers.attention import AttentionSpec
 from jaxspec.layers.block import DecoderLayer, LayerSpec
 from jaxspec.layers.cache_groups import CacheGroup, group_caches
+from jaxspec.layers.experts import ExpertsSpec
 from jaxspec.layers.linear import flatten_rows, unflatten_rows
 from jaxspec.layers.norm import NormSpec
 from jaxspec.layers.params import Weights, param
@@ -22,7 +23,7 @@ from jaxspec.protocols import Activations, Taps
 from jaxspec.runtime.devices import array_bytes
 from jaxspec.specs import BufferSpec
 from pallas_kernels import Kernels
-from pallas_kernels.backend import model_obstacle
+from pallas_kernels.backend import experts_obstacle, model_obstacle
 from pallas_kernels.batch_invariant import round_to
 
 Around = Callable[[int, Callable[[Array], Array], Array], Array]
@@ -56,9 +57,13 @@ class StackSpec:
         )
 
     @property
+    def experts(self) -> list[ExpertsSpec]:
+        return [layer.experts for layer in self.layers if layer.experts]
+
+    @property
     def experts_scratch(self) -> tuple[BufferSpec, ...]:
-        """The outputs of each row's experts, which one layer at a time holds."""
-        top_k = max((layer.experts.top_k for layer in self.layers if layer.experts), default=0)
+        """The outputs of each row's experts, which one layer at a time holds, without tile padding."""
+        top_k = max((experts.top_k for experts in self.experts), default=0)
         return (BufferSpec("experts", ("batch", "nodes", top_k, self.hidden), "float32"),) * (
             top_k > 0
         )
@@ -71,7 +76,8 @@ class StackSpec:
 
     def kernel_obstacle(self, dtype: str) -> str | None:
         """Why the Pallas kernels cannot run this stack, or None if they can."""
-        obstacles = (layer.mixer.kernel_obstacle() for layer in self.layers)
+        obstacles = [layer.mixer.kernel_obstacle() for layer in self.layers]
+        obstacles += [experts_obstacle(x.expert.width) for x in self.experts]
         return model_obstacle(dtype, self.hidden) or next(filter(None, obstacles), None)
 
     def check_mesh(self, mesh: Mesh | None) -> None:
@@ -134,7 +140,8 @@ class DecoderStack(nnx.Module):
             partials = layer.after_mixer(kernels, partials)
             norm, for_fp4 = layer.spec.mlp_norm, layer.mlp.reads_fp4
             residual, x = norm.add_norm(kernels, layer.mlp_norm, residual, partials, for_fp4)
-            partials = around(2 * index + 1, functools.partial(layer.mlp, kernels), x)
+            mlp = functools.partial(layer.mlp, kernels, live=positions.size)
+            partials = around(2 * index + 1, mlp, x)
             residual, partials = layer.after_mlp(kernels, residual, partials)
         residual, hidden = self.spec.final_norm.add_norm(kernels, self.norm, residual, partials)
         streams.append(residual)

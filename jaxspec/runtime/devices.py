@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from pallas_kernels.device import default_device as default_device
 from pallas_kernels.device import on_cpu as on_cpu
+from pallas_kernels.device import widens_slices as widens_slices
 
 
 def prefill_chunk() -> int:
@@ -17,14 +18,6 @@ def prefill_chunk() -> int:
     The size depends only on the platform, so that no argument can change a prompt's bits.
     """
     return 64 if on_cpu() else 256
-
-
-def widens_slices() -> bool:
-    """Return whether slicing a bfloat16 array converts the whole array to float32.
-
-    jax 0.10 does so on a CPU, for each slice that it reads or writes.
-    """
-    return on_cpu() and jax.__version_info__ < (0, 11)
 
 
 def cache_dtype(dtype: str) -> str:

@@ -23,6 +23,7 @@ from pallas_kernels.matmul.sm90_quantised import quantised_matmul
 from pallas_kernels.mosaic import Launcher, load_sum, row_layout
 from pallas_kernels.quantised import Matrix, Quantised, QuantisedMatrix, is_fp4, without_first_rows
 from pallas_kernels.sm90 import fp4_order
+from pallas_kernels.sm90.groups import Groups, launch_tiles
 from pallas_kernels.sm90.layouts import NUM_SMS, ROWS, SWIZZLED, TILE, store_transposed
 
 MAX_ROW_TILE = 128
@@ -73,31 +74,57 @@ def choose_tiles(rows: int, n: int, k: int, weights: int, k_splits: int) -> Tile
     return Tiles(row_tile, k_tile, min(stages, k // k_tile), panels)
 
 
-def _plain_matmul(
-    launch: Launcher, x: Array, weights: Sequence[Array], split_k: bool, skip: int = 0
+def choose_group_tiles(rows: int, k: int, weights: int) -> Tiles:
+    """Choose tiles for a grouped matmul whose row tiles are given."""
+    k_tile = 128 if k % 128 == 0 else 64
+    stages = max(3, SHARED_BYTES // 3 // (2 * k_tile * (weights * TILE + rows)))
+    return Tiles(rows, k_tile, min(stages, k // k_tile), 1)
+
+
+def plain_matmul(
+    launch: Launcher,
+    x: Array,
+    weights: Sequence[Array],
+    split_k: bool,
+    skip: int = 0,
+    groups: Groups | None = None,
 ) -> Array:
     """Multiply `x` by one unquantised weight, or by a gate and an up weight with SwiGLU fused in.
 
     The result is `[k_splits, rows, n]`. Padding a weight would copy it in every call, so where it
-    can, the last panel overlaps the one before it instead.
+    can, the last panel overlaps the one before it instead. With `groups`, the weights hold every
+    expert's rows, and each expert has whole panels.
     """
-    rows, n = x.shape[0], weights[0].shape[0] - skip
+    rows, n = x.shape[0], weights[0].shape[0] // (groups.count if groups else 1) - skip
     gated = len(weights) == 2
     overlap = -n % TILE if n > TILE and n % ROWS == 0 else 0
     weights = [pad_axis(pad_axis(weight, 0, 1 if overlap else TILE), 1, 64) for weight in weights]
     full_n, full_k = round_up(n, TILE), weights[0].shape[1]
     k_splits = count_k_splits(full_n, full_k) if split_k else 1
-    tiles = choose_tiles(rows, full_n, full_k // k_splits, len(weights), k_splits)
+    if groups is None:
+        tiles = choose_tiles(rows, full_n, full_k // k_splits, len(weights), k_splits)
+    else:
+        assert n % TILE == 0
+        tiles = choose_group_tiles(rows // len(groups.tiles), full_k, len(weights))
     x = pad_axis(pad_axis(x, 0, tiles.rows), 1, 64)
     steps = full_k // k_splits // tiles.k
     operands = len(weights) * tiles.panels
     dtype = x.dtype if gated else jnp.float32
 
-    def body(x_ref: Any, w_refs: Any, out_ref: Any, w_smem: Any, x_smem: Any, ready: Any) -> None:
+    def body(
+        expert: Array | None,
+        x_ref: Any,
+        w_refs: Any,
+        out_ref: Any,
+        w_smem: Any,
+        x_smem: Any,
+        ready: Any,
+    ) -> None:
         split = lax.axis_index("split")
         x_rows = pl.ds(lax.axis_index("rows") * tiles.rows, tiles.rows)
         starts = [(lax.axis_index("n") * tiles.panels + p) * TILE for p in range(tiles.panels)]
         read = [pl.multiple_of(jnp.minimum(s, n - TILE), ROWS) if overlap else s for s in starts]
+        read = read if expert is None else [expert * n + start for start in read]
         sources = [(w_ref, pl.ds(skip + start, TILE)) for w_ref in w_refs for start in read]
 
         def fetch(step: Any, slot: Any) -> None:
@@ -130,8 +157,10 @@ def _plain_matmul(
         for start, result in zip(starts, results, strict=True):
             store_transposed(out_ref.at[split, x_rows, pl.ds(start, TILE)], result)
 
-    out = launch(
+    out = launch_tiles(
+        launch,
         body,
+        groups,
         "gated_matmul" if gated else "matmul",
         out_type=jax.ShapeDtypeStruct((k_splits, x.shape[0], full_n), dtype),
         # Row tiles vary fastest, so those that share a panel find it in the L2 cache.
@@ -164,7 +193,7 @@ def _segments_matmul(
     outputs = [
         quantised_matmul(launch, x, group, split_k and len(groups) == 1)  # type: ignore[arg-type]
         if isinstance(group[0], Quantised)
-        else jnp.concatenate([_plain_matmul(launch, x, [plain], False) for plain in group], axis=2)  # type: ignore[list-item]
+        else jnp.concatenate([plain_matmul(launch, x, [plain], False) for plain in group], axis=2)  # type: ignore[list-item]
         for group in groups
     ]
     return jnp.concatenate(outputs, axis=2)
@@ -179,7 +208,7 @@ def matmul(
     if isinstance(weight, QuantisedMatrix):
         return _segments_matmul(launch, x, weight.segments, split_k)[..., skip:]
     unread = skip - skip % TILE
-    return _plain_matmul(launch, x, [weight], split_k, unread)[..., skip - unread :]
+    return plain_matmul(launch, x, [weight], split_k, unread)[..., skip - unread :]
 
 
 def _swiglu_for_fp4(launch: Launcher, gate_up: Array, dtype: Any) -> Array:
@@ -216,4 +245,4 @@ def gated_matmul(launch: Launcher, x: Array, gate: Matrix, up: Matrix) -> Array:
         if is_fp4(gate) and gate.shape[0] % fp4_order.RUN == 0:
             return _swiglu_for_fp4(launch, gate_up, x.dtype)
         return round_to(swiglu(*jnp.split(sum_partials(gate_up), 2, axis=1)), x.dtype)
-    return _plain_matmul(launch, x, [gate, up], split_k=False)[0]
+    return plain_matmul(launch, x, [gate, up], split_k=False)[0]

@@ -20,6 +20,7 @@ from pallas_kernels.mosaic import Launcher, broadcast, load
 from pallas_kernels.quantised import FP4_GROUP, FP8_BLOCK, Fp4, Fp8, Fp8Blocks, Quantised
 from pallas_kernels.sm90.bitcast import QUARTERS, by_quarters, to_pairs, to_words
 from pallas_kernels.sm90.fp4_order import to_fp4_order
+from pallas_kernels.sm90.groups import Groups, launch_tiles
 from pallas_kernels.sm90.layouts import NUM_SMS, ROWS, SWIZZLED, TILE, WGMMA, store_transposed
 
 CODE_BYTES = 128
@@ -93,7 +94,7 @@ def _padded(segment: Quantised, columns: int) -> Any:
     codes = pad_axis(pad_axis(segment.codes, 0, TILE), 1, CODE_BYTES)
     if isinstance(segment, Fp4):
         scales = pad_axis(pad_axis(segment.scales, 0, TILE), 1, columns // FP4_GROUP)
-        return Fp4(codes, scales, segment.factor.reshape(1))
+        return Fp4(codes, scales, segment.factor.reshape(-1))
     if isinstance(segment, Fp8):
         return Fp8(codes, pad_axis(segment.scales[:, 0], 0, TILE))
     assert isinstance(segment, Fp8Blocks)  # only gpt-oss has MXFP4, and its attention has no kernel
@@ -101,28 +102,49 @@ def _padded(segment: Quantised, columns: int) -> Any:
 
 
 def quantised_matmul(
-    launch: Launcher, x: Array, segments: Sequence[Quantised], split_k: bool
+    launch: Launcher,
+    x: Array,
+    segments: Sequence[Quantised],
+    split_k: bool,
+    experts: Groups | None = None,
 ) -> Array:
     """Multiply `x` by quantised segments of one format in one launch, concatenating the outputs.
 
-    The result is as for `pallas_kernels.matmul.reference.matmul`.
+    The result is as for `pallas_kernels.matmul.reference.matmul`. With `experts`, each segment holds every
+    expert's rows, and each expert has whole panels.
     """
-    rows, sizes = len(x), [len(segment.codes) for segment in segments]
+    count = experts.count if experts else 1
+    rows, sizes = len(x), [len(segment.codes) // count for segment in segments]
+    assert experts is None or not any(size % TILE for size in sizes)
     four_bits = isinstance(segments[0], Fp4)
     columns = 2 * CODE_BYTES if four_bits else CODE_BYTES
     segments = [_padded(segment, columns) for segment in segments]
-    starts = list(itertools.accumulate((len(segment.codes) for segment in segments), initial=0))
+    starts = list(
+        itertools.accumulate((len(segment.codes) // count for segment in segments), initial=0)
+    )
     row_tile = round_up(pl.cdiv(rows, pl.cdiv(rows, MAX_ROW_TILE)), ROWS)
+    row_tile = rows // len(experts.tiles) if experts else row_tile
     x = pad_axis(pad_axis(x, 0, row_tile), 1, columns)
     x = to_fp4_order(x) if four_bits else x
     k_splits = count_k_splits(starts[-1] // TILE, x.shape[1] // columns) if split_k else 1
     steps = x.shape[1] // columns // k_splits
     stages, groups = min(STAGES, steps), columns // FP4_GROUP
 
-    def body(x_ref: Any, segment_refs: Any, out_ref: Any, *scratch: Any) -> None:
+    def body(
+        expert: Array | None, x_ref: Any, segment_refs: Any, out_ref: Any, *scratch: Any
+    ) -> None:
         codes_smem, scales_smem, x_smem, ready = scratch
         split, top = lax.axis_index("split"), lax.axis_index("n") * TILE
         x_rows = pl.ds(lax.axis_index("rows") * row_tile, row_tile)
+
+        def in_expert(array: Any, index: Any) -> Any:
+            """Turn an index into one expert's rows of `array` into an index into all of them."""
+            return index if expert is None else expert * (array.shape[0] // count) + index
+
+        def panel(array: Any, row: Array) -> Any:
+            return pl.ds(
+                row if expert is None else pl.multiple_of(in_expert(array, row), TILE), TILE
+            )
 
         def in_own_segment(function: Callable[[Any, Array], Any]) -> Any:
             """Call `function(segment, row)` with this block's segment and its first row there."""
@@ -142,9 +164,9 @@ def quantised_matmul(
 
             @in_own_segment
             def _(segment: Any, row: Array) -> None:
-                copy(segment.codes, pl.ds(row, TILE), CODE_BYTES, codes_smem)
+                copy(segment.codes, panel(segment.codes, row), CODE_BYTES, codes_smem)
                 if four_bits:
-                    copy(segment.scales, pl.ds(row, TILE), groups, scales_smem)
+                    copy(segment.scales, panel(segment.scales, row), groups, scales_smem)
 
             copy(x_ref, x_rows, columns, x_smem)
 
@@ -155,7 +177,9 @@ def quantised_matmul(
             block = split * steps + step
             if isinstance(segments[0], Fp8Blocks):
                 values *= in_own_segment(
-                    lambda segment, row: segment.scales[lax.div(row, FP8_BLOCK), block]
+                    lambda segment, row: segment.scales[
+                        in_expert(segment.scales, lax.div(row, FP8_BLOCK)), block
+                    ]
                 )
             return values.astype(jnp.bfloat16)
 
@@ -176,17 +200,23 @@ def quantised_matmul(
             fetch(step, step)
         result = pl.run_scoped(accumulate, plgpu.ACC((TILE, row_tile), jnp.float32))
         if four_bits:
-            result *= 256 * in_own_segment(lambda segment, _: segment.factor[0])
+            result *= 256 * in_own_segment(
+                lambda segment, _: segment.factor[in_expert(segment.factor, 0)]
+            )
         elif isinstance(segments[0], Fp8):
             scales = in_own_segment(
-                lambda segment, row: load(segment.scales.at[pl.ds(row, TILE)], WGMMA.reduce(1))
+                lambda segment, row: load(
+                    segment.scales.at[panel(segment.scales, row)], WGMMA.reduce(1)
+                )
             )
             result *= broadcast(scales, result.shape, 0, WGMMA)
         store_transposed(out_ref.at[split, x_rows, pl.ds(top, TILE)], result)
 
     code_dtype = segments[0].codes.dtype
-    out = launch(
+    out = launch_tiles(
+        launch,
         body,
+        experts,
         "quantised_matmul",
         out_type=jax.ShapeDtypeStruct((k_splits, len(x), starts[-1]), jnp.float32),
         grid=(k_splits, starts[-1] // TILE, len(x) // row_tile),

@@ -1,12 +1,19 @@
-"""Routing and mixing, against a loop over the rows."""
+"""Routing, mixing and the grouped matmul, against a loop over the rows."""
+
+import operator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from pallas_kernels.experts.reference import Routes, mix_experts, route
-from tests.kernels.arrays import normal
+from jaxspec.loading.random_weights import RandomWeights
+from pallas_kernels.experts.reference import Routes, mix_experts, route, tile_shape
+from pallas_kernels.quantised import dequantised, stacked_part
+from tests.kernels.arrays import assert_close, assert_same_bits, normal, wide
+from tests.support import exhaustive, slow
 
 
 def test_the_lower_index_wins_a_tie_and_the_weights_are_a_softmax():
@@ -29,15 +36,51 @@ def test_the_lower_index_wins_a_tie_and_the_weights_are_a_softmax():
 def test_no_row_is_dropped_and_no_other_expert_runs(chosen):
     x, weights, ran = normal(0, 37, 4, dtype=jnp.float32), normal(1, 37, 2, dtype=jnp.float32), []
 
-    def run_expert(expert, rows):
-        jax.debug.callback(lambda index: ran.append(int(index)), expert)
-        return rows + expert
+    def run_experts(rows, tiles):
+        jax.debug.callback(lambda tiles: ran.extend(tiles.tolist()), tiles)
+        return rows + jnp.where(tiles < 8, tiles, jnp.nan).repeat(len(rows) // len(tiles))[:, None]
 
-    mixed = jax.jit(lambda *routes: mix_experts(run_expert, x, Routes(*routes), 8))(chosen, weights)
+    mixed = jax.jit(lambda *routes: mix_experts(run_experts, x, Routes(*routes), 8))(
+        chosen, weights
+    )
     is_here = (chosen >= 0) & (chosen < 8)
     outputs = (np.asarray(x)[:, None] + chosen[..., None]) * (np.asarray(weights) * is_here)[
         ..., None
     ]
     np.testing.assert_allclose(mixed, outputs.sum(1), atol=1e-5)
     jax.effects_barrier()
-    assert set(ran) == set(chosen[is_here].tolist())
+    assert set(ran) - {8} == set(chosen[is_here].tolist())
+
+
+@given(
+    st.integers(1, 5000), st.integers(1, 8), st.integers(8, 256), st.randoms(use_true_random=True)
+)
+def test_the_tiles_hold_any_routing(rows, top_k, count, random):
+    tiles, size = tile_shape(rows, top_k, count)
+    cuts = sorted(random.randint(0, rows * top_k) for _ in range(count - 1))
+    one_each = [*range(1, min(count, rows * top_k))]
+    for bounds in (cuts, one_each):
+        assert sum(-(-n // size) for n in np.diff([0, *bounds, rows * top_k])) <= tiles
+
+
+@pytest.mark.parametrize(
+    "scheme", [None, slow("nvfp4"), exhaustive("fp8"), exhaustive("fp8-blocks")]
+)
+def test_a_tile_gets_its_own_experts_product_whatever_its_size(kernels, scheme):
+    weights, n = (
+        RandomWeights("bfloat16", 0, lambda _: scheme, None),
+        192 if scheme == "fp8-blocks" else 128,
+    )
+    gate, up = (weights.take_stacked(*[("a.weight", (n, 256))] * 3) for _ in range(2))
+    x, tiles = normal(0, 24, 256), {"tiles": jnp.array([1, 2, 3]), "count": 3}
+
+    def product(weight):
+        own = (dequantised(stacked_part(weight, 3, operator.itemgetter(e))) for e in (1, 2))
+        return np.concatenate([wide(x[8 * i : 8 * i + 8]) @ wide(w).T for i, w in enumerate(own)])
+
+    out = kernels.grouped_matmul(x, gate, **tiles)[0]
+    assert_close(out[:16], product(gate), 0.01)
+    gated = product(gate) / (1 + np.exp(-product(gate))) * product(up)
+    assert_close(kernels.grouped_gated_matmul(x, gate, up, **tiles)[:16], gated, 0.02)
+    one_tile = kernels.grouped_matmul(x, gate, tiles=jnp.array([2]), count=3)[0]
+    assert_same_bits(one_tile[8:16], out[8:16])

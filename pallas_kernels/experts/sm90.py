@@ -1,0 +1,53 @@
+"""The grouped matmul for Hopper: the ordinary matmul kernels, with an expert for each row tile.
+
+A thread block reads only its own expert's panel, and one of an idle tile returns at once. The experts
+give enough blocks, so there is no split-K, and a row's sum does not depend on the tile's size.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels.batch_invariant import round_to
+from pallas_kernels.matmul.reference import swiglu
+from pallas_kernels.matmul.sm90 import plain_matmul
+from pallas_kernels.matmul.sm90_quantised import quantised_matmul
+from pallas_kernels.mosaic import Launcher
+from pallas_kernels.quantised import Matrix, QuantisedMatrix
+from pallas_kernels.sm90.groups import Groups
+
+
+def _format(weight: Matrix) -> type:
+    return type(weight.segments[0] if isinstance(weight, QuantisedMatrix) else weight)
+
+
+def _product(launch: Launcher, x: Array, weight: Matrix, groups: Groups) -> Array:
+    if isinstance(weight, QuantisedMatrix):
+        return quantised_matmul(launch, x, weight.segments, False, groups)  # type: ignore[arg-type]
+    return plain_matmul(launch, x, [weight], False, groups=groups)
+
+
+@functools.partial(jax.jit, static_argnames=("launch", "count"))
+def grouped_matmul(
+    launch: Launcher, x: Array, weight: Matrix, *, tiles: Array, count: int
+) -> Array:
+    """See `pallas_kernels.experts.reference.grouped_matmul`. Idle tiles are left unwritten."""
+    return _product(launch, x, weight, Groups(tiles, count))
+
+
+@functools.partial(jax.jit, static_argnames=("launch", "count"))
+def grouped_gated_matmul(
+    launch: Launcher, x: Array, gate: Matrix, up: Matrix, *, tiles: Array, count: int
+) -> Array:
+    """See `pallas_kernels.experts.reference.grouped_gated_matmul`. Idle tiles hold anything."""
+    groups = Groups(tiles, count)
+    if not isinstance(gate, QuantisedMatrix) and not isinstance(up, QuantisedMatrix):
+        return plain_matmul(launch, x, [gate, up], False, groups=groups)[0]
+    if _format(gate) is not _format(up):
+        halves = [_product(launch, x, weight, groups)[0] for weight in (gate, up)]
+    else:  # one launch for both
+        both = QuantisedMatrix(gate.segments + up.segments, gate.shape)  # type: ignore[union-attr]
+        halves = jnp.split(_product(launch, x, both, groups)[0], 2, axis=1)
+    return round_to(swiglu(*halves), x.dtype)
