@@ -119,6 +119,8 @@ class DraftSpec:
     scratch: tuple[BufferSpec, ...] = ()
     """The draft's large temporaries. The plan counts them but allocates none."""
     attention: AttentionShape | None = None
+    reads_target_cache: bool = False
+    """Whether `propose` also gets the target's KV cache, as the keyword `cache`, to read from."""
 
 
 Spec = TypeVar("Spec", covariant=True)

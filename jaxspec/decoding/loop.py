@@ -57,7 +57,8 @@ def one_round(
     context = context_of(state)
     proposal, draft_state = Proposal(state.tokens[:, :0]), state.draft
     if draft is not None:
-        proposal, draft_state = draft.propose(plan.drafting, target, draft_state, context)
+        lent = {"cache": state.target} if draft.spec.reads_target_cache else {}
+        proposal, draft_state = draft.propose(plan.drafting, target, draft_state, context, **lent)
         proposal = Proposal(state.tokens[:, :0]) if plan.paused else proposal
         plan.check_group("draft", draft_state)
     tree = build_tree(plan, context.anchors, proposal)

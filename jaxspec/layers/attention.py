@@ -59,6 +59,8 @@ class AttentionSpec:
     """An RMSNorm without a weight on each value head."""
     keys_as_values: bool = False
     """Whether the key projection also gives the values, before the keys' norm and RoPE."""
+    queries_only: bool = False
+    """Whether the layer projects no keys or values, because it reads another model's KV cache."""
     sinks: bool = False
     """Whether each head has an attention sink: a learned score that only takes weight from the keys."""
 
@@ -110,16 +112,15 @@ class Attention(nnx.Module):
     ) -> None:
         self.spec, head = spec.per_device(weights.mesh), spec.head_dim
         widths = {"q": spec.query_width, "k": spec.kv_heads * head, "v": spec.kv_heads * head}
-        if spec.keys_as_values:
-            del widths["v"]
+        projected = "q" if spec.queries_only else "qk" if spec.keys_as_values else "qkv"
 
         def qkv(suffix: str, *rest: int) -> list[tuple[str, Shape]]:
-            return [(f"{prefix}{x}_proj.{suffix}", (n, *rest)) for x, n in widths.items()]
+            return [(f"{prefix}{x}_proj.{suffix}", (widths[x], *rest)) for x in projected]
 
         self.qkv = matrix(weights, *qkv("weight", inputs), parallel="column")
         biases = qkv("bias")
         self.qkv_bias = fused_param(weights, *biases, parallel="column") if spec.qkv_bias else None
-        norms = [(f"{prefix}{x}_norm.weight", (head,)) for x in "qk"]
+        norms = [(f"{prefix}{x}_norm.weight", (head,)) for x in projected[:2]]
         self.qk_norm = fused_param(weights, *norms) if spec.qk_norm else None
         out = (prefix + "o_proj.weight", (hidden, spec.heads * head))
         self.out = matrix(weights, out, parallel="row")
@@ -164,9 +165,12 @@ class Attention(nnx.Module):
         """Apply bias, QK norm and RoPE to the partial sums. Returns the queries and new KV."""
         spec, norms, eps = self.spec, value(self.qk_norm), 0.0
         if norms is not None and spec.qk_norm is not None:
-            norms = norm_scale(norms, spec.qk_norm.zero_centred).reshape(2, -1)
+            norms = norm_scale(norms, spec.qk_norm.zero_centred).reshape(-1, spec.head_dim)
+            norms = jnp.broadcast_to(norms, (2, spec.head_dim))
             eps = spec.qk_norm.eps
-        if spec.keys_as_values or spec.value_norm:
+        if spec.queries_only:  # zeros stand in for the keys and values
+            partials = jnp.pad(partials, ((0, 0), (0, 0), (0, 2 * spec.kv_heads * spec.head_dim)))
+        elif spec.keys_as_values or spec.value_norm:
             assert bias is None
             partials = self._with_values(sum_partials(partials))[None]
         unrotated = spec.head_dim - spec.rope.rotary_dim

@@ -29,12 +29,14 @@ def linear(kernels: Kernels, x: Array, weight: Matrix, bias: Array | None = None
 
 
 def add_bias(partials: Array, bias: nnx.Param | Array | None) -> Array:
-    """Add a bias to a matmul's split-K partial sums, by adding it to the first of them."""
-    return (
-        partials
-        if bias is None
-        else partials.at[0].add(jnp.atleast_2d(bias[...].astype(jnp.float32)))
-    )
+    """Add a bias to a matmul's split-K partial sums, by adding it to the first of them.
+
+    `.at[0].add` would not do, because the sum with the residual then rounds by the number of rows.
+    """
+    if bias is None:
+        return partials
+    first = partials[0] + jnp.atleast_2d(bias[...].astype(jnp.float32))
+    return jnp.concatenate([first[None], partials[1:]])
 
 
 def flatten_rows(kernels: Kernels, x: Array, axes: int) -> Array:

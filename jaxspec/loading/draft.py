@@ -11,6 +11,7 @@ from jaxspec.drafts.mtp import OWN_HEAD
 from jaxspec.drafts.ngram import NgramDraft
 from jaxspec.errors import CheckpointError, PlanError, is_integer
 from jaxspec.layers.params import Weights
+from jaxspec.loading.assistant import is_assistant, read_assistant
 from jaxspec.loading.bundled import bundled_folder
 from jaxspec.loading.config import Config
 from jaxspec.loading.formats import drafts as formats
@@ -46,8 +47,8 @@ def load_draft(
     Args:
         source: One of the following.
 
-            - A hub id or folder that holds a DSpark, DFlash, DFlash2 or EAGLE-3 draft, or a smaller
-              language model.
+            - A hub id or folder that holds a DSpark, DFlash, DFlash2 or EAGLE-3 draft, a Gemma 4
+              assistant, or a smaller language model.
             - A smaller model from `load_target`.
             - `"ngram"`, for prompt lookup.
             - `"bundled"`, for the DSpark draft for SmolLM2-135M-Instruct that ships with jaxspec.
@@ -94,7 +95,7 @@ def load_draft(
         manifest = read_manifest(files)
         if manifest and manifest.kind in ("ngram", "mtp"):
             source = manifest.kind
-        else:
+        elif not is_assistant(files.config):
             form = formats.detect_format(files.config)
         if manifest and confidence_threshold is None:
             threshold = manifest.confidence_threshold
@@ -120,6 +121,8 @@ def load_draft(
         return NgramDraft()
     if source == "mtp":
         return read_mtp(files, target, options)
+    if files is not None and is_assistant(files.config):
+        return read_assistant(files, target, options)
     model: Target = source  # type: ignore[assignment]
     if files is not None:
         model = read_target(files, target.spec.dtype, options)

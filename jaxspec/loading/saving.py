@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from jaxspec.drafts.assistant import AssistantDraft
 from jaxspec.drafts.block import BlockDraft
 from jaxspec.drafts.eagle3 import Eagle3Draft
 from jaxspec.drafts.model import ModelDraft
@@ -117,6 +118,9 @@ def _contents(model: Any) -> tuple[Kind, dict[str, str], Tensors]:
     if isinstance(model, BlockDraft | Eagle3Draft):
         assert model.spec.target is not None
         return "draft", model.config.meta.files(model.spec.target.dtype), draft_tensors(model)
+    if isinstance(model, AssistantDraft):
+        assert model.spec.target is not None
+        return "draft", model.meta.files(model.spec.target.dtype), named_tensors(model)
     model = model.model if isinstance(model, ModelDraft) else model
     if isinstance(getattr(model, "meta", None), CheckpointMeta):
         return "model", model.meta.files(model.spec.dtype), named_tensors(model)

@@ -95,14 +95,15 @@ class Transformer(nnx.Module):
         logits = linear(kernels, hidden, self.head)
         return soft_cap(logits, self.logit_cap) if self.logit_cap else logits
 
-    def _embed(self, tokens: Array) -> Array:
+    def embed(self, tokens: Array) -> Array:
+        """Look up the tokens' embeddings, and apply the model's scale to them."""
         rows, scale = lookup(self.embedding, tokens), self.spec.embedding_scale
         return rows if scale == 1 else no_fma(rows.astype(jnp.float32) * scale)
 
     def read(self, kernels: Kernels, tokens: Array, taps: Taps = ()) -> Activations:
         positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
         passes = [group.cache.training_pass(kernels, tokens.shape) for group in self._groups]
-        return self.stack(kernels, self._embed(tokens), positions, passes, taps)
+        return self.stack(kernels, self.embed(tokens), positions, passes, taps)
 
     def prefill(
         self, kernels: Kernels, cache: Arrays, chunk: Chunk, taps: Taps = ()
@@ -129,7 +130,7 @@ class Transformer(nnx.Module):
         self, kernels: Kernels, rows: Chunk | Nodes, passes: Sequence[Any], taps: Taps
     ) -> tuple[Activations, Arrays]:
         """Run the stack, and merge every group's results: the new cache, or a verify's records."""
-        out = self.stack(kernels, self._embed(rows.tokens), rows.positions, passes, taps)
+        out = self.stack(kernels, self.embed(rows.tokens), rows.positions, passes, taps)
         results: Arrays = {}
         for group, cache_pass in zip(self._groups, passes, strict=True):
             results |= group.prefixed(cache_pass.results())

@@ -10,6 +10,7 @@ from tests.support import bits, exhaustive, mesh, plain, prompt, slow
 from tests.targets.families import FAMILIES, config_of, tiny_family
 
 PROMPTS = [prompt(70), prompt(70) + prompt(9), prompt(1)]
+TREE = Tree(3, 2, 6)
 
 
 def similar_draft(target):
@@ -32,14 +33,14 @@ def assert_plain_bits(target, tree, **options):
     return out
 
 
+SETTINGS = [(TREE, "bfloat16"), (Tree(3), "bfloat16"), (TREE, "float32")]
+IN_CI = [("gpt_oss", TREE, "float32"), ("gemma4_moe", TREE, "bfloat16")]
+CASES = [(family, *setting) for family in FAMILIES for setting in SETTINGS]
+
+
 @pytest.mark.parametrize(
     ("family", "tree", "dtype"),
-    [
-        (slow if case in (("gpt_oss", 2, 0), ("gemma4_moe", 2, 0)) else exhaustive)(
-            case[0], Tree(3, case[1], 2 + 2 * case[1]), ("bfloat16", "float32")[case[2]]
-        )
-        for case in [(f, k, d) for f in FAMILIES for k, d in ((2, 0), (1, 0), (2, 1))]
-    ],
+    [slow(*x) if x in IN_CI else exhaustive(*x) for x in CASES],
     ids=str,
 )
 def test_a_draft_in_a_batch_with_a_shared_prefix_gives_the_plain_bits(family, tree, dtype):
@@ -64,7 +65,7 @@ def test_experts_are_sharded_over_a_mesh(family):
 
 @pytest.mark.parametrize("family", [exhaustive(x) for x in ("qwen3_5_moe", "gpt_oss")])
 def test_a_tree_on_a_mesh_gives_the_plain_bits(family):
-    assert_plain_bits(tiny_family(family, mesh=mesh(2, 2)), Tree(3, 2, 6))
+    assert_plain_bits(tiny_family(family, mesh=mesh(2, 2)), TREE)
 
 
 def test_a_mesh_must_divide_the_experts():
