@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxspec.bench.expert_traffic import further_expert_bytes
 from jaxspec.bench.timing import time_plan, timed_plan
 from jaxspec.engine.request import Request
 from jaxspec.errors import whole_number
@@ -39,7 +40,7 @@ def round_bytes(plan: Plan, context: float) -> float:
     """A lower bound on the memory traffic of one round, at a mean context of `context` tokens.
 
     The bound counts the weights, the filled part of the KV caches, and one read and one write of
-    each recurrent state.
+    each recurrent state. Of a mixture's experts, it counts only those of a single token.
     """
     weights = plan.target.pass_bytes
     if plan.draft is not None:
@@ -58,7 +59,8 @@ def measure(request: Request, plan: Plan, repeats: int = 3) -> dict[str, Any]:
     """
     timing = time_plan(request, plan, repeats)
     context = statistics.mean(map(len, request.prompts)) + (request.max_new_tokens or 0) / 2
-    limit_ms = 1e3 * round_bytes(plan, context) / copy_bandwidth()
+    traffic = round_bytes(plan, context) + further_expert_bytes(request, plan)
+    limit_ms = 1e3 * traffic / copy_bandwidth()
     limits = {"limit_ms": limit_ms, "share_of_limit": limit_ms / timing.round_ms}
     return {"backend": plan.backend} | timing._asdict() | limits
 

@@ -71,7 +71,8 @@ class Experts(nnx.Module):
         if spec.expert.bias:
             params += [stacked(f"{name}.bias", shape[:1]) for name, shape in shapes.items()]
         self.params = nnx.List(params)
-        self.idle_bytes = array_bytes(params) * (spec.count - spec.top_k) // spec.count
+        self.share_read = spec.top_k / spec.count
+        self.idle_bytes = round(array_bytes(params) * (1 - self.share_read))
 
     def __call__(
         self, kernels: Kernels, x: Float[Array, "rows hidden"], routes: Routes
