@@ -1,4 +1,5 @@
 import dataclasses
+import io
 import json
 import os
 import subprocess
@@ -21,13 +22,46 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture
-def command(capsys):
+def command(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO())
+
     def run(*arguments, status=0):
         assert main(list(map(str, arguments))) == status
         out, err = capsys.readouterr()
         return err if status == 2 else json.loads(out) if "--json" in arguments else out
 
     return run
+
+
+def test_standard_input_and_a_system_message(command, tiny, monkeypatch):
+    messages = [{"role": "system", "content": "w9"}, {"role": "user", "content": "w7 w8"}]
+    reference = plain(jaxspec.load_target(tiny[1], weights="random"), messages, 12)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("w7 w8\n"))
+    assert command("generate", *tiny, "--ignore-stop", "--system", "w9") == reference.text + "\n"
+    assert "No prompt was given" in command("generate", *tiny, status=2)
+
+
+@pytest.mark.slow
+def test_a_chat_keeps_its_history_and_reuses_its_prefix(command, tiny, monkeypatch):
+    requests, submit, system = [], jaxspec.Engine.submit, "w9 " * 70
+
+    def recorded(engine, messages, **options):
+        requests.append((list(messages), submit(engine, messages, **options)))
+        return requests[-1][1]
+
+    monkeypatch.setattr(jaxspec.Engine, "submit", recorded)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("w7\n\nw8\n"))
+    printed = command("chat", *tiny, "--draft", "none", "--system", system)
+    first, second = (request.result() for _, request in requests)
+    assert printed == f"{first.text}\n{second.text}\n"
+    assert [message["content"] for message in requests[1][0]] == [system, "w7", first.text, "w8"]
+    assert second.cached_tokens == 64
+
+
+def test_the_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out.startswith("jaxspec 0.")
 
 
 def test_generate(command, tiny, tmp_path):

@@ -2,9 +2,10 @@
 
 import argparse
 import dataclasses
+import importlib.metadata
 from collections.abc import Callable
 
-from jaxspec.cli import commands
+from jaxspec.cli import commands, engine_commands
 from jaxspec.loading import bundled
 from jaxspec.runtime.backends import BACKENDS
 from jaxspec.text.prompt_files import FORMATS
@@ -27,12 +28,21 @@ def _add_models(command: argparse.ArgumentParser, draft: str | None, choices: st
     add("--backend", choices=BACKENDS, default="auto", help="default: %(default)s")
 
 
+def _add_loading(add: Callable[..., object]) -> None:
+    add("--confidence-threshold", type=float, help="cut DSpark's chain below this confidence")
+    add("--random-weights", action="store_true", help="use random weights; load only the configs")
+
+
 def _add_tree(command: argparse.ArgumentParser) -> None:
     note = "Without any of these flags, jaxspec chooses a tree that suits the device."
     add = command.add_argument_group("tree", note).add_argument
     add("--depth", type=int, help="maximum draft tokens that a round can accept")
     add("--topk", type=int, help="maximum children per node; 1 gives a chain")
     add("--nodes", type=int, help="tokens verified per round, including the tree's root")
+
+
+def _add_template_variables(add: Callable[..., object]) -> None:
+    add("--template-variables", metavar="JSON", help="such as '{\"enable_thinking\": false}'")
 
 
 def _add_prompt_files(
@@ -51,17 +61,10 @@ def _add_prompt_files(
     add("--prompt-field", metavar="NAME", help="the key or column that holds each prompt")
     add("--prompt-format", choices=FORMATS, help="default: what the file's suffix says")
     add("--no-chat-template", action="store_true", help="use the prompts as raw text")
-    add("--template-variables", metavar="JSON", help="such as '{\"enable_thinking\": false}'")
+    _add_template_variables(add)
 
 
-def _add_decoding(command: argparse.ArgumentParser, max_new_tokens: int) -> Callable[..., object]:
-    """Add the flags that all decoding commands share, and return `command.add_argument`."""
-    add = command.add_argument
-    add("prompt", nargs="*", help="a prompt, sent as a user turn if there is a chat template")
-    _add_prompt_files(command, [], "Prompts from files follow those on the command line.")
-    add("--max-new-tokens", type=int, default=max_new_tokens, help="default: %(default)s")
-    add("--confidence-threshold", type=float, help="cut DSpark's chain below this confidence")
-    add("--random-weights", action="store_true", help="use random weights; load only the configs")
+def _add_sampling(command: argparse.ArgumentParser) -> None:
     note = "Decoding is greedy by default. With a filter or --rule, the default temperature is 1."
     add = command.add_argument_group("sampling", note).add_argument
     for name, kind, meaning in (
@@ -77,6 +80,17 @@ def _add_decoding(command: argparse.ArgumentParser, max_new_tokens: int) -> Call
     add("--seed", type=int, help="one seed for all prompts (default: each gets its own)")
     # argparse took this as short for --temperature, before --template-variables shared its prefix.
     add("--temp", dest="temperature", type=float, help=argparse.SUPPRESS)
+
+
+def _add_decoding(command: argparse.ArgumentParser, max_new_tokens: int) -> Callable[..., object]:
+    """Add the flags that all decoding commands share, and return `command.add_argument`."""
+    add = command.add_argument
+    add("prompt", nargs="*", help="a prompt, sent as a user turn if there is a chat template")
+    _add_prompt_files(command, [], "Prompts from files follow those on the command line.")
+    add("--max-new-tokens", type=int, default=max_new_tokens, help="default: %(default)s")
+    add("--system", metavar="TEXT", help="a system message to put before each prompt")
+    _add_loading(add)
+    _add_sampling(command)
     return command.add_argument
 
 
@@ -107,16 +121,55 @@ def _add_training(command: argparse.ArgumentParser) -> None:
         )
 
 
+def _add_chat(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("--system", metavar="TEXT", help="the system message")
+    add("--max-new-tokens", type=int, help="for each answer (default: the rest of the context)")
+    add("--max-context", type=int, help="default: the models' limit")
+    _add_template_variables(add)
+    _add_loading(add)
+    _add_sampling(command)
+
+
+def _add_server(command: argparse.ArgumentParser) -> None:
+    _add_loading(command.add_argument)
+    add = command.add_argument_group("server").add_argument
+    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    add("--port", type=int, default=8000, help="0 takes any free port (default: %(default)s)")
+    add("--api-key", help=f"the key that clients must send (default: ${engine_commands.API_KEY})")
+    add("--served-model-name", metavar="NAME", help="default: the value of --target")
+    add(
+        "--max-queue", type=int, default=1024, help="sequences that may wait (default: %(default)s)"
+    )
+    add("--max-body-bytes", type=int, default=2**23, help="default: %(default)s")
+    add = command.add_argument_group("engine").add_argument
+    add("--batch", type=int, help="sequences that run at once (default: 32, or 4 on a CPU)")
+    add("--max-context", type=int, help="default: the models' limit")
+    add(
+        "--cache-tokens",
+        type=int,
+        help="the KV cache's size (default: what the device has room for)",
+    )
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        print("jaxspec", importlib.metadata.version("jaxspec-decoding"))
+        parser.exit()
+
+
 def parser() -> argparse.ArgumentParser:
     """Build the parser. A subcommand takes its name and help text from its function."""
     description = "Speculative decoding with exactly the output of plain decoding."
     root = argparse.ArgumentParser(prog="jaxspec", description=description)
+    root.add_argument("--version", action=_Version, nargs=0, help="print the version and exit")
     subcommands = root.add_subparsers(required=True, metavar="COMMAND")
 
     def command(run: Callable[..., commands.Report]) -> argparse.ArgumentParser:
         sub = subcommands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
-        sub.set_defaults(command=run)
-        sub.add_argument("--json", action="store_true", help="print the result as JSON")
+        sub.set_defaults(command=run, json=False)
+        if run.__module__ == commands.__name__:
+            sub.add_argument("--json", action="store_true", help="print the result as JSON")
         if run is commands.train:
             _add_models(sub, "dspark", "dspark, dflash, eagle3, or a hub id or folder to fine-tune")
         else:
@@ -130,6 +183,9 @@ def parser() -> argparse.ArgumentParser:
     add("--batch", type=int, default=32, help="maximum prompts decoded at once (default: 32)")
     add("--trace", action="store_true", help="with --json, list every round")
     add("--ignore-stop", action="store_true", help="keep decoding past stop tokens")
+
+    _add_chat(command(engine_commands.chat))
+    _add_server(command(engine_commands.serve))
 
     add = command(commands.plan).add_argument
     add("--batch", type=int, default=1, help="default: %(default)s")

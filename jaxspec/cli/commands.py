@@ -7,6 +7,7 @@ import dataclasses
 import itertools
 import json
 import math
+import sys
 from argparse import Namespace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +28,7 @@ from jaxspec.plan import MAX_BATCH, MAX_CONTEXT
 from jaxspec.protocols import Draft, Target
 from jaxspec.sampling.parameters import FILTERS
 from jaxspec.text.json_text import NestingError, parse_json
+from jaxspec.text.messages import is_message
 from jaxspec.text.prompt_files import read_prompts
 from jaxspec.text.prompts import encode_prompts, labelled
 from jaxspec.text.records import LabelledPrompt
@@ -49,13 +51,13 @@ class Report(NamedTuple):
     failed: bool = False
 
 
-def _tree(args: Namespace) -> jaxspec.Tree | None:
+def chosen_tree(args: Namespace) -> jaxspec.Tree | None:
     if (args.depth, args.topk, args.nodes) == (None, None, None):
         return None
     return jaxspec.Tree(args.depth, 1 if args.topk is None else args.topk, args.nodes)
 
 
-def _sampling(args: Namespace) -> jaxspec.Sampling | None:
+def chosen_sampling(args: Namespace) -> jaxspec.Sampling | None:
     """Build a `Sampling` from the flags that were given, or return None if there are none."""
     names = [field.name for field in dataclasses.fields(jaxspec.Sampling)]
     given = {name: x for name, x in vars(args).items() if name in names and x is not None}
@@ -66,7 +68,7 @@ def _sampling(args: Namespace) -> jaxspec.Sampling | None:
     return jaxspec.Sampling(**given)
 
 
-def _load(args: Namespace, weights: WeightsMode) -> tuple[Target, Draft | None]:
+def load_models(args: Namespace, weights: WeightsMode) -> tuple[Target, Draft | None]:
     target = jaxspec.load_target(args.target, args.dtype, weights=weights)
     threshold = getattr(args, "confidence_threshold", None)
     if args.draft == "none":
@@ -101,7 +103,17 @@ def _given_prompts(args: Namespace) -> list[LabelledPrompt]:
     return labelled([*args.prompt, *_file_prompts(args)])
 
 
-def _template_variables(args: Namespace) -> dict[str, Any]:
+def _with_system(prompt: LabelledPrompt, system: str) -> LabelledPrompt:
+    given: Any = prompt.prompt
+    messages = [{"role": "user", "content": given}] if isinstance(given, str) else list(given)
+    if not all(is_message(x) and x["role"] != "system" for x in messages):
+        raise ValueError(
+            f"{prompt.place} is token ids, or has a system message. Leave out --system."
+        )
+    return dataclasses.replace(prompt, prompt=[{"role": "system", "content": system}, *messages])
+
+
+def template_variables(args: Namespace) -> dict[str, Any]:
     try:
         variables = parse_json(args.template_variables or "{}")
     except NestingError as error:
@@ -117,13 +129,17 @@ def _template_variables(args: Namespace) -> dict[str, Any]:
 
 def _prepare(args: Namespace, prompts: list[LabelledPrompt]) -> Request:
     """Load the models and tokenise the prompts. With no prompts, use a few built-in ones."""
-    tree, sampling, variables = _tree(args), _sampling(args), _template_variables(args)
+    tree, sampling, variables = chosen_tree(args), chosen_sampling(args), template_variables(args)
     # Plan from the configs alone first, to refuse a bad tree before the weights are downloaded.
     smallest: dict[str, Any] = {"batch": 1, "max_context": 1, "memory_limit": math.inf}
-    jaxspec.make_plan(*_load(args, "abstract"), tree, backend=args.backend, **smallest)
-    target, draft = _load(args, "random" if args.random_weights else "checkpoint")
+    jaxspec.make_plan(*load_models(args, "abstract"), tree, backend=args.backend, **smallest)
+    target, draft = load_models(args, "random" if args.random_weights else "checkpoint")
     if not prompts:
         prompts = labelled(_SAMPLE_PROMPTS if target.tokenizer else _random_prompts(target, 4, 16))
+    if args.system is not None:
+        if args.no_chat_template:
+            raise ValueError("--system needs the chat template. Leave out --no-chat-template.")
+        prompts = [_with_system(prompt, args.system) for prompt in prompts]
     ids = encode_prompts(target, prompts, not args.no_chat_template, variables)
     stop_ids = () if getattr(args, "ignore_stop", False) else None
     options = {"backend": args.backend, "seed": args.seed, "stop_ids": stop_ids}
@@ -143,11 +159,13 @@ def _as_record(prompt: LabelledPrompt, completion: jaxspec.Completion) -> dict[s
 
 
 def generate(args: Namespace) -> Report:
-    """Generate a completion for each prompt."""
-    if not (prompts := _given_prompts(args)):
+    """Generate a completion for each prompt, or without any for the text on standard input."""
+    is_piped = not (args.prompt or args.prompts or sys.stdin is None or sys.stdin.isatty())
+    piped = sys.stdin.read().strip() if is_piped else ""
+    if not (prompts := labelled([piped]) if piped else _given_prompts(args)):
         raise ValueError('No prompt was given. Pass one, as in: jaxspec generate "Hello"')
     request = _prepare(args, prompts).replace(stop_strings=args.stop)
-    options: dict[str, Any] = {"tree": _tree(args), "trace": args.trace, "batch": args.batch}
+    options: dict[str, Any] = {"tree": chosen_tree(args), "trace": args.trace, "batch": args.batch}
     options |= vars(request)
     if args.json:
         completions: Any = jaxspec.generate(**options)
@@ -159,12 +177,12 @@ def generate(args: Namespace) -> Report:
 
 def plan(args: Namespace) -> Report:
     """Show the shape and size of every buffer, without loading any weights."""
-    target, draft = _load(args, "abstract")
+    target, draft = load_models(args, "abstract")
     default = min(2048, context_limit(target, draft)[0])
     context = default if args.max_context is None else args.max_context
     limit = math.inf if args.memory_gb is None else args.memory_gb * 1e9
     options = {"batch": args.batch, "max_context": context, "backend": args.backend}
-    made = jaxspec.make_plan(target, draft, _tree(args), memory_limit=limit, **options)
+    made = jaxspec.make_plan(target, draft, chosen_tree(args), memory_limit=limit, **options)
     data = {
         "backend": made.backend,
         "sizes": {name: size._asdict() for name, size in made.sizes.items()},
@@ -182,7 +200,7 @@ def check(args: Namespace) -> Report:
     """Check that speculative decoding is bit-identical to plain decoding on this machine."""
     if args.draft == "none":
         raise ValueError("check compares a draft with plain decoding. Pass one as --draft.")
-    result = checking.check(_prepare(args, _given_prompts(args)), _tree(args), args.batch)
+    result = checking.check(_prepare(args, _given_prompts(args)), chosen_tree(args), args.batch)
     lines = [
         f"{'Identical' if result.passed else 'NOT identical'}: {result.tokens:,} tokens and "
         f"log-probabilities of {result.prompts} prompts, on the {result.backend} backend.",
@@ -230,7 +248,7 @@ def bench(args: Namespace) -> Report:
         length = whole_number("--context", args.context, 1, MAX_CONTEXT)
         ids = _random_prompts(request.target, 1, length)
     request = request.replace(prompts=list(itertools.islice(itertools.cycle(ids), batch)))
-    result = benchmark.bench(request, _tree(args), args.repeats)
+    result = benchmark.bench(request, chosen_tree(args), args.repeats)
     runs = {name: result[name] for name in ("plain", "speculative") if result[name]}
     rows = [
         (label, *(format(r[key], form) for r in runs.values())) for label, key, form in _BENCH_ROWS
@@ -256,9 +274,9 @@ def train(args: Namespace) -> Report:
     names = ("minutes", "steps", "conversations", "seed", "overwrite", "save_seconds", "backend")
     options: dict[str, Any] = {name: vars(args)[name] for name in names} | {
         "prompts": _file_prompts(args) or None,
-        "sampling": _sampling(args),
+        "sampling": chosen_sampling(args),
         "chat_template": not args.no_chat_template,
-        "template_variables": _template_variables(args),
+        "template_variables": template_variables(args),
     }
     if args.draft.isalnum() and args.draft not in KINDS and not Path(args.draft).exists():
         raise ValueError(

@@ -1,0 +1,183 @@
+"""The bodies of the two kinds of request, and the arguments for the engine that follow from them."""
+
+import json
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from jaxspec.sampling.parameters import Sampling
+from jaxspec.server.errors import ApiError
+from jaxspec.text.json_text import parse_json
+
+MAX_CHOICES = 128
+MAX_STOPS, MAX_STOP_LENGTH = 16, 256
+_RESERVED = ("chat_template", "tools", "add_generation_prompt", "continue_final_message")
+"""The template variables that a client may not set. The first would let it run a template of its own."""
+
+
+class _Strict(BaseModel):
+    """An object in which an unknown field is an error, and null means the default."""
+
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        return (
+            {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else given
+        )
+
+
+class StreamOptions(_Strict):
+    include_usage: bool = False
+
+
+class Body(_Strict):
+    """The fields that both routes take, with OpenAI's defaults. The engine checks their ranges."""
+
+    model: str | None = None
+    user: str | None = None
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    seed: int | None = None
+    stop: str | list[str] = []
+    max_tokens: int | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    response_format: dict[str, Any] = {"type": "text"}
+    temperature: float = 1
+    top_p: float = 1
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    logit_bias: dict[str, float] = {}
+    # The rest are not OpenAI's, and have vLLM's names.
+    top_k: int = 0
+    min_p: float = 0
+    repetition_penalty: float = 1
+    min_tokens: int = 0
+    ignore_eos: bool = False
+
+    @property
+    def prompts(self) -> list[Any]:
+        raise NotImplementedError
+
+    def options(self) -> dict[str, Any]:
+        """Return the keyword arguments of `Engine.submit`."""
+        if self.response_format != {"type": "text"}:
+            raise _unconstrained("response_format", '{"type": "text"}')
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
+            limits = f"Pass at most {MAX_STOPS} strings, of at most {MAX_STOP_LENGTH} characters."
+            raise ApiError(400, f"stop is too large. {limits}", "stop")
+        if not all(token.isdecimal() for token in self.logit_bias):
+            raise ApiError(400, "logit_bias has a key that is no token id. Use ids.", "logit_bias")
+        names = (
+            "temperature top_k top_p min_p presence_penalty frequency_penalty repetition_penalty"
+        )
+        sampling = Sampling(
+            **{name: getattr(self, name) for name in names.split()},
+            min_new_tokens=self.min_tokens,
+            logit_bias={int(token): bias for token, bias in self.logit_bias.items()} or None,
+        )
+        return {
+            "sampling": sampling,
+            "seed": self.seed,
+            "n": self.n if self.n > 1 else None,
+            "max_new_tokens": self.max_tokens,
+            "stop_ids": () if self.ignore_eos else None,
+            "stop_strings": stops,
+        }
+
+
+class CompletionBody(Body):
+    prompt: str | list[str] | list[int] | list[list[int]] = Field(min_length=1)
+    max_tokens: int | None = 16
+    logprobs: int | None = None
+    echo: bool = False
+    best_of: Literal[1] = 1
+
+    @property
+    def prompts(self) -> list[Any]:
+        is_one = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
+        return [self.prompt] if is_one else list(self.prompt)
+
+    def options(self) -> dict[str, Any]:
+        return super().options() | {"top_logprobs": self.logprobs}
+
+
+class ChatBody(Body):
+    messages: list[dict[str, Any]] = Field(min_length=1)
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int | None = None
+    tools: list[dict[str, Any]] = []
+    tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    store: Literal[False] = False
+    chat_template_kwargs: dict[str, Any] = {}
+
+    @property
+    def prompts(self) -> list[Any]:
+        return [list(map(_for_template, self.messages))]
+
+    @property
+    def offered_tools(self) -> list[dict[str, Any]]:
+        if self.tool_choice not in ("auto", "none"):
+            raise _unconstrained("tool_choice", '"auto" or "none"')
+        if self.tools and not self.parallel_tool_calls:
+            raise _unconstrained("parallel_tool_calls", "true")
+        if not all(isinstance(tool.get("function"), dict) for tool in self.tools):
+            raise ApiError(400, "tools may hold only functions. Remove the others.", "tools")
+        return self.tools if self.tool_choice == "auto" else []
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        for name in self.chat_template_kwargs.keys() & _RESERVED:
+            raise ApiError(
+                400, f"chat_template_kwargs may not set {name}. Remove it.", "chat_template_kwargs"
+            )
+        return self.chat_template_kwargs | {"tools": self.offered_tools or None}
+
+    def options(self) -> dict[str, Any]:
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs. Set that to true.", "top_logprobs")
+        budgets = {x for x in (self.max_tokens, self.max_completion_tokens) if x is not None}
+        if len(budgets) > 1:
+            raise ApiError(
+                400, "max_tokens and max_completion_tokens differ. Pass one.", "max_tokens"
+            )
+        top = (self.top_logprobs or 0) if self.logprobs else None
+        return super().options() | {
+            "max_new_tokens": min(budgets, default=None),
+            "top_logprobs": top,
+        }
+
+
+def _unconstrained(param: str, allowed: str) -> ApiError:
+    return ApiError(
+        400,
+        f"This {param} needs constrained output, which is not supported. Pass {allowed}.",
+        param,
+    )
+
+
+def _for_template(message: dict[str, Any]) -> dict[str, Any]:
+    """Convert one of OpenAI's messages to what chat templates read, which may skip an unknown role."""
+    role = "system" if message.get("role") == "developer" else message.get("role")
+    if role not in ("system", "user", "assistant", "tool"):
+        problem = f"A message has the role {json.dumps(role):.40}."
+        raise ApiError(
+            400, f"{problem} Use system, developer, user, assistant or tool.", "messages"
+        )
+    try:
+        calls = [
+            call
+            | {
+                "function": call["function"]
+                | {"arguments": parse_json(call["function"]["arguments"])}
+            }
+            for call in message.get("tool_calls") or []
+        ]
+    except (TypeError, KeyError, ValueError):
+        advice = "Give each a function whose arguments are a string of JSON."
+        raise ApiError(400, f"A message has malformed tool_calls. {advice}", "messages") from None
+    return message | {"role": role, "tool_calls": calls or None}

@@ -1,0 +1,137 @@
+"""The reply to one request: its work on the engine, as a stream of chunks or as one object."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import AsyncIterator
+from typing import Any, NamedTuple
+
+from jaxspec.engine.completion import Completion
+from jaxspec.engine.engine import Engine
+from jaxspec.engine.handle import RequestHandle
+from jaxspec.protocols import Target
+from jaxspec.server.bodies import Body, ChatBody, CompletionBody
+from jaxspec.server.choices import ChatChoice, Echo, Json, TextChoice
+from jaxspec.server.errors import ApiError
+from jaxspec.server.metrics import Metrics
+from jaxspec.server.reply_parser import CALL, THINK, ReplyParser
+from jaxspec.text.detokenizer import OutputDecoder
+from jaxspec.text.prompts import encode_prompts
+
+
+class Served(NamedTuple):
+    """The model that a server offers, and the name by which clients ask for it."""
+
+    name: str
+    target: Target
+    engine: Engine
+
+
+class Reply:
+    """Call `start`, then `chunks` or `whole`, and always `close`."""
+
+    def __init__(self, served: Served, body: Body, metrics: Metrics) -> None:
+        assert served.target.tokenizer is not None
+        self._served, self._body, self._metrics = served, body, metrics
+        self._tokenizer, self._is_chat = served.target.tokenizer, isinstance(body, ChatBody)
+        self._handles: list[RequestHandle] = []
+        self._choices: list[ChatChoice | TextChoice] = []
+        self._completions: dict[int, Completion] = {}
+        kind = "chatcmpl" if self._is_chat else "cmpl"
+        self._header = {
+            "id": f"{kind}-{uuid.uuid4().hex}",
+            "created": int(time.time()),
+            "model": served.name,
+        }
+
+    async def start(self) -> None:
+        """Check the request and queue its prompts. What may take long runs in a thread."""
+        options = self._body.options()
+        prompts = await asyncio.to_thread(self._encode)
+        for ids in prompts:
+            self._handles.append(self._served.engine.submit(ids, **options))
+        for given, ids in zip(self._body.prompts, prompts, strict=True):
+            await self._add_choices(given, ids, options["top_logprobs"])
+
+    def _encode(self) -> list[list[int]]:
+        body, target = self._body, self._served.target
+        if not isinstance(body, ChatBody):
+            return encode_prompts(target, body.prompts, False)
+        if body.offered_tools and not any(CALL in x for x in self._tokenizer.templates.values()):
+            problem = f"This model's chat template does not call tools with {CALL}, as Qwen's does."
+            raise ApiError(400, f"{problem} Leave out tools.", "tools")
+        return encode_prompts(target, body.prompts, True, body.template_variables)
+
+    async def _add_choices(self, given: Any, ids: list[int], top: int | None) -> None:
+        body, tokenizer, echo = self._body, self._tokenizer, None
+        if isinstance(body, CompletionBody) and body.echo:
+            score = None
+            if top is not None:
+                engine = self._served.engine
+                (score,) = await asyncio.to_thread(
+                    engine.score, [ids[:1]], [ids[1:]], top_logprobs=top
+                )
+            text = given if isinstance(given, str) else tokenizer.decode(ids, False)
+            echo = Echo(text, tokenizer.decode(ids[:1], False), score)
+        is_thinking = tokenizer.decode(ids[-16:], False).rstrip().endswith(THINK)
+        for _ in range(body.n):
+            common = len(self._choices), OutputDecoder(tokenizer, ids), top is not None
+            if isinstance(body, ChatBody):
+                self._choices.append(
+                    ChatChoice(*common, ReplyParser(body.offered_tools, is_thinking))
+                )
+            else:
+                self._choices.append(TextChoice(*common, echo))
+
+    async def _deltas(self) -> AsyncIterator[Json]:
+        for prompt, handle in enumerate(self._handles):
+            async for piece in handle:
+                index = prompt * self._body.n + piece.sample
+                if (completion := piece.completion) is not None:
+                    self._completions[index] = completion
+                    self._metrics.record(completion)
+                    if completion.finish_reason == "error":
+                        raise ApiError(
+                            500, "The model's logits became non-finite. Check its weights."
+                        )
+                    if completion.finish_reason == "cancelled":
+                        raise ApiError(503, "The server is stopping. Send the request again later.")
+                yield self._choices[index].delta(piece)
+
+    def _usage(self) -> Json:
+        """Count each prompt once. The sample that read it has the fewest cached tokens."""
+        n, prompts, cached = self._body.n, 0, 0
+        for first in range(0, len(self._choices), n):
+            prompts += self._completions[first].prompt_tokens or 0
+            cached += min(self._completions[first + i].cached_tokens or 0 for i in range(n))
+        output = sum(len(completion.tokens) for completion in self._completions.values())
+        counts = {
+            "prompt_tokens": prompts,
+            "completion_tokens": output,
+            "total_tokens": prompts + output,
+        }
+        return counts | {"prompt_tokens_details": {"cached_tokens": cached}}
+
+    async def chunks(self) -> AsyncIterator[Json]:
+        header = self._header | {
+            "object": "chat.completion.chunk" if self._is_chat else "text_completion"
+        }
+        async for delta in self._deltas():
+            yield header | {"choices": [delta]}
+        if self._body.stream_options.include_usage:
+            yield header | {"choices": [], "usage": self._usage()}
+
+    async def whole(self) -> Json:
+        async for _ in self._deltas():
+            pass
+        header = self._header | {
+            "object": "chat.completion" if self._is_chat else "text_completion"
+        }
+        return header | {"choices": [x.whole() for x in self._choices], "usage": self._usage()}
+
+    def close(self) -> None:
+        """Cancel whatever has not ended."""
+        for handle in self._handles:
+            handle.cancel()
+        if unfinished := len(self._handles) * self._body.n - len(self._completions):
+            self._metrics.ended.labels("cancelled").inc(unfinished)
