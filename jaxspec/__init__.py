@@ -5,9 +5,12 @@
 >>> print(jaxspec.generate(target, "Why is the sky blue?", draft=draft, max_new_tokens=64).text)
 """
 
+from jaxspec import nn as nn
 from jaxspec._moved import forward_released_names
 from jaxspec.bench.sweep import sweep
 from jaxspec.bench.tune import tune
+from jaxspec.conformance.draft import check_draft
+from jaxspec.conformance.target import check_target
 from jaxspec.decoding.loop import decode, step
 from jaxspec.decoding.prefill import prefill
 from jaxspec.decoding.state import State
@@ -24,6 +27,7 @@ from jaxspec.loading.target import load_target
 from jaxspec.plan import Plan, Tree, make_plan
 from jaxspec.runtime.xla_options import compiler_options
 from jaxspec.sampling.parameters import Sampling
+from jaxspec.targets.custom import CustomTarget
 from jaxspec.training.recipe import Recipe
 from jaxspec.training.train import train_draft
 
@@ -32,6 +36,7 @@ forward_released_names()
 __all__ = [
     "CheckpointError",
     "Completion",
+    "CustomTarget",
     "Engine",
     "EngineError",
     "Piece",
@@ -44,6 +49,8 @@ __all__ = [
     "State",
     "TrainingError",
     "Tree",
+    "check_draft",
+    "check_target",
     "compiler_options",
     "decode",
     "generate",

@@ -1,6 +1,7 @@
 """What the decoding loop asks of a target and of a draft, and the values that it passes them.
 
-To write a draft of your own, implement `Draft`. docs/own-draft.md has a worked example.
+To write a draft of your own, implement `Draft`. docs/own-draft.md has a worked example. For a target
+of your own, `jaxspec.CustomTarget` implements `Target`.
 """
 
 import dataclasses

@@ -27,6 +27,7 @@ from jaxspec.protocols import Draft, Target
 from jaxspec.runtime.devices import default_device
 from jaxspec.runtime.program import Layout, Program
 from jaxspec.specs import Arrays
+from jaxspec.targets.custom import CustomTarget
 from jaxspec.targets.transformer import Transformer
 
 _FOR_THE_HOST = ("log.", "swap.", "chunk_order.")
@@ -50,9 +51,10 @@ def is_built_in(draft: Draft | None) -> bool:
 
 def without_text(target: Target) -> Target:
     """Drop a target's tokenizer and stop tokens, so that changing them compiles nothing."""
-    if type(target) is Transformer:
-        target = copy.copy(target)
-        target.tokenizer, target.stop_ids = None, ()
+    if type(target) in (Transformer, CustomTarget):
+        bare: Any = copy.copy(target)
+        bare.tokenizer, bare.stop_ids = None, ()
+        return bare
     return target
 
 

@@ -10,6 +10,7 @@ from jaxspec.errors import CheckpointError
 from jaxspec.layers.params import fingerprint
 from jaxspec.loading.source import TRAINING_RECORD
 from jaxspec.protocols import Target
+from jaxspec.targets.custom import CustomTarget
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _RELATIVE_PATH = Path("checkpoints", "smollm2-135m-dspark")
@@ -34,6 +35,8 @@ def bundled_folder(target: Target, trained: bool) -> Path:
     folder, problem = _folder(), None
     if any(getattr(target.spec, name) != size for name, size in _SHAPE.items()):
         problem = "another shape"
+    elif trained and isinstance(target, CustomTarget):
+        problem = "weights that cannot be compared with that model's"
     elif trained and isinstance(target.embedding, jax.Array):
         record = json.loads((folder / TRAINING_RECORD).read_bytes())
         problem = "other weights" if fingerprint(target) != record["settings"]["target"] else None

@@ -18,8 +18,8 @@ from jaxspec.loading.export_config import exported_config, obstacles
 from jaxspec.loading.formats.drafts import detect_format, stores_copies
 from jaxspec.parallel.mesh import to_host
 from jaxspec.parallel.multihost import on_leader
+from jaxspec.protocols import Target
 from jaxspec.runtime.files import write_bytes
-from jaxspec.targets.transformer import Transformer
 from pallas_kernels.quantised import take_rows
 
 
@@ -30,7 +30,7 @@ def draft_tensors(draft: BlockDraft | Eagle3Draft) -> Iterator[tuple[str, Any]]:
         yield "d2t", np.asarray(ids, np.int64) - np.arange(len(ids), dtype=np.int64)
 
 
-def export_draft(draft: BlockDraft | Eagle3Draft, target: Transformer, folder: Path) -> None:
+def export_draft(draft: BlockDraft | Eagle3Draft, target: Target, folder: Path) -> None:
     """Write the draft in the format of its config, with every tensor that the format requires.
 
     That can include copies of the target's embedding and LM head, and the vocabulary maps `d2t`

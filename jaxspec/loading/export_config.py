@@ -10,6 +10,7 @@ from jaxspec.drafts.block import BlockConfig, BlockDraft
 from jaxspec.drafts.eagle3 import Eagle3Config, Eagle3Draft
 from jaxspec.loading.config import Config
 from jaxspec.loading.formats.draft_fields import EAGLE_SECTION, EAGLE_TAPS, LAYER_SECTION
+from jaxspec.protocols import Target
 from jaxspec.targets.transformer import Transformer
 
 Values = dict[str, Any]
@@ -50,7 +51,7 @@ def _eagle_fields(draft: Eagle3Draft, stored: Config) -> Values:
     }
 
 
-def exported_config(draft: BlockDraft | Eagle3Draft, target: Transformer) -> Values:
+def exported_config(draft: BlockDraft | Eagle3Draft, target: Target) -> Values:
     """Return the draft's config, with the copies of its settings that the engines look for."""
     stored = Config(draft.config.meta.saved_config(target.spec.dtype), "config.json")
     values = stored.section(LAYER_SECTION).values | dict(stored.as_given)
@@ -59,13 +60,15 @@ def exported_config(draft: BlockDraft | Eagle3Draft, target: Transformer) -> Val
     else:
         values |= _block_fields(draft.config, stored)
     if "speculators_config" in stored:
-        architectures = target.meta.config.get("architectures") or []
-        verifier = {"architectures": architectures, "name_or_path": target.meta.name}
+        verifier: Values = {"architectures": [], "name_or_path": ""}
+        if isinstance(target, Transformer):
+            architectures = target.meta.config.get("architectures") or []
+            verifier = {"architectures": architectures, "name_or_path": target.meta.name}
         values["speculators_config"] = values["speculators_config"] | {"verifier": verifier}
     return values
 
 
-def obstacles(draft: BlockDraft | Eagle3Draft, target: Transformer) -> list[str]:
+def obstacles(draft: BlockDraft | Eagle3Draft, target: Target) -> list[str]:
     """List, as sentences, what keeps vLLM 0.26 or SGLang 1.0 from running the draft as trained."""
     config: BlockConfig | Eagle3Config = draft.config
     taps, found = config.taps, {}

@@ -74,6 +74,9 @@ class Tokenizer:
             raise ValueError(
                 f"The text is not valid Unicode at character {error.start}. Pass it as UTF-8."
             ) from None
+        return self._ids(text, add_special_tokens)
+
+    def _ids(self, text: str, add_special_tokens: bool) -> list[int]:
         options = self._options | {"add_special_tokens": add_special_tokens}
         return list(self._backend.encode(text, **options).ids)
 

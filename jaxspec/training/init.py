@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +17,7 @@ from jaxspec.loading.draft import checked_taps, draft_maker
 from jaxspec.loading.formats.drafts import detect_format
 from jaxspec.loading.random_weights import AbstractWeights
 from jaxspec.parallel.mesh import to_host
+from jaxspec.protocols import Target
 from jaxspec.targets.transformer import Transformer
 from jaxspec.training.recipe import Recipe
 from jaxspec.training.run_folder import VERSION
@@ -26,6 +27,23 @@ KINDS = ("dspark", "dflash", "eagle3")
 INIT_STD = 0.02
 
 Trainable = BlockDraft | Eagle3Draft
+
+
+class _LayerDefaults(NamedTuple):
+    mlp_width: int
+    rope_theta: float
+    norm_eps: float
+
+
+def _layer_defaults(target: Target) -> _LayerDefaults:
+    """The settings that a draft's layers copy from the target's.
+
+    A custom target need not have a SwiGLU, a RoPE or an RMSNorm, so its draft gets the usual values.
+    """
+    if not isinstance(target, Transformer):
+        return _LayerDefaults(3 * target.spec.hidden_size, 10_000.0, 1e-6)
+    layer = target.stack.spec.widest_attention
+    return _LayerDefaults(layer.mlp.width, layer.attention.rope.theta, layer.input_norm.eps)
 
 
 def _default_taps(kind: str, layers: int) -> list[int]:
@@ -41,11 +59,11 @@ def _default_taps(kind: str, layers: int) -> list[int]:
     return sorted({2 + round(j * (layers - 4) / 4) for j in range(5)})
 
 
-def complete_recipe(recipe: Recipe, kind: str, target: Transformer) -> Recipe:
+def complete_recipe(recipe: Recipe, kind: str, target: Target) -> Recipe:
     """Fill in the architecture defaults for this kind of draft, and refuse fields that it lacks."""
     spec = target.spec
     defaults: dict[str, Any] = {
-        "intermediate_size": target.stack.spec.widest_attention.mlp.width,
+        "intermediate_size": _layer_defaults(target).mlp_width,
         "vocab_size": spec.vocab_size,
         "taps": _default_taps(kind, spec.layers),
     }
@@ -66,21 +84,22 @@ def complete_recipe(recipe: Recipe, kind: str, target: Transformer) -> Recipe:
     return recipe
 
 
-def _layer_config(kind: str, recipe: Recipe, target: Transformer) -> dict[str, Any]:
+def _layer_config(kind: str, recipe: Recipe, target: Target) -> dict[str, Any]:
     """The Hugging Face config of the draft's layers, with the target's attention sizes."""
-    target_layer, layers = target.stack.spec.widest_attention, recipe.layers or 1
-    theta = target_layer.attention.rope.theta
+    (_, theta, eps), heads = _layer_defaults(target), target.spec.attention
+    assert heads is not None
+    layers = recipe.layers or 1
     return {
         "model_type": "llama" if kind == "eagle3" else "qwen3",
         "hidden_size": target.spec.hidden_size,
         "intermediate_size": recipe.intermediate_size,
         "num_hidden_layers": layers,
-        "num_attention_heads": target_layer.attention.heads,
-        "num_key_value_heads": target_layer.attention.kv_heads,
-        "head_dim": target_layer.attention.head_dim,
+        "num_attention_heads": heads.kv_heads * heads.group,
+        "num_key_value_heads": heads.kv_heads,
+        "head_dim": heads.head_dim,
         "hidden_act": "silu",
         "attention_bias": False,
-        "rms_norm_eps": target_layer.input_norm.eps,
+        "rms_norm_eps": eps,
         "rope_theta": theta,
         "rope_parameters": {"rope_type": "default", "rope_theta": theta},
         "max_position_embeddings": target.spec.max_context,
@@ -90,7 +109,7 @@ def _layer_config(kind: str, recipe: Recipe, target: Transformer) -> dict[str, A
     }
 
 
-def _config(kind: str, recipe: Recipe, target: Transformer, version: int) -> dict[str, Any]:
+def _config(kind: str, recipe: Recipe, target: Target, version: int) -> dict[str, Any]:
     """Build the `config.json` of a new draft.
 
     A block draft with the full vocabulary shares the target's LM head, and takes SpecForge's format
@@ -150,7 +169,7 @@ class _InitialWeights(AbstractWeights):
     is Gaussian noise, drawn on the host so that a seed gives the same draft on every device.
     """
 
-    def __init__(self, target: Transformer, ids: np.ndarray, seed: int) -> None:
+    def __init__(self, target: Target, ids: np.ndarray, seed: int) -> None:
         super().__init__(target.spec.dtype)
         self._head, self._ids, self._random = target.head, ids, np.random.default_rng(seed)
 
@@ -170,7 +189,7 @@ class _InitialWeights(AbstractWeights):
 def init_draft(
     kind: str,
     recipe: Recipe,
-    target: Transformer,
+    target: Target,
     counts: np.ndarray | None,
     seed: int = 0,
     version: int = VERSION,
@@ -214,7 +233,7 @@ class _CopiedWeights(AbstractWeights):
         return jnp.asarray(self._ids)
 
 
-def unsharded(draft: Any, target: Transformer) -> Trainable:
+def unsharded(draft: Any, target: Target) -> Trainable:
     """Return a loaded draft with its weights unsharded, since each device trains a full replica."""
     if target.spec.mesh is None:
         return draft

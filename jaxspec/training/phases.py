@@ -13,8 +13,8 @@ import jax
 from jaxspec.display.progress import progress_bar
 from jaxspec.errors import TrainingError
 from jaxspec.plan import Plan
+from jaxspec.protocols import Target
 from jaxspec.sampling.parameters import Sampling
-from jaxspec.targets.transformer import Transformer
 from jaxspec.training.data.corpus import Corpus, Texts, read_texts, shuffled
 from jaxspec.training.data.generation import run_scripts
 from jaxspec.training.data.prompts import GivenPrompts, InventedPrompts
@@ -43,7 +43,7 @@ class Job:
     On several hosts, `run`, `corpus` and `clock` are proxies for objects in the leader process.
     """
 
-    target: Transformer
+    target: Target
     source: GivenPrompts | InventedPrompts
     recipe: Recipe
     seed: int

@@ -28,7 +28,8 @@ class Recipe:
         layers: The number of layers in a block draft. Default: 5, or the target's if it has fewer.
         block_size: The number of positions in a block. Default: 7 for DSpark and 16 for DFlash.
         markov_rank: The rank of DSpark's Markov head. Default: 256, or the hidden size if less.
-        intermediate_size: The width of the MLP. Default: the target's.
+        intermediate_size: The width of the MLP. Default: the target's, or three times the hidden
+            size for a `CustomTarget`.
         vocab_size: Restricts the draft to this many tokens, the most frequent in the training
             answers. The draft then stores those rows of the target's LM head.
         taps: The target's hidden states that the draft reads: 0 is the embedding, and `t` is the

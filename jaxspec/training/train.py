@@ -28,6 +28,7 @@ from jaxspec.protocols import Draft, Target
 from jaxspec.runtime.devices import default_device
 from jaxspec.runtime.files import folder_path, writing_to
 from jaxspec.sampling.parameters import FILTERS, Sampling
+from jaxspec.targets.custom import CustomTarget
 from jaxspec.targets.transformer import Transformer
 from jaxspec.text.prompts import template_options
 from jaxspec.text.tokenizer import Tokenizer
@@ -82,8 +83,8 @@ def train_draft(
     run, or loads a finished one.
 
     Args:
-        target: A model from `load_target`, which stays frozen. If it is on a mesh, training is
-            data-parallel over that mesh.
+        target: A model from `load_target` or a `CustomTarget`, which stays frozen. If it is on a
+            mesh, training is data-parallel over that mesh.
         folder: A new or empty folder, or that of a run with the same settings.
         draft: `"dspark"`, `"dflash"` or `"eagle3"` to train from scratch, or a draft from
             `load_draft` to fine-tune.
@@ -122,8 +123,8 @@ def train_draft(
         >>> draft = train_draft(target, "my-draft", minutes=8)
     """
     minutes = None if minutes is None else positive("minutes", minutes)
-    model = _checked_target(target)
-    mesh = model.spec.mesh
+    _check_target(target)
+    mesh = target.spec.mesh
     check_writer(mesh)
     clock = leader_proxy(mesh, Clock, Clock)
     path, seed = folder_path(folder), whole_number("seed", seed, 0, MAX_SEED)
@@ -133,13 +134,15 @@ def train_draft(
     save_seconds = save_seconds if save_seconds == 0 else positive("save_seconds", save_seconds)
     progress = progress and is_leader(mesh)
     version = on_leader(mesh, lambda: version_to_run(path, overwrite))
-    recipe, initial = _checked_recipe(model, draft, Recipe() if recipe is None else recipe, version)
+    recipe, initial = _checked_recipe(
+        target, draft, Recipe() if recipe is None else recipe, version
+    )
     sampling = _checked_sampling(target, sampling)
     templated, variables = template_options(chat_template, template_variables)
     answering = AnswerSettings(
         recipe.length, float(sampling.temperature), seed, templated, variables
     )
-    reader = model if version > 1 else _with_tokenizer_as_stored(model)
+    reader = target if version > 1 else _with_tokenizer_as_stored(target)
     source = (
         InventedPrompts(reader, answering, recipe.held_out)
         if prompts is None
@@ -152,7 +155,7 @@ def train_draft(
     wanted = source.held_out + (asked or enough_for_steps or math.inf)
     plan = plan_slots(target, recipe.length, wanted, backend)
     settings = {
-        "target": fingerprint(target),
+        "target": target.fingerprint() if isinstance(target, CustomTarget) else fingerprint(target),
         "dtype": target.spec.dtype,
         "draft": draft if isinstance(draft, str) else [fingerprint(draft), draft.spec.taps],
         "prompts": source.identity,
@@ -178,7 +181,9 @@ def train_draft(
             clock.allow(minutes, spent=run.record.get("seconds", 0.0))
             place = path / STATE / "conversations.bin", recipe.length, target.spec.vocab_size
             corpus = leader_proxy(mesh, Corpus, lambda: Corpus(*place))
-            job = Job(model, source, recipe, seed, path, run, corpus, clock, save_seconds, progress)
+            job = Job(
+                target, source, recipe, seed, path, run, corpus, clock, save_seconds, progress
+            )
             learner = functools.cache(functools.partial(Learner, target, initial, recipe))
             if "conversations" not in run.record:
                 generate_conversations(job, plan, sampling, wanted, while_compiling=learner)
@@ -224,8 +229,10 @@ def _recorded(variable: Any) -> str:
     return re.sub(r"(<function \S+) at 0x[0-9a-fA-F]+>", r"\1>", repr(variable))
 
 
-def _with_tokenizer_as_stored(target: Transformer) -> Transformer:
+def _with_tokenizer_as_stored(target: Target) -> Target:
     """Return the target with its `tokenizer.json` used as it stands, as in a run of version 1."""
+    if not isinstance(target, Transformer):
+        return target
     definition, tokenizer = dict(target.meta.companions).get("tokenizer.json"), target.tokenizer
     if definition and tokenizer:
         target = copy.copy(target)
@@ -233,22 +240,21 @@ def _with_tokenizer_as_stored(target: Transformer) -> Transformer:
     return target
 
 
-def _checked_target(target: Target) -> Transformer:
+def _check_target(target: Target) -> None:
     check_model_types(target, None)
-    if not isinstance(target, Transformer):
+    if not isinstance(target, Transformer | CustomTarget):
         raise PlanError(
             f"The target is a {type(target).__name__}, and a draft can be trained only for a model "
-            "from load_target, whose layers it is built from. Pass such a model."
+            "from load_target or a CustomTarget. Pass such a model."
         )
     if isinstance(target.embedding, jax.ShapeDtypeStruct):
         raise PlanError("The target has no weights. Use load_target, without weights='abstract'.")
     if not isinstance(target.embedding, jax.Array):
         raise PlanError("The target's weights are not on a device. Pass jax.device_put(target).")
-    return target
 
 
 def _checked_recipe(
-    target: Transformer, draft: Any, recipe: Recipe, version: int
+    target: Target, draft: Any, recipe: Recipe, version: int
 ) -> tuple[Recipe, Trainable]:
     """Check the recipe against the target, the draft and the device's memory.
 
