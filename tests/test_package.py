@@ -22,13 +22,23 @@ print(*set(sys.modules) - before[2])
 """
 
 
+def signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+
+
 @pytest.mark.parametrize("name", jaxspec.__all__)
 def test_the_reference_has_every_signature(name):
     wanted = f"`{name}`"
     if name not in RESULTS and not name.endswith("Error"):
-        parameters = inspect.signature(getattr(jaxspec, name)).parameters.values()
-        wanted = f"`{name}{inspect.Signature([p.replace(annotation=p.empty) for p in parameters])}`"
+        wanted = f"`{name}{signature(getattr(jaxspec, name))}`"
     assert wanted in (ROOT / "docs" / "api.md").read_text()
+
+
+@pytest.mark.parametrize("name", jaxspec.nn.__all__)
+def test_the_reference_has_every_layer(name):
+    wanted = name if name == "ForwardPass" else name + signature(getattr(jaxspec.nn, name))
+    assert f"`{wanted}`" in (ROOT / "docs" / "api.md").read_text()
 
 
 def test_importing_changes_no_setting_and_loads_nothing_heavy():

@@ -4,8 +4,10 @@ Such a sum can give equal bits at the few shapes that a test tries, and other bi
 is looked for in the model's jaxpr.
 """
 
+import os
 from typing import Any
 
+import flax
 import jax
 import jax.numpy as jnp
 from jax.extend import core, source_info_util
@@ -35,6 +37,15 @@ def _sum_in(equation: Any) -> str | None:
     return next(filter(None, map(_sum_in, inner)), None)
 
 
+def _source_line(equation: Any) -> str:
+    """Return the innermost line that led to an equation, outside JAX and Flax."""
+    lines = source_info_util.summarize(equation.source_info, num_frames=32).splitlines()
+    folder = os.path.dirname(flax.__file__) + os.sep
+    return next(
+        (line for line in reversed(lines) if not line.startswith(folder)), "an unknown line"
+    )
+
+
 def check_sums(target: CustomTarget) -> None:
     """Raise `PlanError` with the source line of each sum over values that depend on the tokens."""
 
@@ -47,7 +58,7 @@ def check_sums(target: CustomTarget) -> None:
         if not from_tokens.isdisjoint(map(id, equation.invars)):
             from_tokens.update(map(id, equation.outvars))
             if kind := _sum_in(equation):
-                found.append(f"{kind} at {source_info_util.summarize(equation.source_info)}")
+                found.append(f"{kind} at {_source_line(equation)}")
     if found:
         raise PlanError(
             "The model adds in an order that XLA chooses by the number of rows, so a draft or a batch "

@@ -46,7 +46,7 @@ class _PythonTokenizer(Tokenizer):
     def __init__(self, given: Any) -> None:
         self._given, self._has_bytes, self._forbidden = copy.deepcopy(given), True, []
         self.templates, self.special = _templates(given), dict(given.special_tokens_map)
-        identity = type(given).__qualname__, sorted(self.tokens().items())
+        identity = type(given).__qualname__, repr(given.init_kwargs), sorted(self.tokens().items())
         self._digest = hashlib.sha256(
             json.dumps([identity, self.templates, self.special]).encode()
         ).digest()

@@ -123,7 +123,8 @@ def _encode(target: Any, given: LabelledPrompt, templated: bool, shared: dict[st
     if tokenizer is None:
         raise ValueError(
             "The target has no tokenizer.json, so it cannot read text. Pass token ids, or write that "
-            "file with transformers: AutoTokenizer.from_pretrained(model).save_pretrained(folder)."
+            "file with transformers: AutoTokenizer.from_pretrained(model).save_pretrained(folder). A "
+            "CustomTarget takes a tokenizer as an argument."
         )
     templated = templated and tokenizer.has_template(variables)
     if not templated and (isinstance(prompt, str) or given.needs_template):
