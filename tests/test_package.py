@@ -1,5 +1,6 @@
 """The public interface: its reference page, and what importing it does."""
 
+import functools
 import inspect
 import subprocess
 import sys
@@ -23,6 +24,8 @@ print(*set(sys.modules) - before[2])
 
 
 def signature(function):
+    if inspect.isclass(function):  # a Flax module's metaclass hides the constructor's signature
+        function = functools.partial(function.__init__, None)
     parameters = inspect.signature(function).parameters.values()
     return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
 

@@ -91,7 +91,7 @@ def _mean(x: Array) -> Array:
 
 def _normalised(layer: "RMSNorm | LayerNorm", x: Array, run: ForwardPass, centre: bool) -> Array:
     _check_call(layer, run)
-    weight, x = layer.weight.get_value(), x.astype(jnp.float32)
+    weight, x = layer.weight.get_value(), no_fma(x.astype(jnp.float32))
     _check_width(layer, x, weight, "Give the weight the size of the input's last axis.")
     x = x - _mean(x) if centre else x
     return no_fma(x * lax.rsqrt(_mean(x * x) + layer.eps) * jnp.broadcast_to(weight, x.shape))

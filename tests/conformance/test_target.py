@@ -67,7 +67,6 @@ def planted(index):
     return FaultyTarget(model, max_context=CONTEXT)
 
 
-@pytest.mark.slow
 def test_each_planted_fault_is_named_and_the_model_passes_without_one():
     jaxspec.check_target(planted(-1))
     for index, message in enumerate(FAULTS.values()):

@@ -37,6 +37,7 @@ def test_the_manual_shows_the_example_as_it_is():
     assert f"```python\n{example}```" in (ROOT / "docs" / "own-target.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_copy_of_a_built_in_model_has_its_spec_and_its_results():
     built_in, custom = llama_pair("float32")
     for field in ("vocab_size", "layers", "cache", "records", "attention", "pass_bytes"):
@@ -52,7 +53,7 @@ def test_a_copy_of_a_built_in_model_has_its_spec_and_its_results():
         np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
-@pytest.mark.parametrize("dtype", [slow("bfloat16"), exhaustive("float32")])
+@pytest.mark.parametrize("dtype", [exhaustive("bfloat16"), exhaustive("float32")])
 def test_an_engine_with_a_tree_and_a_cached_prefix_gives_the_plain_bits(dtype):
     """The model has grouped queries, RoPE, and a sliding window in one of its layers."""
     target, ids = llama_pair(dtype)[1], prompt(100)
@@ -82,6 +83,17 @@ def test_a_chain_past_the_last_learned_position_stays_in_bounds():
     plan = jaxspec.make_plan(target, draft, Tree(8), batch=2, max_context=CONTEXT)
     state = checked_decode(plan, target, draft, prompts)
     assert [state_bits(state, row) for row in range(2)] == list(map(bits, references))
+
+
+def test_a_subclass_of_the_head_can_cap_the_logits():
+    class Capped(nn.Linear):
+        def __call__(self, x, run):
+            return nn.elementwise(jnp.tanh, super().__call__(x, run))
+
+    weight, hidden = gpt2_tensors(seed=1)["wte.weight"], np.ones((2, 1, 24), "f")
+    target = CustomTarget(changed(head=Capped(weight)), max_context=CONTEXT)
+    logits = jax.jit(lambda x: target.logits(pallas_kernels.XLA, x))(hidden)
+    np.testing.assert_allclose(logits, np.tanh(hidden @ weight.T), atol=1e-5)
 
 
 def test_no_position_is_beyond_the_context():
