@@ -75,7 +75,9 @@ def load_draft(
         >>> draft = load_draft("HuggingFaceTB/SmolLM2-135M-Instruct", target)
     """
     if not _is_target(target):
-        raise CheckpointError(f"target={target!r:.80} is no model. Pass what load_target returned.")
+        raise CheckpointError(
+            f"target={target!r:.80} is no model. Pass what load_target returned, or a CustomTarget."
+        )
     threshold = 0.0 if confidence_threshold is None else confidence_threshold
     if not isinstance(threshold, int | float) or not 0 <= threshold < 1:
         raise CheckpointError(

@@ -167,8 +167,6 @@ class CustomTarget(BaseTarget):
         """Hash each array's place, shape and last row, which is enough to tell fine-tunes apart."""
         digest = hashlib.sha256()
         for path, x in jax.tree.leaves_with_path(self.model):
-            if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
-                continue
             row = np.asarray(x[-1:] if x.ndim else x).astype("<f4")
             digest.update(f"{jax.tree_util.keystr(path)}{x.shape}".encode() + row.tobytes())
         return digest.hexdigest()
@@ -203,6 +201,11 @@ def _check_model(model: Any) -> None:
         if not hasattr(x, "shape"):
             raise PlanError(
                 f"{place} holds {x!r:.60} as data. Store an array, or a plain attribute."
+            )
+        if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+            raise PlanError(
+                f"{place} is a random key, and a target's forward pass must be deterministic. Remove "
+                "the model's nnx.Rngs, and create any nnx.Dropout without one."
             )
         is_concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
         if is_concrete and len(x.devices()) > 1:

@@ -210,6 +210,7 @@ def on_a_mesh():
         (lambda: changed(head=np.ones(3)), {}, "Gpt2.head is no jaxspec.nn.Linear"),
         (lambda: changed(head=nn.Linear(np.ones((24, 64), "f"))), {}, r"shape \[vocab, hidden\]"),
         (lambda: changed(note="text"), {}, "holds 'text' as data"),
+        (lambda: changed(rngs=nnx.Rngs(0)), {}, "is a random key"),
         (on_a_mesh, {}, "does not run on a mesh"),
         (lambda: returning(lambda x: x), {}, "must return a pair"),
         (lambda: returning(lambda x: (x, [x, x[0]])), {}, r"hidden state 1 with the shape \[24\]"),
