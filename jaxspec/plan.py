@@ -456,7 +456,9 @@ def check_model_types(target: object, draft: object) -> None:
             "`with jax.enable_x64(False):`."
         )
     if not isinstance(getattr(target, "spec", None), TargetSpec):
-        raise PlanError(f"target={target!r:.60} is not a target. Pass what load_target returned.")
+        raise PlanError(
+            f"target={target!r:.60} is not a target. Pass what load_target returned, or a CustomTarget."
+        )
     if draft is not None and not isinstance(getattr(draft, "spec", None), DraftSpec):
         raise PlanError(
             f"draft={draft!r:.60} is not a draft. Pass load_draft(source, target), or None."

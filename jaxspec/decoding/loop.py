@@ -32,6 +32,7 @@ from jaxspec.protocols import Committed, Context, Draft, Nodes, Proposal, Target
 from jaxspec.runtime import xla_options
 from jaxspec.sampling import sampler
 from jaxspec.sampling.sampler import DRAFT_STREAM, TARGET_STREAM, Guide
+from jaxspec.specs import Arrays
 
 FORCED = "forced"
 """The acceptance rule of scoring: the next token is the one that the token buffer already holds."""
@@ -57,7 +58,7 @@ def one_round(
     context = context_of(state)
     proposal, draft_state = Proposal(state.tokens[:, :0]), state.draft
     if draft is not None:
-        lent = {"cache": state.target} if draft.spec.reads_target_cache else {}
+        lent = lent_cache(draft, state)
         proposal, draft_state = draft.propose(plan.drafting, target, draft_state, context, **lent)
         proposal = Proposal(state.tokens[:, :0]) if plan.paused else proposal
         plan.check_group("draft", draft_state)
@@ -93,6 +94,11 @@ def one_round(
     accepted = jnp.minimum(depth, count)
     after, info = _record_statistics(after, tree, state.remaining > 0, accepted, count)
     return after, RoundOutput(info, path, new_tokens, logprobs, pick(sampled, path), logits)
+
+
+def lent_cache(draft: Draft, state: State) -> dict[str, Arrays]:
+    """Return the keyword argument of `propose` that gives the target's KV cache to a draft that reads it."""
+    return {"cache": state.target} if draft.spec.reads_target_cache else {}
 
 
 def context_of(state: State) -> Context:

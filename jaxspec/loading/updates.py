@@ -30,6 +30,7 @@ from jaxspec.parallel.weights import (
 from jaxspec.protocols import Target
 from jaxspec.runtime import devices
 from jaxspec.specs import TargetSpec
+from jaxspec.targets.base import BaseTarget
 from jaxspec.targets.transformer import EMBEDDING, HEAD, Transformer
 from pallas_kernels.quantised import QuantisedMatrix
 
@@ -48,7 +49,7 @@ def updated_target(target: Target, source: Any) -> Target:
             f"source={source!r:.80} is not usable. Pass a target, a checkpoint's folder, or, for a model "
             "from load_target, a mapping from tensor names to arrays."
         )
-    if isinstance(source, Transformer) and isinstance(target, Transformer):
+    if isinstance(source, BaseTarget) and isinstance(target, BaseTarget):
         source = copy.copy(source)
         source.tokenizer, source.stop_ids = target.tokenizer, target.stop_ids
     _check_alike(target, source)

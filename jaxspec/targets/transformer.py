@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 
 from jaxspec.layers.activations import soft_cap
@@ -13,9 +12,10 @@ from jaxspec.layers.cache_groups import CacheGroup
 from jaxspec.layers.linear import linear, lookup
 from jaxspec.layers.params import Weights, matrix, param, untied_table
 from jaxspec.layers.stack import DecoderStack, StackSpec
-from jaxspec.protocols import Activations, Chunk, Earlier, Nodes, Taps
+from jaxspec.protocols import Activations, Taps
 from jaxspec.runtime.devices import array_bytes
-from jaxspec.specs import Arrays, TargetSpec
+from jaxspec.specs import TargetSpec
+from jaxspec.targets.base import BaseTarget
 from jaxspec.targets.checkpoint_meta import CheckpointMeta
 from jaxspec.text.tokenizer import Tokenizer
 from pallas_kernels import Kernels
@@ -39,7 +39,7 @@ class TransformerConfig:
     """The bound of a soft cap on the logits, which is a scaled tanh."""
 
 
-class Transformer(nnx.Module):
+class Transformer(BaseTarget):
     """The model that `load_target` returns. `jaxspec.protocols.Target` documents its methods.
 
     The module holds only weights, and the caller passes in the cache. A tied LM head is stored
@@ -100,44 +100,7 @@ class Transformer(nnx.Module):
         rows, scale = lookup(self.embedding, tokens), self.spec.embedding_scale
         return rows if scale == 1 else no_fma(rows.astype(jnp.float32) * scale)
 
-    def read(self, kernels: Kernels, tokens: Array, taps: Taps = ()) -> Activations:
-        positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
-        passes = [group.cache.training_pass(kernels, tokens.shape) for group in self._groups]
+    def _forward(
+        self, kernels: Kernels, tokens: Array, positions: Array, passes: Sequence[Any], taps: Taps
+    ) -> Activations:
         return self.stack(kernels, self.embed(tokens), positions, passes, taps)
-
-    def prefill(
-        self, kernels: Kernels, cache: Arrays, chunk: Chunk, taps: Taps = ()
-    ) -> tuple[Activations, Arrays]:
-        passes = [g.cache.prefill_pass(kernels, g.own(cache), chunk) for g in self._groups]
-        out, written = self._run(kernels, chunk, passes, taps)
-        return out, cache | written
-
-    def verify(
-        self,
-        kernels: Kernels,
-        cache: Arrays,
-        nodes: Nodes,
-        taps: Taps = (),
-        earlier: Earlier = None,
-    ) -> tuple[Activations, Arrays]:
-        passes = []
-        for group in self._groups:
-            own_earlier = earlier and (group.own(earlier[0]), earlier[1])
-            passes.append(group.cache.verify_pass(kernels, group.own(cache), nodes, own_earlier))
-        return self._run(kernels, nodes, passes, taps)
-
-    def _run(
-        self, kernels: Kernels, rows: Chunk | Nodes, passes: Sequence[Any], taps: Taps
-    ) -> tuple[Activations, Arrays]:
-        """Run the stack, and merge every group's results: the new cache, or a verify's records."""
-        out = self.stack(kernels, self.embed(rows.tokens), rows.positions, passes, taps)
-        results: Arrays = {}
-        for group, cache_pass in zip(self._groups, passes, strict=True):
-            results |= group.prefixed(cache_pass.results())
-        return out, results
-
-    def commit(self, kernels: Kernels, cache: Arrays, records: Arrays, *accepted: Array) -> Arrays:
-        new: Arrays = {}
-        for g in self._groups:
-            new |= g.prefixed(g.cache.commit(kernels, g.own(cache), g.own(records), *accepted))
-        return cache | new
