@@ -272,6 +272,11 @@ def _checked_recipe(
             raise PlanError(
                 "A quantised draft cannot be trained. Load an unquantised one, without storage='fp8'."
             )
+        if isinstance(draft, BlockDraft) and draft.config.logit_cap:
+            raise PlanError(
+                "A draft with final_logit_softcapping cannot be trained. Remove that field from its "
+                "config, or train a new draft."
+            )
         if not isinstance(draft.fc.get_value(), jax.Array):
             raise PlanError("The draft has no weights. Load it without weights='abstract'.")
         check_pair(target.spec, draft.spec)

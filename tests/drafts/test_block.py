@@ -175,7 +175,7 @@ def test_sample_from_anchor_states_the_layout(tmp_path):
         assert jaxspec.load_draft(folder, golden_target()).spec.layout == layout
 
 
-def test_a_dflash_for_gemma_borrows_its_scaled_embedding_and_its_cap():
+def test_a_dflash_for_gemma_borrows_its_scaled_embedding_and_its_cap(tmp_path):
     gemma = tiny_family("gemma4", dtype="float32")
     llama = tiny_target(dtype="float32", tie_word_embeddings=False)
     tables = {"model.embed_tokens.weight": gemma.embedding * 32**0.5, "lm_head.weight": gemma.head}
@@ -194,3 +194,6 @@ def test_a_dflash_for_gemma_borrows_its_scaled_embedding_and_its_cap():
 
     wanted = 0.5 * np.tanh(logits(with_tensors(llama, tables)) / 0.5)
     np.testing.assert_allclose(logits(gemma, final_logit_softcapping=0.5), wanted, atol=1e-5)
+    capped = block_draft(gemma, "in-place", final_logit_softcapping=0.5)
+    with pytest.raises(jaxspec.PlanError, match="final_logit_softcapping cannot be trained"):
+        jaxspec.train_draft(gemma, tmp_path, draft=capped, prompts=[[1, 2]])
