@@ -16,6 +16,7 @@ from jaxspec.errors import PlanError
 from jaxspec.loading.draft import load_draft
 from jaxspec.loading.target import load_target
 from jaxspec.sampling.parameters import FILTERS, Sampling
+from jaxspec.text.stop_strings import split_stops
 
 _SAMPLING = ("temperature", *FILTERS, "repetition_penalty", "presence_penalty", "frequency_penalty")
 
@@ -32,6 +33,7 @@ class JaxspecLM(TemplateLM):
         max_length: The engine's `max_context`.
         seed: The seed of the first sampled request. Each later one gets the next.
         device: Ignored. The harness always passes a PyTorch device, and JAX chooses its own.
+        trust_remote_code: Ignored. The harness passes it on, and jaxspec runs no checkpoint's code.
     """
 
     def __init__(
@@ -43,6 +45,7 @@ class JaxspecLM(TemplateLM):
         max_length: int | None = None,
         seed: int = 0,
         device: str | None = None,
+        trust_remote_code: bool = False,
     ) -> None:
         super().__init__()
         target = pretrained if hasattr(pretrained, "spec") else load_target(pretrained, dtype)
@@ -51,7 +54,7 @@ class JaxspecLM(TemplateLM):
                 "The harness needs a tokenizer with an eos_token. Pass a target that has one."
             )
         draft = draft if draft is None or hasattr(draft, "propose") else load_draft(draft, target)
-        batch = None if batch_size == "auto" else int(batch_size)
+        batch = None if str(batch_size).startswith("auto") else int(batch_size)
         self.engine = Engine(target, draft=draft, batch=batch, max_context=max_length)
         self.max_length, self._seed = self.engine.plan.max_context, seed
         self._tokenizer, self._stop_ids = target.tokenizer, target.stop_ids
@@ -127,18 +130,12 @@ class JaxspecLM(TemplateLM):
             raise PlanError(
                 f"The generation option {name} is not supported. Remove it from the task."
             )
-        stop_ids, stop_strings = list(self._stop_ids), []
-        for stop in filter(None, stops):
-            ids = self._tokenizer.encode(stop, False)
-            if self._tokenizer.decode(ids) == self._tokenizer.decode(ids, False):
-                stop_strings.append(stop)
-            else:  # it holds a special token, which the text never shows
-                stop_ids += ids if len(ids) == 1 else []
+        stop_ids, stop_strings = split_stops(self._tokenizer, stops)
         return {
             "prompts": self._fitted(self.tok_encode(context), budget),
             "sampling": Sampling(**options),
             "max_new_tokens": budget,
-            "stop_ids": stop_ids,
+            "stop_ids": [*self._stop_ids, *stop_ids],
             "stop_strings": stop_strings,
         }
 

@@ -67,6 +67,7 @@ def serve(args: Namespace) -> Report:
     family = socket.AF_INET6 if ":" in args.host else socket.AF_INET
     # The port is taken first, so that a port in use is reported before the model loads.
     with socket.create_server(address, family=family) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # send each event at once
         sizes = {
             "batch": args.batch,
             "cache_tokens": args.cache_tokens,

@@ -5,9 +5,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from jaxspec.protocols import Target
 from jaxspec.sampling.parameters import Sampling
 from jaxspec.server.errors import ApiError
 from jaxspec.text.json_text import parse_json
+from jaxspec.text.stop_strings import split_stops
 
 MAX_CHOICES = 128
 MAX_STOPS, MAX_STOP_LENGTH = 16, 256
@@ -40,7 +42,7 @@ class Body(_Strict):
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     seed: int | None = None
     stop: str | list[str] = []
-    max_tokens: int | None = None
+    max_tokens: int | None = Field(None, ge=0)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: dict[str, Any] = {"type": "text"}
@@ -60,7 +62,7 @@ class Body(_Strict):
     def prompts(self) -> list[Any]:
         raise NotImplementedError
 
-    def options(self) -> dict[str, Any]:
+    def options(self, target: Target) -> dict[str, Any]:
         """Return the keyword arguments of `Engine.submit`."""
         if self.response_format != {"type": "text"}:
             raise _unconstrained("response_format", '{"type": "text"}')
@@ -70,27 +72,33 @@ class Body(_Strict):
             raise ApiError(400, f"stop is too large. {limits}", "stop")
         if not all(token.isdecimal() for token in self.logit_bias):
             raise ApiError(400, "logit_bias has a key that is no token id. Use ids.", "logit_bias")
-        names = (
-            "temperature top_k top_p min_p presence_penalty frequency_penalty repetition_penalty"
-        )
         sampling = Sampling(
-            **{name: getattr(self, name) for name in names.split()},
+            temperature=self.temperature,
+            # In these APIs, -1 keeps every token, and a `top_p` of 0 keeps only the likeliest.
+            top_k=1 if self.top_p == 0 else 0 if self.top_k == -1 else self.top_k,
+            top_p=self.top_p or 1,
+            min_p=self.min_p,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty,
             min_new_tokens=self.min_tokens,
             logit_bias={int(token): bias for token, bias in self.logit_bias.items()} or None,
         )
+        assert target.tokenizer is not None
+        stop_ids, stop_strings = split_stops(target.tokenizer, stops)
         return {
             "sampling": sampling,
             "seed": self.seed,
             "n": self.n if self.n > 1 else None,
             "max_new_tokens": self.max_tokens,
-            "stop_ids": () if self.ignore_eos else None,
-            "stop_strings": stops,
+            "stop_ids": stop_ids if self.ignore_eos else [*stop_ids, *target.stop_ids],
+            "stop_strings": stop_strings,
         }
 
 
 class CompletionBody(Body):
     prompt: str | list[str] | list[int] | list[list[int]] = Field(min_length=1)
-    max_tokens: int | None = 16
+    max_tokens: int | None = Field(16, ge=0)
     logprobs: int | None = None
     echo: bool = False
     best_of: Literal[1] = 1
@@ -100,13 +108,13 @@ class CompletionBody(Body):
         is_one = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
         return [self.prompt] if is_one else list(self.prompt)
 
-    def options(self) -> dict[str, Any]:
-        return super().options() | {"top_logprobs": self.logprobs}
+    def options(self, target: Target) -> dict[str, Any]:
+        return super().options(target) | {"top_logprobs": self.logprobs}
 
 
 class ChatBody(Body):
     messages: list[dict[str, Any]] = Field(min_length=1)
-    max_completion_tokens: int | None = None
+    max_completion_tokens: int | None = Field(None, ge=0)
     logprobs: bool = False
     top_logprobs: int | None = None
     tools: list[dict[str, Any]] = []
@@ -127,6 +135,8 @@ class ChatBody(Body):
             raise _unconstrained("parallel_tool_calls", "true")
         if not all(isinstance(tool.get("function"), dict) for tool in self.tools):
             raise ApiError(400, "tools may hold only functions. Remove the others.", "tools")
+        if any(tool["function"].get("strict") for tool in self.tools):
+            raise _unconstrained("tools", '"strict": false in each function')
         return self.tools if self.tool_choice == "auto" else []
 
     @property
@@ -137,7 +147,7 @@ class ChatBody(Body):
             )
         return self.chat_template_kwargs | {"tools": self.offered_tools or None}
 
-    def options(self) -> dict[str, Any]:
+    def options(self, target: Target) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs. Set that to true.", "top_logprobs")
         budgets = {x for x in (self.max_tokens, self.max_completion_tokens) if x is not None}
@@ -146,7 +156,7 @@ class ChatBody(Body):
                 400, "max_tokens and max_completion_tokens differ. Pass one.", "max_tokens"
             )
         top = (self.top_logprobs or 0) if self.logprobs else None
-        return super().options() | {
+        return super().options(target) | {
             "max_new_tokens": min(budgets, default=None),
             "top_logprobs": top,
         }
@@ -155,9 +165,14 @@ class ChatBody(Body):
 def _unconstrained(param: str, allowed: str) -> ApiError:
     return ApiError(
         400,
-        f"This {param} needs constrained output, which is not supported. Pass {allowed}.",
+        f"This value of {param} needs constrained output, which is not supported. Pass {allowed}.",
         param,
     )
+
+
+def _with_parsed_arguments(call: Any) -> dict[str, Any]:
+    arguments = parse_json(call["function"]["arguments"] or "{}")
+    return call | {"function": call["function"] | {"arguments": arguments}}
 
 
 def _for_template(message: dict[str, Any]) -> dict[str, Any]:
@@ -168,16 +183,11 @@ def _for_template(message: dict[str, Any]) -> dict[str, Any]:
         raise ApiError(
             400, f"{problem} Use system, developer, user, assistant or tool.", "messages"
         )
+    if not message.get("tool_calls"):
+        return {key: x for key, x in message.items() if key != "tool_calls"} | {"role": role}
     try:
-        calls = [
-            call
-            | {
-                "function": call["function"]
-                | {"arguments": parse_json(call["function"]["arguments"])}
-            }
-            for call in message.get("tool_calls") or []
-        ]
+        calls = list(map(_with_parsed_arguments, message["tool_calls"]))
     except (TypeError, KeyError, ValueError):
         advice = "Give each a function whose arguments are a string of JSON."
         raise ApiError(400, f"A message has malformed tool_calls. {advice}", "messages") from None
-    return message | {"role": role, "tool_calls": calls or None}
+    return message | {"role": role, "tool_calls": calls}

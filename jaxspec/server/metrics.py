@@ -15,7 +15,7 @@ class Metrics:
             return Counter(f"jaxspec_{name}", meaning, labels, registry=registry)
 
         self.in_flight = Gauge(
-            "jaxspec_sequences_in_flight", "Sequences that run or wait.", registry=registry
+            "jaxspec_sequences_in_flight", "The sequences of the open requests.", registry=registry
         )
         self.ended = counter("sequences", "Sequences that have ended.", "finish_reason")
         self.errors = counter("errors", "Requests that were answered with an error.", "status")

@@ -4,11 +4,13 @@ import asyncio
 import time
 import uuid
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from jaxspec.engine.completion import Completion
 from jaxspec.engine.engine import Engine
 from jaxspec.engine.handle import RequestHandle
+from jaxspec.engine.scoring import Score
 from jaxspec.protocols import Target
 from jaxspec.server.bodies import Body, ChatBody, CompletionBody
 from jaxspec.server.choices import ChatChoice, Echo, Json, TextChoice
@@ -17,6 +19,9 @@ from jaxspec.server.metrics import Metrics
 from jaxspec.server.reply_parser import CALL, THINK, ReplyParser
 from jaxspec.text.detokenizer import OutputDecoder
 from jaxspec.text.prompts import encode_prompts
+
+_SCORING = ThreadPoolExecutor(32)
+"""The threads that wait for scores. They are apart from those that tokenise, which must stay free."""
 
 
 class Served(NamedTuple):
@@ -46,12 +51,37 @@ class Reply:
 
     async def start(self) -> None:
         """Check the request and queue its prompts. What may take long runs in a thread."""
-        options = self._body.options()
-        prompts = await asyncio.to_thread(self._encode)
+        body, options = self._body, self._body.options(self._served.target)
+        prompts, top = await asyncio.to_thread(self._encode), options["top_logprobs"]
+        self._check_lengths(prompts, options["max_new_tokens"])
         for ids in prompts:
             self._handles.append(self._served.engine.submit(ids, **options))
-        for given, ids in zip(self._body.prompts, prompts, strict=True):
-            await self._add_choices(given, ids, options["top_logprobs"])
+        scores: list[Any] = [None] * len(prompts)
+        if isinstance(body, CompletionBody) and body.echo and top is not None:
+            scores = await self._score(prompts, top)
+        for given, ids, score in zip(body.prompts, prompts, scores, strict=True):
+            self._add_choices(given, ids, score, top is not None)
+
+    def _check_lengths(self, prompts: list[list[int]], budget: int | None) -> None:
+        limit, more = self._served.engine.plan.max_context, 1 if budget is None else budget
+        for index, ids in enumerate(prompts):
+            if len(ids) + more > limit:
+                problem = f"Prompt {index} has {len(ids)} tokens, which with {more} more is beyond"
+                advice = f"the context of {limit}. Shorten it, or lower max_tokens."
+                raise ApiError(400, f"{problem} {advice}", code="context_length_exceeded")
+
+    async def _score(self, prompts: list[list[int]], top: int) -> list[Score]:
+        """Score the prompts. That cannot be cancelled, so the request keeps its place until it ends."""
+        pairs = [ids[:1] for ids in prompts], [ids[1:] for ids in prompts]
+        scoring = _SCORING.submit(self._served.engine.score, *pairs, top_logprobs=top)
+        try:
+            return await asyncio.wrap_future(scoring)
+        except asyncio.CancelledError:
+            for handle in self._handles:
+                handle.cancel()
+            if not scoring.cancel():
+                await asyncio.wait([asyncio.wrap_future(scoring)])
+            raise
 
     def _encode(self) -> list[list[int]]:
         body, target = self._body, self._served.target
@@ -62,20 +92,14 @@ class Reply:
             raise ApiError(400, f"{problem} Leave out tools.", "tools")
         return encode_prompts(target, body.prompts, True, body.template_variables)
 
-    async def _add_choices(self, given: Any, ids: list[int], top: int | None) -> None:
+    def _add_choices(self, given: Any, ids: list[int], score: Score | None, logprobs: bool) -> None:
         body, tokenizer, echo = self._body, self._tokenizer, None
         if isinstance(body, CompletionBody) and body.echo:
-            score = None
-            if top is not None:
-                engine = self._served.engine
-                (score,) = await asyncio.to_thread(
-                    engine.score, [ids[:1]], [ids[1:]], top_logprobs=top
-                )
             text = given if isinstance(given, str) else tokenizer.decode(ids, False)
             echo = Echo(text, tokenizer.decode(ids[:1], False), score)
         is_thinking = tokenizer.decode(ids[-16:], False).rstrip().endswith(THINK)
         for _ in range(body.n):
-            common = len(self._choices), OutputDecoder(tokenizer, ids), top is not None
+            common = len(self._choices), OutputDecoder(tokenizer, ids), logprobs
             if isinstance(body, ChatBody):
                 self._choices.append(
                     ChatChoice(*common, ReplyParser(body.offered_tools, is_thinking))

@@ -26,6 +26,18 @@ def listed_strings(strings: Any) -> list[Any]:
     return [] if strings is None else [strings]
 
 
+def split_stops(tokenizer: Tokenizer, stops: Iterable[str]) -> tuple[list[int], list[str]]:
+    """Split stops, as other tools list them, into the ids of special tokens and the other strings."""
+    ids, strings = [], []
+    for stop in filter(None, stops):
+        tokens = tokenizer.encode(stop, add_special_tokens=False)
+        if len(tokens) == 1 and tokenizer.decode(tokens) != tokenizer.decode(tokens, False):
+            ids += tokens
+        else:
+            strings.append(stop)
+    return ids, strings
+
+
 class StopStrings:
     """Matches a request's stop strings against its outputs.
 

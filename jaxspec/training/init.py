@@ -11,6 +11,7 @@ from jax import Array
 from jaxspec.drafts.block import BlockDraft
 from jaxspec.drafts.eagle3 import Eagle3Draft
 from jaxspec.errors import PlanError, whole_number
+from jaxspec.layers.attention import AttentionSpec
 from jaxspec.layers.params import Shape, named_tensors, value
 from jaxspec.loading.config import Config
 from jaxspec.loading.draft import checked_taps, draft_maker
@@ -18,6 +19,7 @@ from jaxspec.loading.formats.drafts import detect_format
 from jaxspec.loading.random_weights import AbstractWeights
 from jaxspec.parallel.mesh import to_host
 from jaxspec.protocols import Target
+from jaxspec.specs import AttentionShape
 from jaxspec.targets.transformer import Transformer
 from jaxspec.training.recipe import Recipe
 from jaxspec.training.run_folder import VERSION
@@ -33,6 +35,7 @@ class _LayerDefaults(NamedTuple):
     mlp_width: int
     rope_theta: float
     norm_eps: float
+    heads: AttentionShape | None
 
 
 def _layer_defaults(target: Target) -> _LayerDefaults:
@@ -41,9 +44,12 @@ def _layer_defaults(target: Target) -> _LayerDefaults:
     A custom target need not have a SwiGLU, a RoPE or an RMSNorm, so its draft gets the usual values.
     """
     if not isinstance(target, Transformer):
-        return _LayerDefaults(3 * target.spec.hidden_size, 10_000.0, 1e-6)
-    layer = target.stack.spec.widest_attention
-    return _LayerDefaults(layer.mlp.width, layer.attention.rope.theta, layer.input_norm.eps)
+        return _LayerDefaults(3 * target.spec.hidden_size, 10_000.0, 1e-6, target.spec.attention)
+    layer = next(x for x in target.stack.spec.layers if isinstance(x.mixer, AttentionSpec))
+    width = layer.mlp.width + (layer.side_experts.width if layer.side_experts else 0)
+    return _LayerDefaults(
+        width, layer.attention.rope.theta, layer.input_norm.eps, layer.attention.shape
+    )
 
 
 def _default_taps(kind: str, layers: int) -> list[int]:
@@ -86,7 +92,7 @@ def complete_recipe(recipe: Recipe, kind: str, target: Target) -> Recipe:
 
 def _layer_config(kind: str, recipe: Recipe, target: Target) -> dict[str, Any]:
     """The Hugging Face config of the draft's layers, with the target's attention sizes."""
-    (_, theta, eps), heads = _layer_defaults(target), target.spec.attention
+    _, theta, eps, heads = _layer_defaults(target)
     assert heads is not None
     layers = recipe.layers or 1
     return {

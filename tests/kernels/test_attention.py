@@ -100,6 +100,13 @@ def test_dense_form_agrees():
         assert_close(out, expected_tree(queries, new_kv, cache, view), 6e-3)
 
 
+def test_dense_form_agrees_on_sinks():
+    *arrays, view = tree_inputs([0, 121], PARENTS, 2, 3, 16)
+    inputs, sinks = (*map(jnp.float32, arrays), LAYER, view), 2 + normal(4, 2, 3, dtype=jnp.float32)
+    dense = jax.jit(dense_tree_attention)(*inputs, SCALE, None, sinks).reshape(14, -1)
+    assert_close(dense, wide(XLA.tree_attention(*inputs, rows=14, scale=SCALE, sinks=sinks)), 1e-5)
+
+
 @pytest.mark.parametrize(("length", "window"), [(125, None), (158, 70)])
 def test_node_equals_plain_step(kernels, length, window):
     """Pitfalls C5 and D1: the path crosses a block's edge, and leaves the first child."""

@@ -123,6 +123,14 @@ def test_completions_echo_and_score_their_prompts(client, served):
 def test_a_stop_string_ends_the_text(client):
     choice = complete(client, stop=["k>\n\nW"], **dictated()).choices[0]
     assert (choice.text, choice.finish_reason) == ("<think>\nHm.\n</thin", "stop")
+    start = {"logit_bias": {str(checkpoint.END - 1): 100}, "stop": ["", "<|im_start|>"]}
+    assert complete(client, **start).usage.completion_tokens == 1
+
+
+def test_the_edge_values_of_other_apis_keep_their_meaning(client):
+    assert complete(client, top_p=0).choices == complete(client, temperature=0).choices
+    unfiltered = complete(client, seed=1, extra_body={"top_k": -1})
+    assert unfiltered.choices == complete(client, seed=1).choices
 
 
 @pytest.mark.parametrize("opened", [0, 1])
@@ -178,6 +186,8 @@ def test_usage_and_metrics_count_cached_and_accepted_tokens(client):
         ({"response_format": {"type": "json_object"}}, 400, "constrained output"),
         ({"tools": TOOLS, "tool_choice": "required"}, 400, "constrained output"),
         ({"temperature": -1, "stream": True}, 400, "temperature=-1"),
+        ({"tools": [{"function": {"name": "a", "strict": True}}]}, 400, "constrained output"),
+        ({"messages": [{"role": "user", "contnet": "x"}]}, 400, "no chat message"),
         ({"n": "2"}, 400, "n: Input should be a valid integer"),
         ({"n": 33}, 400, "33 sequences"),
         ({"max_tokens": 40000}, 400, "context of 32768"),

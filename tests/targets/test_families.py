@@ -1,5 +1,7 @@
 """Gemma and the mixtures of experts keep the promise of equal bits, on one device and on a mesh."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -110,3 +112,21 @@ def test_a_token_is_counted_as_reading_only_its_own_experts():
 def test_a_variant_that_is_left_out_is_refused_by_name(family, changes, message):
     with pytest.raises(CheckpointError, match=message):
         jaxspec.load_target(config_of(family, **changes), weights="abstract")
+
+
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [
+        exhaustive("gemma4_moe", "dflash"),
+        exhaustive("gpt_oss", "dspark"),
+        exhaustive("qwen3_moe", "eagle3"),
+    ],
+)
+def test_a_draft_trains(tmp_path, family, kind):
+    shape = {} if kind == "eagle3" else {"layers": 1, "block_size": 3, "anchors": 8}
+    recipe = jaxspec.Recipe(batch=8, length=24, learning_rate=0.01, **shape)
+    options = {"prompts": [prompt(3, seed) for seed in range(40)], "steps": 60, "recipe": recipe}
+    draft = jaxspec.train_draft(tiny_family(family), tmp_path, draft=kind, **options)
+    history = json.loads((tmp_path / "training.json").read_text())["history"]
+    assert history[-1]["loss"] < history[1]["loss"]
+    assert draft.spec.attention.head_dim == 8  # Gemma 4's global layers have wider heads

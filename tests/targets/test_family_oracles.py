@@ -122,3 +122,14 @@ def test_mxfp4_experts_stay_packed_and_give_the_logits_of_their_values(tmp_path)
     np.testing.assert_array_equal(dequantised(stacked_part(down, 6, lambda x: x[4])), wanted)
     assert_matches_transformers(reference, target, prompt(150), 2e-4)
     assert stored(jaxspec.load_target(jaxspec.save(target, tmp_path / "saved"))) == stored(target)
+
+
+def test_an_adapter_for_the_dense_mlp_is_merged_beside_stacked_experts(tmp_path):
+    peft = pytest.importorskip("peft")
+    reference, _ = saved_reference(tmp_path, "gemma4_moe")
+    settings = peft.LoraConfig(r=2, target_modules=["down_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(reference, settings)
+    adapted.save_pretrained(tmp_path)
+    wanted = adapted.merge_and_unload().model.layers[0].mlp.down_proj.weight.detach().numpy()
+    merged = dict(named_tensors(jaxspec.load_target(tmp_path)))
+    np.testing.assert_allclose(merged["model.layers.0.mlp.down_proj.weight"], wanted, atol=1e-6)

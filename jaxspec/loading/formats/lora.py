@@ -141,7 +141,10 @@ def merge(
         scale = alpha / (math.sqrt(rank) if config.flag("use_rslora") else rank)
         tensors[weights[module]] = _merged(own, pair["B"], pair["A"], scale)
     if not config.values.get("exclude_modules"):  # which may spell names otherwise than `base`
-        bare = (name.removesuffix(".weight") for name in base.keys() - weights.values())
+        others = (
+            base.keys() - weights.values()
+        )  # a stack of experts is no module, and has no suffix
+        bare = (name.removesuffix(".weight") for name in others if name.endswith(".weight"))
         problems += [f"{m}.lora_A is missing" for m in sorted(bare) if _is_adapted(config, m)]
     if problems or unexpected or not adapter:
         raise CheckpointError(
