@@ -186,17 +186,24 @@ def test_rope_settings_give_transformers_frequencies(tmp_path, changes):
     assert ours.gain == pytest.approx(theirs.attention_scaling)
 
 
-@pytest.mark.parametrize("model_type", [name for name in FAMILIES if name != "qwen3_5"])
+@pytest.mark.parametrize(
+    "model_type", [name for name in FAMILIES if f"{name}_text" not in FAMILIES]
+)
 def test_a_config_that_says_little_gets_transformers_defaults(model_type):
     given = {"model_type": model_type, "num_attention_heads": 64, "use_sliding_window": True}
     given |= {"head_dim": 64} if model_type == "ministral" else {}  # which has no default there
+    given |= {"hidden_size_per_layer_input": 0} if model_type == "gemma4_text" else {}
     theirs = transformers.AutoConfig.for_model(**given)
     ours = jaxspec.load_target(given, weights="abstract")
     with torch.device("meta"):
-        tensors = transformers.AutoModelForCausalLM.from_config(theirs).parameters()
+        model = transformers.AutoModelForCausalLM.from_config(theirs)
+    tensors = [*model.parameters(), *(x for name, x in model.named_buffers() if "scalar" in name)]
     assert sum(x.size for x in jax.tree.leaves(ours)) == sum(x.numel() for x in tensors)
     assert ours.spec.max_context == theirs.max_position_embeddings
-    assert ours.stack.spec.layers[-1].attention.window == getattr(theirs, "sliding_window", None)
+    window = getattr(theirs, "sliding_window", None)
+    kinds = getattr(theirs, "layer_types", None) or ["sliding_attention"] * ours.spec.layers
+    windows = [getattr(layer.mixer, "window", None) for layer in ours.stack.spec.layers]
+    assert windows == [window if kind == "sliding_attention" else None for kind in kinds]
 
 
 LINEAR = {"target_modules": "all-linear"}
