@@ -11,6 +11,7 @@ from jaxspec.bench.sweep import sweep
 from jaxspec.bench.tune import tune
 from jaxspec.conformance.draft import check_draft
 from jaxspec.conformance.target import check_target
+from jaxspec.constraints.constraint import Constraint
 from jaxspec.decoding.loop import decode, step
 from jaxspec.decoding.prefill import prefill
 from jaxspec.decoding.state import State
@@ -20,6 +21,7 @@ from jaxspec.engine.generation import generate
 from jaxspec.engine.handle import RequestHandle
 from jaxspec.engine.scoring import Score, score
 from jaxspec.engine.streaming import Piece, stream
+from jaxspec.engine.trace_records import trace_records
 from jaxspec.errors import CheckpointError, EngineError, PlanError, TrainingError
 from jaxspec.loading.draft import load_draft
 from jaxspec.loading.saving import save
@@ -36,6 +38,7 @@ forward_released_names()
 __all__ = [
     "CheckpointError",
     "Completion",
+    "Constraint",
     "CustomTarget",
     "Engine",
     "EngineError",
@@ -63,6 +66,7 @@ __all__ = [
     "step",
     "stream",
     "sweep",
+    "trace_records",
     "train_draft",
     "tune",
 ]

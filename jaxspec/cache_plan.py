@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 
 from jaxspec.errors import PlanError
+from jaxspec.sampling import automata
 from jaxspec.sampling.parameters import SETTINGS
 from jaxspec.specs import BufferSpec, TargetSpec
 from pallas_kernels.attention.reference import KEY_BLOCK
@@ -20,6 +21,8 @@ WORKING_SNAPSHOT = 0
 MAX_STRETCH = 32
 """The most rounds in one call to the device."""
 MAX_TOP_LOGPROBS = 20
+MAX_AUTOMATA, MAX_TRANSITIONS = 32, 2**22
+"""The most different constraints that run at once, and the room for each one's table."""
 
 DATA_AXES = ("batch", "slots", "snapshots", "pages")
 """The names of the sizes that data parallelism shards begin with one of these."""
@@ -28,6 +31,19 @@ _KEPT = ("tokens", "prompt_lengths", "lengths", "budgets", "stopped", "failed", 
 """The loop's arrays that a slot keeps. The host reads the others' contents from the log."""
 
 Groups = Mapping[str, tuple[BufferSpec, ...]]
+
+_AUTOMATA = {
+    "automata": (
+        BufferSpec("classes", ("automata", "vocab"), "int32"),
+        BufferSpec("transitions", ("automata", "transitions"), "int16"),
+    ),
+    "automaton": (
+        BufferSpec("index", (), "int32"),
+        BufferSpec("classes", ("vocab",), "int32"),
+        BufferSpec("transitions", ("transitions",), "int16"),
+    ),
+}
+"""The constraints' tables in the store, and one constraint's on their way there."""
 
 
 def _pool_axis(window: int | None) -> str:
@@ -77,6 +93,8 @@ class CachePlan:
     """
     sampled: bool
     """Whether the slots hold what sampling, `top_logprobs` and scoring need."""
+    automata: int = 0
+    """How many different constraints the store holds. Every replica has them all."""
 
     def __post_init__(self) -> None:
         if self.pages < self.pages_for(self.max_context):
@@ -138,6 +156,8 @@ class CachePlan:
             "pools": (len(self.windows), "one for each sliding window, and for none"),
             "stretch": (MAX_STRETCH, "the most rounds in one call"),
             "top": (min(MAX_TOP_LOGPROBS, vocab), "the most top_logprobs"),
+            "automata": (self.automata, "the most different constraints at once"),
+            "transitions": (MAX_TRANSITIONS, "the most in one constraint's automaton"),
         }
         for window in self.windows:
             formula = "cache_tokens / chunk" if window is None else "two windows for each slot"
@@ -146,7 +166,7 @@ class CachePlan:
         return sizes
 
     def buffer_groups(
-        self, dense: Groups, target: TargetSpec, size: Callable[[str], int]
+        self, dense: Groups, target: TargetSpec, size: Callable[[str], int], trace: bool
     ) -> Groups:
         """Turn the groups of a plan's buffers into those of a round on this cache.
 
@@ -158,7 +178,7 @@ class CachePlan:
             spec._replace(axes=("batch", "vocab")) if spec.name == "stop_mask" else spec
             for spec in dense["loop"]
         )
-        sampler = dense["sampler"] + _per_row(settings=(SETTINGS,))
+        sampler = dense["sampler"] + _per_row(settings=(SETTINGS,)) + self._constraint
         sampler = (sampler + _per_row("bool", sampled=(), wants_top=())) * self.sampled
         kept = {"loop": tuple(spec for spec in loop if spec.name in _KEPT), "sampler": sampler}
 
@@ -179,17 +199,26 @@ class CachePlan:
             "slots": rows(kept | models, "slots"),
             "snapshots": (hidden, *rows(models, "snapshots")),
             "swap": tuple(swap) * (size("batch") == replicas),
-            **self._messages(size),
+            **(_AUTOMATA if self.automata else {}),
+            **self._messages(size, trace),
         }
 
-    def _messages(self, size: Callable[[str], int]) -> Groups:
+    @property
+    def _constraint(self) -> tuple[BufferSpec, ...]:
+        return _per_row("int32", **dict.fromkeys(automata.FIELDS, ())) if self.automata else ()
+
+    def _messages(self, size: Callable[[str], int], trace: bool) -> Groups:
         """List what the host and the device send each other. See `jaxspec.decoding.messages`."""
         tables = ("pools", "table")
         record = (
             *_per_row(active=(), count=(), accepted=(), failed=(), malformed=(), tokens=("path",)),
             *_per_row("float32", logprobs=("path",), sampling_logprobs=("path",)),
-            *_per_row(tree_tokens=("nodes",), tree_parents=("nodes",)),
         )
+        if trace:
+            record += _per_row(
+                tree_tokens=("nodes",), tree_parents=("nodes",), target_ranks=("nodes",)
+            )
+            record += _per_row("float32", draft_logprobs=("nodes",), target_logprobs=("nodes",))
         words = sum(math.prod(size(str(axis)) for axis in spec.axes[1:]) for spec in record)
         top = _per_row(top=("stretch", "path", 2, "top")) * self.sampled
         return {
@@ -206,6 +235,7 @@ class CachePlan:
                 *_per_row(slot=(), snapshot=(), length=(), budget=(), copies=("pools", 2)),
                 *_per_row(sampled=(), wants_top=(), forced=(), settings=(SETTINGS,)),
                 *_per_row("uint32", seed=()),
+                *self._constraint,
                 *_per_row(tokens=("capacity",)),
             ),
             "stretch_order": _per_row(slot=(), rounds=(), tables=tables),

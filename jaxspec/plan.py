@@ -149,6 +149,8 @@ class Plan:
     """The paged KV cache that the rounds run on, or None for a dense cache of their own."""
     paused: bool = False
     """Whether the target decodes plainly, while the draft only keeps its state up to date."""
+    constrained: bool = False
+    """Whether the rounds follow the constraints that the paged cache holds."""
 
     def __post_init__(self) -> None:
         shard_size("the batch", whole_number("batch", self.batch, 1, MAX_BATCH), self.mesh, DATA)
@@ -165,6 +167,10 @@ class Plan:
         if self.cache is not None:
             batch = self.batch // axis_size(self.mesh, DATA)
             self.cache.check_round(self.tree, batch, self.max_context, self.headroom, self.chunk)
+        if self.constrained and not (self.cache and self.cache.automata):
+            raise PlanError(
+                "A constrained round needs a cache with room for automata. Plan it with some."
+            )
 
     @property
     def headroom(self) -> int:
@@ -217,6 +223,7 @@ class Plan:
         if self.cache is not None:
             headroom = Size(self.cache.headroom, "the cache's, for its largest round")
         capacity = round_up(self.max_context + headroom.value, self.chunk)
+        traced = self.trace and self.cache is None  # an engine's trace goes to its log
         nodes_formula = "verify rows: depth + 1" if self.topk == 1 else "verify rows"
         sizes = {
             "batch": Size(self.batch, "given"),
@@ -235,7 +242,7 @@ class Plan:
             "capacity": Size(capacity, "max_context + headroom, in whole chunks"),
             "features": Size(len(self.taps) * self.target.hidden_size, "taps * hidden_size"),
             "vocab": Size(self.target.vocab_size, "the target's"),
-            "traced_rounds": Size(self.max_context * self.trace, "max_context if traced"),
+            "traced_rounds": Size(self.max_context * traced, "max_context if the state is traced"),
         }
         if self.cache is not None:
             paged = self.cache.sizes(axis_size(self.mesh, DATA), capacity, self.target.vocab_size)
@@ -263,7 +270,7 @@ class Plan:
             "prefill": (BufferSpec("features", ("chunk", "features"), target.dtype),),
         }
         if self.cache is not None:
-            groups = self.cache.buffer_groups(groups, target, self.size)
+            groups = self.cache.buffer_groups(groups, target, self.size, self.trace)
         named = {f"{group}.{spec.name}": spec for group, specs in groups.items() for spec in specs}
         # Every buffer that the draft sizes has "draft" in its name, and follows the draft's own plan.
         return {n: (self.drafting if "draft" in n else self)._resolve(x) for n, x in named.items()}

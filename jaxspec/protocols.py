@@ -177,8 +177,23 @@ class Proposal(NamedTuple):
     logits: Float[Array, "batch proposals vocab"] | None = None
     """The logits from which each token of a chain was sampled, before `guide.perturb`.
 
-    Only the rejection rule reads them.
+    Only the rejection rule and `trace=True` read them.
     """
+
+
+class TracedProposal(Proposal):
+    """A proposal from the tree search under `trace=True`. It still unpacks as three fields."""
+
+    logprobs: Float[Array, "batch proposals"] | None = None
+    """The draft's own log-probability of each token after its parent."""
+
+    @classmethod
+    def of(cls, proposal: Proposal, logprobs: Array | None) -> Proposal:
+        if logprobs is None:
+            return proposal
+        traced = cls(*proposal)
+        traced.logprobs = logprobs
+        return traced
 
 
 @dataclasses.dataclass(frozen=True)

@@ -74,6 +74,7 @@ def block_draft(target, layout="next-token", block_size=7, weights="random", **c
     """A random DSpark for the next-token layout, or a DFlash for the in-place one."""
     config = TINY | {
         "architectures": ["Qwen3DSparkModel" if layout == "next-token" else "DFlashDraftModel"],
+        "vocab_size": target.spec.vocab_size,
         "num_hidden_layers": 1,
         "block_size": block_size,
         "mask_token_id": 3,

@@ -20,6 +20,7 @@ from jaxspec.decoding.stretch import log_entry
 from jaxspec.decoding.trees import pick
 from jaxspec.plan import Plan
 from jaxspec.protocols import Chunk, Draft, Target
+from jaxspec.sampling import automata
 from jaxspec.sampling.parameters import from_words
 from jaxspec.sampling.sampler import log_probability, update_history
 from jaxspec.specs import Arrays
@@ -64,6 +65,10 @@ def start_sequence(
         history = first_history(plan, tokens, lengths, order["seed"], bias)
         history |= {name: order[name] > 0 for name in ("sampled", "wants_top")}
         history["settings"], sampling = order["settings"], from_words(order["settings"], "shared")
+    if plan.size("automata"):
+        history = automata.with_tables(
+            history | {name: order[name] for name in automata.FIELDS}, store
+        )
     first, sampled = first_tokens(sampling, history, stop_mask, logits, lengths)
     first = jnp.where(order["forced"] > 0, pick(tokens, lengths), first)
     logprobs = log_probability(logits, first)
@@ -92,9 +97,7 @@ def start_sequence(
     record = {"active": zeros + 1, "count": ~failed, "failed": failed}
     record |= dict.fromkeys(("accepted", "malformed"), zeros)
     path = {"tokens": first, "logprobs": logprobs, "sampling_logprobs": sampled}
-    record |= {
-        n: x[:, None] for n, x in (path | {"tree_tokens": first, "tree_parents": zeros}).items()
-    }
+    record |= {name: x[:, None] for name, x in path.items()}
     entry = log_entry(first_token_plan(plan), record, history, logits[:, None], zeros[:, None])
     return store | named(log={name: x[:, None] for name, x in entry.items()})
 
@@ -102,6 +105,15 @@ def start_sequence(
 def first_token_plan(plan: Plan) -> Plan:
     """Return the plan of the log that `start_sequence` writes, which is that of one plain round."""
     return dataclasses.replace(plan, draft=None, depth=0, topk=1, nodes=1)
+
+
+def write_automaton(plan: Plan, store: Arrays, contents: Arrays) -> Arrays:
+    """Copy one constraint's tables into the store."""
+    index = contents["automaton.index"]
+    return {
+        f"automata.{name}": store[f"automata.{name}"].at[index].set(contents[f"automaton.{name}"])
+        for name in plan.group("automata")
+    }
 
 
 def _page(pool: Array, page: Array) -> Array:

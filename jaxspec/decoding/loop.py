@@ -30,7 +30,7 @@ from jaxspec.parallel.mesh import BATCH_SHARDED, DATA
 from jaxspec.plan import Plan
 from jaxspec.protocols import Committed, Context, Draft, Nodes, Proposal, Target
 from jaxspec.runtime import xla_options
-from jaxspec.sampling import sampler
+from jaxspec.sampling import automata, sampler
 from jaxspec.sampling.sampler import DRAFT_STREAM, TARGET_STREAM, Guide
 from jaxspec.specs import Arrays
 
@@ -47,6 +47,7 @@ class RoundOutput(NamedTuple):
     logprobs: Float[Array, "batch path"]
     sampling_logprobs: Float[Array, "batch path"]
     logits: Float[Array, "batch nodes vocab"]
+    proposal: Proposal
 
 
 @explains_cast_weights
@@ -93,7 +94,9 @@ def one_round(
     after = after.replace(target=cache, draft=draft_state)
     accepted = jnp.minimum(depth, count)
     after, info = _record_statistics(after, tree, state.remaining > 0, accepted, count)
-    return after, RoundOutput(info, path, new_tokens, logprobs, pick(sampled, path), logits)
+    return after, RoundOutput(
+        info, path, new_tokens, logprobs, pick(sampled, path), logits, proposal
+    )
 
 
 def lent_cache(draft: Draft, state: State) -> dict[str, Arrays]:
@@ -127,9 +130,9 @@ def _target_choices(
 ) -> tuple[Array, Array]:
     """Choose the target's next token at every node, and give its log-probability as sampled.
 
-    A node's penalties count the draft tokens on its own path. Rejection sampling needs a chain and
-    the draft's logits. Without them the target just samples a token at each node, which is the
-    rejection rule for a one-hot draft distribution.
+    A node's penalties and its constraint follow the draft tokens on its own path. Rejection sampling
+    needs a chain and the draft's logits. Without them the target just samples a token at each node,
+    which is the rejection rule for a one-hot draft distribution.
     """
     certain, rejection = jnp.zeros(tree.depth.shape, jnp.float32), _rule(state) == "rejection"
 
@@ -141,7 +144,9 @@ def _target_choices(
         guide = _guide(state, TARGET_STREAM) if rejection else context.guide
         on_path = jnp.arange(1, tree.path.shape[-1])[None, None] <= tree.depth[..., None]
         drafted = jnp.where(on_path, pick(tree.tokens, tree.path[..., 1:]), -1)
-        filtered = guide.filter(guide.adjust(logits, tree.depth, path=drafted))
+        adjusted = guide.adjust(logits, tree.depth, path=drafted)
+        states = automata.states_after(state.sampler, drafted)
+        filtered = guide.filter(automata.masked(state.sampler, adjusted, states))
         if rejection and proposal.logits is not None and proposal.parents is None:
             state.plan.check("round.proposal_logits", proposal.logits.astype(jnp.float32))
             choices = rejection_choices(guide, filtered, proposal.logits, tree, state.lengths + 1)

@@ -14,7 +14,7 @@ from jaxspec.decoding.weight_dtypes import explains_cast_weights
 from jaxspec.plan import Plan
 from jaxspec.protocols import Chunk, Committed, Draft, Target
 from jaxspec.runtime import xla_options
-from jaxspec.sampling import sampler
+from jaxspec.sampling import automata, sampler
 from jaxspec.sampling.parameters import Sampling
 from jaxspec.sampling.seeds import batch_seeds
 from jaxspec.specs import Arrays
@@ -130,7 +130,8 @@ def first_tokens(
     def sample() -> tuple[Array, Array]:
         assert sampling is not None
         guide = sampler.make_guide(sampling, history, stop_mask, zeros, lengths, 1)
-        filtered = guide.filter(guide.adjust(logits[:, None], 0))
+        adjusted = guide.adjust(logits[:, None], 0)
+        filtered = guide.filter(automata.masked(history, adjusted, automata.anchor_states(history)))
         chosen = guide.choose(filtered, zeros[:, None])
         return chosen[:, 0], sampler.sampling_log_probability(filtered, chosen, sampling)[:, 0]
 

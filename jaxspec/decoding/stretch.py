@@ -7,9 +7,11 @@ from jaxspec.decoding import messages
 from jaxspec.decoding.loop import RoundOutput, any_running, one_round
 from jaxspec.decoding.state import State
 from jaxspec.decoding.store import IDLE, model_states, named, read_rows, write_rows
+from jaxspec.decoding.trace import trace_fields
 from jaxspec.decoding.trees import pick
 from jaxspec.plan import Plan
 from jaxspec.protocols import Draft, Target
+from jaxspec.sampling import automata
 from jaxspec.sampling.parameters import from_words, to_words
 from jaxspec.sampling.sampler import likeliest
 from jaxspec.specs import Arrays
@@ -43,8 +45,10 @@ def run_stretch(
 
     state, log, _ = lax.while_loop(keep_going, next_round, (state, log, jnp.int32(0)))
     loop = {name: getattr(state, name) for name in ("tokens", "lengths", "stopped", "failed")}
-    counts = {name: x for name, x in state.sampler.items() if name == "counts"}
-    changed = named(loop=loop, sampler=counts, target=state.target, draft=state.draft)
+    history = {
+        name: x for name, x in state.sampler.items() if name in ("counts", "automaton_state")
+    }
+    changed = named(loop=loop, sampler=history, target=state.target, draft=state.draft)
     return write_rows(plan, store, "slots", order["slot"], changed) | named(log=log)
 
 
@@ -59,6 +63,7 @@ def _gather(plan: Plan, store: Arrays, order: Arrays, rule: str | None) -> State
         history = {name: rows[f"sampler.{name}"] for name in plan.group("sampler")}
         settings = jnp.where(idle[:, None], to_words(None)[None], history["settings"])
         sampling = from_words(settings, rule)
+        history = automata.with_tables(history, store) if plan.constrained else history
     return State(plan, cache, draft_state, sampling, history, **loop)
 
 
@@ -72,9 +77,8 @@ def _log_entry(plan: Plan, before: State, after: State, output: RoundOutput) -> 
         "tokens": output.tokens,
         "logprobs": output.logprobs,
         "sampling_logprobs": output.sampling_logprobs,
-        "tree_tokens": output.info.tokens,
-        "tree_parents": output.info.parents,
     }
+    record |= trace_fields(plan, output) if plan.trace else {}
     return log_entry(plan, record, before.sampler, output.logits, output.path)
 
 

@@ -14,8 +14,9 @@ NOTE_STYLE = "font:12px sans-serif;opacity:.85;margin:6px 0"
 _BOX_WIDTH, _STEP_X, _STEP_Y, _LABEL_LENGTH = 92, 116, 27, 11
 
 
-def _marked(text: str, drafted: bool) -> str:
-    return f'<span style="{_DRAFTED if drafted else _FROM_TARGET}">{escape(text)}</span>'
+def _marked(text: str, drafted: bool, note: str = "") -> str:
+    title = f' title="{escape(note)}"' if note else ""
+    return f'<span{title} style="{_DRAFTED if drafted else _FROM_TARGET}">{escape(text)}</span>'
 
 
 def html_block(*parts: str) -> str:
@@ -28,8 +29,8 @@ def _legend(figures: str) -> str:
     return f'<div style="{NOTE_STYLE}">{key} &ensp;{escape(figures)}</div>'
 
 
-def completion_html(spans: Sequence[tuple[str, bool]], figures: str) -> str:
-    """Render `(text, drafted)` spans as coloured text, with `figures` as the caption."""
+def completion_html(spans: Sequence[tuple[str, bool, str]], figures: str) -> str:
+    """Render `(text, drafted, note)` spans as coloured text, with the notes on hover and a caption."""
     text = "".join(_marked(*span) for span in spans)
     style = "font:13px/1.6 monospace;white-space:pre-wrap;overflow-wrap:anywhere"
     return html_block(f'<div style="{style}">{text}</div>', _legend(figures))
@@ -61,8 +62,8 @@ def _label(text: str) -> str:
     return shown if len(shown) <= _LABEL_LENGTH else shown[: _LABEL_LENGTH - 1] + "\u2026"
 
 
-def round_html(tokens: list[int], texts: list[str], parents: list[int], path: list[int]) -> str:
-    """Draw a round's tree as SVG, with the accepted `path` highlighted."""
+def round_html(texts: list[str], notes: list[str], parents: list[int], path: list[int]) -> str:
+    """Draw a round's tree as SVG, with the accepted `path` highlighted and each node's note on hover."""
     corners = [(1 + column * _STEP_X, 1 + row * _STEP_Y) for column, row in _places(parents)]
     shapes = []
     for node, ((x, y), text) in enumerate(zip(corners, texts, strict=True)):
@@ -75,14 +76,14 @@ def round_html(tokens: list[int], texts: list[str], parents: list[int], path: li
             curve = f"M{right} {top + 10} C{x - 8} {top + 10} {right + 8} {y + 10} {x} {y + 10}"
             shapes.append(f'<path d="{curve}" fill="none" {line}/>')
         shapes.append(
-            f"<g><title>{escape(repr(text))}, id {tokens[node]}</title>"
+            f"<g><title>{escape(notes[node])}</title>"
             f'<rect x="{x}" y="{y}" width="{_BOX_WIDTH}" height="21" rx="5" {line} '
             f'fill="rgba({colour},{0.28 if on_path else 0.08})"/>'
             f'<text x="{x + _BOX_WIDTH / 2}" y="{y + 15}" text-anchor="middle" fill="currentColor" '
             f'opacity="{1 if on_path else 0.7}">{escape(label)}</text></g>'
         )
     width, height = max(x for x, _ in corners) + _BOX_WIDTH + 2, max(y for _, y in corners) + 23
-    figures = f"{len(path) - 1} of {len(tokens) - 1} proposed tokens accepted"
+    figures = f"{len(path) - 1} of {len(texts) - 1} proposed tokens accepted"
     frame = f'width="{width}" height="{height}" role="img" aria-label="{figures}"'
     svg = f'<svg {frame} style="font:12px monospace">{"".join(shapes)}</svg>'
     return html_block(f'<div style="overflow-x:auto">{svg}</div>', _legend(figures))

@@ -31,7 +31,7 @@ from jaxspec.layers.params import Weights, matrix, param, value
 from jaxspec.layers.stack import DecoderStack, StackSpec
 from jaxspec.layers.tree_attention import first_visible
 from jaxspec.plan import Plan, largest_depth
-from jaxspec.protocols import Committed, Context, Proposal, Target
+from jaxspec.protocols import Committed, Context, Proposal, Target, TracedProposal
 from jaxspec.runtime.devices import array_bytes
 from jaxspec.specs import Arrays, DraftSpec
 from jaxspec.targets.checkpoint_meta import CheckpointMeta
@@ -247,5 +247,6 @@ class BlockDraft(nnx.Module):
             cut = math.log(threshold / (1 - threshold))
             previous = jnp.concatenate([context.anchors[:, None], proposal.tokens[:, :-1]], axis=1)
             confident = self.confidence_logits(rows, previous) >= cut
-            proposal = proposal._replace(tokens=jnp.where(confident, proposal.tokens, -1))
+            kept = proposal._replace(tokens=jnp.where(confident, proposal.tokens, -1))
+            proposal = TracedProposal.of(kept, getattr(proposal, "logprobs", None))
         return proposal, state

@@ -52,8 +52,10 @@ from jaxtyping import Float, Int
 
 from jaxspec.decoding.trees import pick
 from jaxspec.plan import Plan
-from jaxspec.protocols import Context, Proposal
+from jaxspec.protocols import Context, Proposal, TracedProposal
 from jaxspec.runtime import devices
+from jaxspec.sampling import automata
+from jaxspec.sampling.sampler import log_probabilities
 from pallas_kernels.batch_invariant import pad_axis
 
 _MAX_PAIRS = 2**22
@@ -177,8 +179,8 @@ def grow(
 ) -> SearchResult:
     """Run the search that this module's docstring describes, and return the plan's chain or tree.
 
-    The draft's logits get the target's penalties and sampling noise from `context.guide` before
-    they are ranked, so that the draft tends to pick the token that the target will pick.
+    The draft's logits get the target's penalties, constraint and sampling noise from `context.guide`
+    before they are ranked, so that the draft tends to pick the token that the target will pick.
 
     A block draft saves work by expanding only the top rows of each frontier. Level `n` has at most
     `topk**n` real nodes, so the first levels run one by one with that many rows. The remaining
@@ -209,6 +211,16 @@ def grow(
         """
         return jnp.concatenate([x, broadcast(x[:, -1])[:, x.shape[1] :]], axis=1)
 
+    def follow(
+        states: Array | None, tokens: Array, values: Array, forbidden: float
+    ) -> tuple[Any, Array]:
+        """Return the constraint's state after each candidate, and mark the forbidden ones in `values`."""
+        if states is None:
+            return None, values
+        before = jnp.repeat(states, topk, axis=1)
+        after = automata.advance(guide.history, before, tokens)
+        return after, jnp.where((before > 0) & (after == 0), forbidden, values)
+
     def one_level(
         carry: tuple[Any, ...], level: Array, live: int
     ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
@@ -216,9 +228,10 @@ def grow(
 
         The second result is the level's output. For a tree, that is the candidates' tokens and
         scores, and the candidate ids of the frontier. For a chain, it is the chosen token and the
-        logits that it was drawn from, which the rejection rule needs.
+        logits that it was drawn from, which the rejection rule needs. Both end with the draft's own
+        log-probabilities if the plan is traced.
         """
-        tokens, ancestor_slots, memory, scores, node_ids, scratch = carry
+        tokens, ancestor_slots, memory, scores, node_ids, states, scratch = carry
         own_slot = jnp.broadcast_to(level * stride + row, tokens.shape)
         is_ancestor = jnp.arange(plan.depth)[None, None] < level
         ancestor_slots = jnp.where(is_ancestor, ancestor_slots, own_slot[..., None])
@@ -227,33 +240,43 @@ def grow(
         if topk == 1 or guide.sampling is not None:
             children = children.summed()
         logits = guide.adjust(children.logits, level, children.ids)
+        if states is not None:
+            logits = automata.masked(guide.history, logits, states[:, :live], children.ids)
         logits = guide.filter(logits) if filtered else logits
         noisy = guide.perturb(logits, level, children.ids)
         if topk == 1:
-            tokens = _target_ids(children.ids, noisy.argmax(-1))
+            columns = noisy.argmax(-1)
+            tokens = _target_ids(children.ids, columns)
+            states, proposed = follow(states, tokens, tokens, -1)
             drawn_from = _over_vocabulary(plan, logits[:, 0], children.ids)
-            carry = (tokens, ancestor_slots, children.memory, scores, node_ids, scratch)
-            return carry, (tokens[:, 0], drawn_from)
+            carry = (tokens, ancestor_slots, children.memory, scores, node_ids, states, scratch)
+            own = [log_probabilities(children.logits[:, 0], columns)] if plan.trace else []
+            return carry, (proposed[:, 0], drawn_from, *own)
 
         flat_logits = noisy.reshape(-1, noisy.shape[-1])
         top = plan.kernels.topk_logprobs(flat_logits, children.shared, k=topk)
-        logprobs, columns = (widened(x.reshape(batch, -1, topk)) for x in top)
+        logprobs, columns = (x.reshape(batch, -1, topk) for x in top)
+        own = [widened(log_probabilities(children.summed().logits, columns))] if plan.trace else []
+        logprobs, columns = widened(logprobs), widened(columns)
         # The clamp guarantees that no child scores above its parent.
         scores = (scores[..., None] + jnp.minimum(logprobs, 0)).reshape(batch, -1)
         tokens = _target_ids(children.ids, columns).reshape(batch, -1)
+        states, scores = follow(states, tokens, scores, -jnp.inf)
         memory = jax.tree.map(widened, children.memory)
         kept = best_first(scores, width)  # candidate `c` is a child of frontier row `c // topk`
         inherited = jax.tree.map(lambda x: pick(x, kept // topk), (ancestor_slots, memory))
         next_ids = 1 + level * width * topk + kept
-        carry = (pick(tokens, kept), *inherited, pick(scores, kept), next_ids, scratch)
-        return carry, (tokens, scores, node_ids)
+        states = None if states is None else pick(states, kept)
+        carry = (pick(tokens, kept), *inherited, pick(scores, kept), next_ids, states, scratch)
+        return carry, (tokens, scores, node_ids, *own)
 
     # Every row of the first frontier holds the anchor, but only row 0 has a finite score.
     node_ids = jnp.zeros((batch, width), jnp.int32)
     scores = jnp.where(node_ids + row == 0, jnp.float32(0), -jnp.inf)
     ancestor_slots = jnp.zeros((batch, width, plan.depth), jnp.int32)
-    anchors = broadcast(context.anchors)
-    carry = (anchors, ancestor_slots, jax.tree.map(broadcast, memory), scores, node_ids, scratch)
+    anchors, memory = broadcast(context.anchors), jax.tree.map(broadcast, memory)
+    states = jax.tree.map(widened, automata.anchor_states(guide.history))
+    carry = (anchors, ancestor_slots, memory, scores, node_ids, states, scratch)
     stepwise = plan.draft.stepwise
     narrow: list[tuple[Any, ...]] = []  # the outputs of the first levels, which have few nodes
     while not stepwise and (live := topk ** len(narrow)) < _expandable(plan, len(narrow)):
@@ -270,16 +293,19 @@ def grow(
         if stepwise and not devices.on_cpu():
             levels = [_row_major(x) for x in levels]
         slots = jnp.minimum(jnp.arange(plan.nodes), plan.depth - 1) * stride
-        proposal = Proposal(levels[0], logits=levels[1])
+        own = levels[2][..., 0] if plan.trace else None
+        proposal = TracedProposal.of(Proposal(levels[0], logits=levels[1]), own)
         return SearchResult(proposal, scratch, jnp.broadcast_to(slots, (batch, plan.nodes)))
     proposal, slots = _select(plan, *(x.reshape(batch, -1) for x in levels))
     return SearchResult(proposal, scratch, slots)
 
 
-def _select(plan: Plan, tokens: Array, scores: Array, expanded: Array) -> tuple[Proposal, Array]:
+def _select(
+    plan: Plan, tokens: Array, scores: Array, expanded: Array, own: Array | None = None
+) -> tuple[Proposal, Array]:
     """Build the tree from the highest-scoring candidates, and return it with its scratch slots.
 
-    `tokens` and `scores` list all candidates as a flattened `[depth, frontier, topk]` array.
+    `tokens`, `scores` and `own` list all candidates as a flattened `[depth, frontier, topk]` array.
     `expanded` lists the candidate id of every frontier node as a flattened `[depth, frontier]`
     array, so the parent of candidate `c` has the id `expanded[c // topk]`.
 
@@ -293,4 +319,5 @@ def _select(plan: Plan, tokens: Array, scores: Array, expanded: Array) -> tuple[
     tokens = jnp.where(pick(scores, selected) > -jnp.inf, pick(tokens, selected), -1)
     frontier_index = (node_ids[..., None] == expanded[:, None]).argmax(-1)
     level, row = jnp.divmod(frontier_index, plan.size("frontier"))
-    return Proposal(tokens, parents), level * plan.size("draft_rows") + row
+    own = None if own is None else pick(own, selected)
+    return TracedProposal.of(Proposal(tokens, parents), own), level * plan.size("draft_rows") + row

@@ -10,20 +10,28 @@ import numpy as np
 from jaxspec.decoding import admission
 from jaxspec.decoding.messages import blank
 from jaxspec.decoding.store import pools, stored_names
+from jaxspec.engine.plans import with_extras
 from jaxspec.engine.programs import Flat, compile_program
 from jaxspec.parallel.mesh import DATA, axis_size
 from jaxspec.plan import Plan
 from jaxspec.specs import Arrays
 
+_KEPT = ("slots", "snapshots", "automata")
+
+
+def _shapes(plan: Plan, group: str) -> dict[str, jax.ShapeDtypeStruct]:
+    return {
+        f"{group}.{name}": jax.ShapeDtypeStruct(*b[:2]) for name, b in plan.group(group).items()
+    }
+
 
 def _empty_store(plan: Plan, store: Arrays) -> Arrays:
-    names = stored_names(plan, "slots", "snapshots")
-    return {name: jnp.zeros(*plan.buffers[name][:2]) for name in names}
+    return {name: jnp.zeros(*plan.buffers[name][:2]) for name in stored_names(plan, *_KEPT)}
 
 
 @functools.lru_cache(maxsize=64)  # a plan takes a millisecond to derive its buffers
 def _row_plans(plan: Plan) -> tuple[Plan, Plan]:
-    row = dataclasses.replace(plan, batch=axis_size(plan.mesh, DATA))
+    row = dataclasses.replace(with_extras(plan, ()), batch=axis_size(plan.mesh, DATA))
     return row, admission.first_token_plan(row)
 
 
@@ -35,7 +43,7 @@ class AdmissionPrograms:
 
     def __init__(self, whole: Plan, target: Flat, draft: Flat) -> None:
         self.plan, self.log_plan = plan, _ = _row_plans(whole)
-        everything = stored_names(plan, "slots", "snapshots")
+        everything = stored_names(plan, *_KEPT)
         self.chunk = compile_program(
             admission.prefill_chunk,
             plan,
@@ -58,12 +66,14 @@ class AdmissionPrograms:
         assert plan.cache is not None
         if plan.cache.can_run_short:
             arguments = plan, (), list(pools(plan)), blank(plan, "swap_order")[0]
-            pages = {
-                f"swap.{n}": jax.ShapeDtypeStruct(*b[:2]) for n, b in plan.group("swap").items()
-            }
+            pages = _shapes(plan, "swap")
             self.read_pages = compile_program(admission.read_pages, *arguments, adds=tuple(pages))
             self.write_pages = compile_program(admission.write_pages, *arguments, pages)
             self._all += [self.read_pages, self.write_pages]
+        if plan.cache.automata:
+            tables, one = list(_shapes(plan, "automata")), _shapes(plan, "automaton")
+            self.write_automaton = compile_program(admission.write_automaton, plan, (), tables, one)
+            self._all.append(self.write_automaton)
 
     def wait(self) -> None:
         for program in self._all:

@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import itertools
+import math
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -66,6 +68,23 @@ class Round(_Result):
     """How many draft tokens the round put into the output."""
     path: list[int]
     """The accepted path: the anchor, followed by the nodes of the accepted tokens."""
+    position: int | None = dataclasses.field(default=None, compare=False)
+    """The index in the completion's `tokens` of the round's first new token.
+
+    Like the next three, it is None only in an earlier version's pickle.
+    """
+    draft_probabilities: list[float | None] | None = dataclasses.field(
+        default=None, repr=False, compare=False
+    )
+    """The draft's probability of each node's token after its parent, or None if the draft gives none."""
+    target_probabilities: list[float | None] | None = dataclasses.field(
+        default=None, repr=False, compare=False
+    )
+    """The target's probability of the same, before any sampling setting. The anchor has None."""
+    target_ranks: list[int | None] | None = dataclasses.field(
+        default=None, repr=False, compare=False
+    )
+    """The token's place among the target's tokens, where the likeliest has 1."""
 
     @property
     def texts(self) -> list[str]:
@@ -74,8 +93,23 @@ class Round(_Result):
             return list(map(str, self.tokens))
         return [self._decoder.decode([token], skip_special_tokens=False) for token in self.tokens]
 
+    def _notes(self) -> list[str]:
+        """Describe each node, for the pictures to show on hover."""
+        notes = [
+            f"{text!r}, id {token}" for text, token in zip(self.texts, self.tokens, strict=True)
+        ]
+        if self.draft_probabilities and self.target_probabilities and self.target_ranks:
+            for node in range(1, len(notes)):
+                if (draft := self.draft_probabilities[node]) is not None:
+                    notes[node] += f", draft {draft:.3g}"
+                target = self.target_probabilities[node]
+                notes[node] += (
+                    f", target {math.nan if target is None else target:.3g} (rank {self.target_ranks[node]})"
+                )
+        return notes
+
     def _repr_html_(self) -> str:
-        return round_html(self.tokens, self.texts, self.parents, self.path)
+        return round_html(self.texts, self._notes(), self.parents, self.path)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,14 +160,37 @@ class Completion(_Result):
     def _repr_html_(self) -> str:
         counts = f"{len(self.tokens)} tokens in {self.num_rounds} rounds"
         accepted = f"accepted length {self.accepted_length:.2f}"
-        return completion_html(self.spans, f"{counts}, {accepted}, ended by {self.finish_reason}")
+        figures = f"{counts}, {accepted}, ended by {self.finish_reason}"
+        if not self.rounds or self.rounds[0].position is None:
+            return completion_html([(*span, "") for span in self.spans], figures)
+        return completion_html(
+            list(zip(self._token_texts(), self.drafted, self._notes(), strict=True)), figures
+        )
 
+    def _token_texts(self) -> list[str]:
+        """Split the text by token. A character of several tokens goes to the last of them."""
+        if self._decoder is None or self.text is None:
+            return [span.text for span in id_spans(self.tokens, self.drafted)]
+        text, ends = Detokenizer(self._decoder), [0]
+        for token in self.tokens:
+            text.add([token], [False])
+            ends.append(len(text.text))
+        ends[-1] = len(self.text)
+        return [self.text[start:end] for start, end in itertools.pairwise(ends)]
 
-def _live_nodes(tokens: np.ndarray, parents: np.ndarray) -> tuple[list[int], list[int]]:
-    """Drop a traced tree's unused nodes, and return the tokens and the renumbered parents."""
-    live = tokens >= 0
-    renumbered = np.cumsum(live) - 1
-    return tokens[live].tolist(), [-1, *renumbered[parents[live][1:]].tolist()]
+    def _notes(self) -> list[str]:
+        """Describe each token, with what the draft proposed in its place."""
+        notes = [f"target {math.exp(logprob):.3g}" for logprob in self.logprobs]
+        for round in self.rounds or ():
+            nodes = round._notes()
+            for position, parent in zip(
+                range(round.position or 0, len(notes)), round.path, strict=False
+            ):
+                for node in (node for node, x in enumerate(round.parents) if x == parent):
+                    notes[position] += (
+                        f"\n{'accepted' if node in round.path else 'rejected'} {nodes[node]}"
+                    )
+        return notes
 
 
 def _path(tokens: list[int], parents: list[int], wanted: list[int]) -> list[int]:
@@ -153,8 +210,26 @@ def _path(tokens: list[int], parents: list[int], wanted: list[int]) -> list[int]
 
 
 def traced_round(
-    tokens: np.ndarray, parents: np.ndarray, accepted: list[int], decoder: OutputDecoder | None
+    record: dict[str, np.ndarray], position: int, decoder: OutputDecoder | None
 ) -> Round:
-    """Build a `Round` from a verified tree and the draft tokens that went into the output."""
-    tree = _live_nodes(tokens, parents)
-    return Round(*tree, len(accepted), _path(*tree, accepted), _tokenizer=decoder)
+    """Build a `Round` from its record, without the unused nodes."""
+    live = record["tree_tokens"] >= 0
+    renumbered = np.cumsum(live) - 1
+    tokens = record["tree_tokens"][live].tolist()
+    parents = [-1, *renumbered[record["tree_parents"][live][1:]].tolist()]
+    accepted = record["tokens"][: record["accepted"]].tolist()
+
+    def of_proposals(values: np.ndarray) -> list[Any]:
+        return [None, *(None if math.isnan(x) else x for x in values[live][1:].tolist())]
+
+    return Round(
+        tokens,
+        parents,
+        len(accepted),
+        _path(tokens, parents, accepted),
+        position,
+        of_proposals(np.exp(record["draft_logprobs"].astype(float))),
+        of_proposals(np.exp(record["target_logprobs"].astype(float))),
+        of_proposals(record["target_ranks"]),
+        _tokenizer=decoder,
+    )

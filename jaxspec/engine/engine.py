@@ -12,8 +12,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from jaxspec.constraints.constraint import Constraint
 from jaxspec.decoding.inputs import MAX_SEED
-from jaxspec.decoding.loop import FORCED
 from jaxspec.engine.calls import by_prompt, completions_of, warn_if_malformed
 from jaxspec.engine.completion import Completion
 from jaxspec.engine.handle import Mailbox, RequestHandle
@@ -23,6 +23,7 @@ from jaxspec.engine.plans import (
     engine_rounds,
     paged_plan,
     scoring_round,
+    with_extras,
 )
 from jaxspec.engine.programs import flatten, without_text
 from jaxspec.engine.request import Request, context_limit, prompt_ids
@@ -110,7 +111,11 @@ class Engine:
         )
         snapshots = max(dense.local.batch, MIN_SNAPSHOTS)
         options = PoolOptions(
-            sampled=True, any_tree=True, large_snapshots=snapshots, cache_tokens=tokens
+            sampled=True,
+            any_tree=True,
+            large_snapshots=snapshots,
+            cache_tokens=tokens,
+            constraints=dense.batch,
         )
         self._plan = paged_plan(dense, options, *device_memory(dense))
         warn_if_inexact(backend, target.spec)
@@ -118,7 +123,10 @@ class Engine:
         self._random = np.random.default_rng(on_leader(mesh, lambda: secrets.randbits(63)))
 
         rounds = engine_rounds(self._plan, tree is None and has_equal_bits(dense.kernels), "shared")
-        self._rejection_rounds = engine_rounds(self._plan, tree is None, "rejection")
+        self._rounds = {
+            "shared": rounds,
+            "rejection": engine_rounds(self._plan, tree is None, "rejection"),
+        }
         variants = [Variant(*shape) for shape in (*rounds, scoring_round(self._plan))]
         runner = Runner(self._plan, target, draft)
         runner.compile(variants[0])
@@ -159,6 +167,7 @@ class Engine:
         max_new_tokens: int | None = None,
         stop_ids: abc.Iterable[int] | None = None,
         stop_strings: str | abc.Sequence[str] = (),
+        constraint: Constraint | None = None,
         n: int | None = None,
         top_logprobs: int | None = None,
         trace: bool = False,
@@ -167,7 +176,8 @@ class Engine:
     ) -> RequestHandle:
         """Queue one prompt, and return at once. The arguments are those of `generate`, for one prompt.
 
-        Without a `seed`, the request gets a random one, which its completion reports.
+        Without a `seed`, the request gets a random one, which its completion reports. The first request
+        with a `constraint`, with `trace` or with the rejection rule waits here for a compilation.
 
         Raises:
             PlanError: The request is unusable. No other request is affected.
@@ -179,7 +189,9 @@ class Engine:
             with self._lock:
                 seed = int(self._random.integers(MAX_SEED + 1))
         options = max_new_tokens, sampling, "auto", seed, stop_ids, stop_strings, n, top_logprobs
-        settings = self._settings(Request(self._target, self._draft, ids, *options), trace)
+        settings = self._settings(
+            Request(self._target, self._draft, ids, *options, constraint), trace
+        )
         sequences, mailbox = self._submit(settings, self._max_queue)
 
         def result() -> Any:  # through `self`, the handle keeps the engine alive
@@ -197,6 +209,7 @@ class Engine:
         max_new_tokens: int | abc.Sequence[int | None] | None = None,
         stop_ids: abc.Iterable[Any] | None = None,
         stop_strings: str | abc.Sequence[Any] = (),
+        constraint: Constraint | abc.Sequence[Constraint | None] | None = None,
         n: int | None = None,
         top_logprobs: int | None = None,
         trace: bool = False,
@@ -207,7 +220,9 @@ class Engine:
         """Do what `jaxspec.generate` does, on this engine. `max_queue` does not limit the prompts."""
         ids = prompt_ids(self._target, self._draft, prompts, chat_template, template_variables)
         options = max_new_tokens, sampling, "auto", seed, stop_ids, stop_strings, n, top_logprobs
-        settings = self._settings(Request(self._target, self._draft, ids, *options), trace)
+        settings = self._settings(
+            Request(self._target, self._draft, ids, *options, constraint), trace
+        )
         completions = self._run(settings, progress and len(settings) > self._plan.batch)
         return by_prompt(completions, n, isinstance(prompts, str))
 
@@ -220,6 +235,7 @@ class Engine:
         max_new_tokens: int | abc.Sequence[int | None] | None = None,
         stop_ids: abc.Iterable[Any] | None = None,
         stop_strings: str | abc.Sequence[Any] = (),
+        constraint: Constraint | abc.Sequence[Constraint | None] | None = None,
         n: int | None = None,
         top_logprobs: int | None = None,
         trace: bool = False,
@@ -232,7 +248,9 @@ class Engine:
         """
         ids = prompt_ids(self._target, self._draft, prompts, chat_template, template_variables)
         options = max_new_tokens, sampling, "auto", seed, stop_ids, stop_strings, n, top_logprobs
-        settings = self._settings(Request(self._target, self._draft, ids, *options), trace)
+        settings = self._settings(
+            Request(self._target, self._draft, ids, *options, constraint), trace
+        )
         reader = PieceReader()
         return (piece for update in self._updates(settings) for piece in reader.pieces(update))
 
@@ -286,24 +304,32 @@ class Engine:
         self._worker.check_open()  # a stream would otherwise say so only at its first piece
         request.check_context(self._plan.max_context, "the engine's", 1)
         # Only the rejection rule puts a limit on the tree, so the tree to check is the one that it gets.
-        return request.settings(self._rejection_rounds[0].plan, trace) if request.prompts else []
+        return request.settings(self._rounds["rejection"][0].plan, trace) if request.prompts else []
 
-    def _compile_for(self, rule: str) -> None:
-        """Wait for a program that has this rule, so that the scheduler never has to."""
+    def _compile_for(self, rule: str, extras: frozenset[str]) -> None:
+        """Wait for a program that has this rule and these extras, so that the scheduler never has to.
+
+        A new program also gets the extras of the earlier ones, so that one can serve any mix of requests.
+        """
         speculation, added = self._worker.scheduler.speculation, []
         with self._lock:
-            if all(variant.rule != rule for variant in speculation.variants):
-                added = [Variant(*shape) for shape in self._rejection_rounds]
+            known = [variant for variant in speculation.variants if variant.rule == rule]
+            if not any(variant.extras >= extras for variant in known):
+                every = extras.union(*(variant.extras for variant in known))
+                shapes = [
+                    x for x in self._rounds[rule] if not (x.greedy and "constrained" in every)
+                ]
+                added = [Variant(with_extras(x.plan, every), rule, x.greedy) for x in shapes]
                 speculation.variants = speculation.variants + added
-        self._worker.compiler.compile_now(next(v for v in speculation.variants if v.rule == rule))
+        self._worker.compiler.compile_now(next(v for v in known + added if v.extras >= extras))
         self._worker.compiler.add(added[1:])
 
     def _submit(
         self, settings: list[Settings], limit: int | None
     ) -> tuple[list[Sequence], Mailbox]:
         self._worker.check_open()
-        for rule in {x.rule for x in settings} & {"rejection", FORCED}:
-            self._compile_for(rule)
+        for rule, extras in dict.fromkeys((x.rule, x.extras) for x in settings):
+            self._compile_for(rule, extras)
         sequences = [Sequence(x, self._target.tokenizer, self._plan.depth) for x in settings]
         return sequences, self._worker.submit(sequences, limit)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, overload
 
+from jaxspec.constraints.constraint import Constraint
 from jaxspec.engine.calls import Call, by_prompt
 from jaxspec.engine.completion import Completion
 from jaxspec.engine.request import Request, prompt_ids
@@ -33,6 +34,7 @@ def generate(  # type: ignore[misc]  # the overloads leave the options to this s
     max_new_tokens: int | Sequence[int | None] | None = None,
     stop_ids: Iterable[Any] | None = None,
     stop_strings: str | Sequence[Any] = (),
+    constraint: Constraint | Sequence[Constraint | None] | None = None,
     n: int | None = None,
     top_logprobs: int | None = None,
     trace: bool = False,
@@ -60,6 +62,7 @@ def generate(  # type: ignore[misc]  # the overloads leave the options to this s
             A list of such values gives each prompt its own, and so does one for `stop_strings`.
         stop_strings: The strings that end a sequence. The completion's `tokens` end with the token
             that completes the string, and its `text` ends before the string.
+        constraint: The form that the output must have: one for all prompts, or one for each.
         n: How many samples to draw for each prompt, from one prefill. Each prompt's result is then a list.
         top_logprobs: How many of the likeliest tokens to report at each position, up to 20.
         trace: Whether each completion records its `rounds`.
@@ -84,7 +87,7 @@ def generate(  # type: ignore[misc]  # the overloads leave the options to this s
     if not (ids := prompt_ids(target, draft, prompts, chat_template, template_variables)):
         return []
     options = max_new_tokens, sampling, backend, seed, stop_ids, stop_strings, n, top_logprobs
-    request = Request(target, draft, ids, *options)
+    request = Request(target, draft, ids, *options, constraint)
     call = Call.of(request, request.plan(request.slots(batch), tree, trace))
     warn_if_inexact(backend, target.spec)
     return by_prompt(call.run(progress), n, isinstance(prompts, str))

@@ -3,9 +3,10 @@
 import bisect
 import dataclasses
 import functools
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from jaxspec.cache_plan import CachePlan
+from jaxspec.cache_plan import MAX_AUTOMATA, CachePlan
 from jaxspec.decoding.loop import FORCED
 from jaxspec.decoding.store import model_specs, pools
 from jaxspec.drafts.forced import ForcedDraft
@@ -42,6 +43,14 @@ class RoundShape(NamedTuple):
     """Whether the round leaves out the sampler, and so serves only `Settings.is_plain_greedy` sequences."""
 
 
+EXTRAS = ("constrained", "trace")
+"""The fields of a plan that add work to a round. Only a request that needs one causes it to be compiled."""
+
+
+def with_extras(plan: Plan, extras: Collection[str]) -> Plan:
+    return dataclasses.replace(plan, constrained="constrained" in extras, trace="trace" in extras)
+
+
 class PoolOptions(NamedTuple):
     """What an engine asks of its cache."""
 
@@ -51,6 +60,8 @@ class PoolOptions(NamedTuple):
     large_snapshots: int
     """How many snapshots to keep, if they are too large to keep one for each page."""
     cache_tokens: int | None = None
+    constraints: int = 0
+    """How many different constraints there may be."""
 
 
 def _with_pool(plan: Plan, options: PoolOptions, pages: int) -> Plan:
@@ -58,12 +69,13 @@ def _with_pool(plan: Plan, options: PoolOptions, pages: int) -> Plan:
     slots = plan.batch // axis_size(plan.mesh, DATA)
     headroom = MAX_HEADROOM if options.any_tree else plan.headroom
     shape = slots, plan.max_context, headroom, plan.chunk, pages, windows
-    paged = dataclasses.replace(plan, trace=False, cache=CachePlan(*shape, pages, options.sampled))
+    extras = options.sampled, min(options.constraints, plan.batch, MAX_AUTOMATA)
+    paged = dataclasses.replace(plan, cache=CachePlan(*shape, pages, *extras))
     snapshot = sum(buffer.row_bytes for buffer in paged.group("snapshots").values())
     page = sum(paged.buffers[name].row_bytes for name in pools(paged))
     if snapshot <= SMALL_SNAPSHOT * page:
         return paged
-    few = CachePlan(*shape, options.large_snapshots, options.sampled)
+    few = CachePlan(*shape, options.large_snapshots, *extras)
     return dataclasses.replace(paged, cache=few)
 
 

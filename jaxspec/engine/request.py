@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxspec.cache_plan import MAX_TOP_LOGPROBS
+from jaxspec.constraints.constraint import checked_automaton, start_state
 from jaxspec.decoding.inputs import checked_seeds, make_sampling_inputs
 from jaxspec.engine.plans import PoolOptions, device_memory, paged_plan
 from jaxspec.engine.sequence import Settings
@@ -27,6 +28,7 @@ from jaxspec.sampling.parameters import Sampling
 from jaxspec.sampling.seeds import prompt_seeds, sample_seeds
 from jaxspec.text.messages import plain
 from jaxspec.text.prompts import encode_prompts
+from jaxspec.text.reasoning import final_tag
 from jaxspec.text.records import Prompt
 from jaxspec.text.stop_strings import StopStrings, listed_strings
 from pallas_kernels import Kernels
@@ -70,8 +72,10 @@ def call_plan(plan: Plan, settings: Sequence[Settings]) -> Plan:
     """Give a dense plan the paged cache that a closed call of these sequences needs."""
     sampled = not all(x.is_plain_greedy for x in settings)
     scores = any(x.forced is not None for x in settings)
-    options = PoolOptions(sampled, scores, min(plan.batch + 1, CALL_SNAPSHOTS))
-    return paged_plan(plan, options, *device_memory(plan))
+    constraints = len({x.automaton for x in settings} - {None})
+    options = PoolOptions(sampled, scores, min(plan.batch + 1, CALL_SNAPSHOTS), None, constraints)
+    paged = paged_plan(plan, options, *device_memory(plan))
+    return dataclasses.replace(paged, constrained=True) if constraints else paged
 
 
 def _holds_lists(values: Any) -> bool:
@@ -97,6 +101,7 @@ class Request:
     stop_strings: str | Sequence[Any] = ()
     n: int | None = None
     top_logprobs: int | None = None
+    constraint: Any = None
 
     def replace(self, **changes: Any) -> "Request":
         return dataclasses.replace(self, **changes)
@@ -198,6 +203,9 @@ class Request:
             self.samplings(),
             self._stops("stop_ids"),
             self._stops("stop_strings"),
+            self._for_each_prompt(
+                "constraint", self.constraint, isinstance(self.constraint, list | tuple)
+            ),
             strict=True,
         )
         checked: dict[tuple[int, ...], Settings] = {}  # most prompts share the very same objects
@@ -219,17 +227,25 @@ class Request:
                 "trace": bool(trace),
             }
             own |= {"top_logprobs": top, "has_siblings": samples > 1}
+            if shared.automaton and (tokenizer := self.target.tokenizer):
+                tag = final_tag(tokenizer, prompt)
+                own["start_state"] = start_state(rules[-1], shared.automaton, tag)
             seeds = [seed] if self.n is None else sample_seeds(seed, samples)
             settings += [
                 dataclasses.replace(shared, seed=x, sample=i, **own) for i, x in enumerate(seeds)
             ]
         return settings
 
-    def _checked_rules(self, plan: Plan, sampling: Any, stop_ids: Any, strings: Any) -> Settings:
-        """Check one prompt's sampling and stops, and return them as the settings of an empty prompt."""
+    def _checked_rules(
+        self, plan: Plan, sampling: Any, stop_ids: Any, strings: Any, constraint: Any
+    ) -> Settings:
+        """Check a prompt's sampling, stops and constraint, and return them as an empty prompt's settings."""
         mask = make_sampling_inputs(plan, self.target, sampling, 0, stop_ids).stop_mask
         stop_strings = None
         if strings := listed_strings(strings):
             least = int(sampling.min_new_tokens if sampling else 0)
             stop_strings = StopStrings(strings, self.target.tokenizer, least)
-        return Settings([], 0, sampling, 0, frozenset(np.flatnonzero(mask).tolist()), stop_strings)
+        stops, automaton = frozenset(np.flatnonzero(mask).tolist()), None
+        if constraint is not None:
+            automaton = checked_automaton(constraint, self.target, sampling, stops)
+        return Settings([], 0, sampling, 0, stops, stop_strings, automaton=automaton)

@@ -12,13 +12,16 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxspec.constraints.token_automaton import TokenAutomaton
 from jaxspec.decoding import messages
 from jaxspec.decoding.loop import FORCED
-from jaxspec.decoding.store import IDLE, stored_names
+from jaxspec.decoding.store import IDLE, named, stored_names
 from jaxspec.decoding.stretch import run_stretch
 from jaxspec.drafts.forced import ForcedDraft
 from jaxspec.engine.admission import AdmissionPrograms
+from jaxspec.engine.automaton_pool import AutomatonPool
 from jaxspec.engine.cache_manager import ChunkJob
+from jaxspec.engine.plans import EXTRAS
 from jaxspec.engine.programs import (
     Flat,
     StoreProgram,
@@ -35,6 +38,7 @@ from jaxspec.protocols import Draft, Target
 from jaxspec.runtime import xla_options
 from jaxspec.runtime.devices import default_device
 from jaxspec.runtime.program import Program
+from jaxspec.sampling import automata
 from jaxspec.sampling.logit_bias import bias_table
 from jaxspec.sampling.parameters import to_words
 from jaxspec.specs import Arrays
@@ -71,6 +75,10 @@ class Variant:
     log: Arrays = dataclasses.field(default_factory=dict)
     lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
 
+    @functools.cached_property
+    def extras(self) -> frozenset[str]:
+        return frozenset(name for name in EXTRAS if getattr(self.plan, name))
+
 
 def _place(plan: Plan, array: np.ndarray) -> Array:
     return jax.device_put(array) if plan.mesh is None else replicate(plan.mesh, array)
@@ -95,6 +103,7 @@ class Runner:
         """Whether the host is free while a stretch runs. A GPU loop outside a CUDA graph occupies it."""
         self.programs = AdmissionPrograms(plan, self.target, self._draft)
         self._row = self.programs.plan
+        self.automata = AutomatonPool(plan.cache.automata)
         self._tables = functools.lru_cache(maxsize=8)(
             functools.partial(_vocabulary_tables, self._row)
         )
@@ -107,7 +116,8 @@ class Runner:
         plan, stored = variant.plan, self.plan.buffers
         assert plan.cache is not None
         # A draft's buffer whose shape depends on the tree may differ from the store's, and is left out.
-        names = [n for n in stored_names(plan, "slots") if plan.buffers[n].shape == stored[n].shape]
+        names = stored_names(plan, "slots", *["automata"] * plan.constrained)
+        names = [name for name in names if plan.buffers[name].shape == stored[name].shape]
         log = {f"log.{name}": buffer.shape for name, buffer in plan.group("log").items()}
         order = messages.blank(plan, "stretch_order")[0]
         rule = variant.rule if plan.cache.sampled and not variant.greedy else None
@@ -185,12 +195,17 @@ class Runner:
                     "budget": settings.budget,
                     "seed": settings.seed,
                     "settings": to_words(settings.sampling),
-                    "sampled": settings.sampling is not None,
+                    "sampled": settings.sampling is not None or settings.automaton is not None,
                     "wants_top": bool(settings.top_logprobs),
                     "forced": settings.forced is not None,
                     "copies": job.copies or 0,
                 }
-                for name in order.keys() - {"tokens"}:
+                if automaton := settings.automaton:
+                    index, width = self.automata.indices[automaton], automaton.transitions.shape[1]
+                    fields |= zip(
+                        automata.FIELDS, (index, width, settings.start_state), strict=True
+                    )
+                for name in order.keys() & fields.keys():
                     order[name][row] = fields[name]
                 bias = None if settings.sampling is None else settings.sampling.logit_bias
                 tables[row] = settings.stop_ids, bias
@@ -214,6 +229,16 @@ class Runner:
         )
         sequences = {row: sequence for row, (sequence, *_) in rows.items()}
         return _on_its_way(plan, sequences, lambda name: variant.copiers[name]([], log[name]))
+
+    def write_automaton(self, index: int, automaton: TokenAutomaton) -> None:
+        transitions = np.zeros(self.plan.size("transitions"), np.int16)
+        transitions[: automaton.transitions.size] = automaton.transitions.ravel()
+        contents: dict[str, Any] = {
+            "index": np.int32(index),
+            "classes": automaton.classes,
+            "transitions": transitions,
+        }
+        self._run(self.programs.write_automaton, (), named(automaton=contents))
 
     def _swap_order(self, replica: int, pages: np.ndarray) -> np.ndarray:
         words, order = messages.blank(self._row, "swap_order")

@@ -93,6 +93,8 @@ class Scheduler:
             self._waiting.pop(update.sequence, None)
             if replica := self._placed.pop(update.sequence, None):
                 replica.remove(update.sequence)
+                if automaton := update.sequence.settings.automaton:
+                    self.runner.automata.release(automaton)
 
     def step(self) -> list[Update]:
         """Make some progress, and return what is new. Each call waits for at most one earlier flight."""
@@ -118,6 +120,9 @@ class Scheduler:
         empty = []
         while self._waiting and (open_ := [r for r in self.replicas if r.free_slots]):
             sequence = next(iter(self._waiting))
+            automaton = sequence.settings.automaton
+            if automaton and not self.runner.automata.take(automaton, self.runner.write_automaton):
+                break
             del self._waiting[sequence]
             replica = max(open_, key=lambda r: len(r.free_slots)) if self._balances else open_[0]
             replica.add(sequence)
@@ -161,7 +166,8 @@ class Scheduler:
         if not (everyone := [sequence for group in groups for sequence in group]):
             return
         greedy = all(sequence.settings.is_plain_greedy for sequence in everyone)
-        variant = self.speculation.choose(rule, max(map(len, groups)) * len(groups), greedy)
+        extras = frozenset[str]().union(*(sequence.settings.extras for sequence in everyone))
+        variant = self.speculation.choose(rule, max(map(len, groups)) * len(groups), greedy, extras)
         plan, seconds = variant.plan, LONG_SECONDS
         if self._interactive or self._waiting or any(x.settings.stop_strings for x in everyone):
             seconds = STRETCH_SECONDS + HOST_SECONDS_PER_ROW * len(everyone)

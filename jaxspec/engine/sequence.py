@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxspec.constraints.token_automaton import TokenAutomaton
 from jaxspec.decoding.loop import FORCED
 from jaxspec.engine.completion import Completion, Round, Timings, traced_round
 from jaxspec.sampling.parameters import Sampling
@@ -33,6 +34,14 @@ class Settings:
     index: int = 0
     """The prompt's index in its request."""
     sample: int = 0
+    automaton: TokenAutomaton | None = None
+    """The constraint, which begins in `start_state`."""
+    start_state: int = 0
+
+    @property
+    def extras(self) -> frozenset[str]:
+        """The `EXTRAS` that the sequence's rounds must have."""
+        return frozenset(["constrained"] * bool(self.automaton) + ["trace"] * self.trace)
 
     @property
     def rule(self) -> str:
@@ -43,7 +52,8 @@ class Settings:
     @property
     def is_plain_greedy(self) -> bool:
         """Whether the sequence can run on a cache that is planned without the sampler's arrays."""
-        return self.sampling is None and self.forced is None and not self.top_logprobs
+        is_free = self.forced is None and self.automaton is None
+        return self.sampling is None and is_free and not self.top_logprobs
 
 
 class Update(NamedTuple):
@@ -123,14 +133,10 @@ class Sequence:
         )
 
     def _trace(self, records: dict[str, np.ndarray], start: int) -> None:
-        trees = zip(
-            *(records[name] for name in ("tree_tokens", "tree_parents", "accepted", "count")),
-            strict=True,
-        )
-        for tokens, parents, accepted, count in trees:
+        for index, count in enumerate(records["count"].tolist()):
             if count:
-                output = self.tokens[start : start + accepted]
-                self._rounds.append(traced_round(tokens, parents, output, self.decoder))
+                record = {name: x[index] for name, x in records.items()}
+                self._rounds.append(traced_round(record, start, self.decoder))
             start += count
 
     def _cut(self, count: int) -> None:

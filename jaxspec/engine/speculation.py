@@ -32,18 +32,24 @@ class Speculation:
         self._last_seconds: dict[Variant, float] = {}
         self._clock = self._last_probe = 0.0
 
-    def choose(self, rule: str, rows: int, greedy: bool = False) -> Variant:
+    def choose(
+        self, rule: str, rows: int, greedy: bool = False, extras: frozenset[str] = frozenset()
+    ) -> Variant:
         """Choose a variant for `rows` rows, or the largest if none has that many.
 
-        With `greedy`, a variant without the sampler takes the place of its twin.
+        With `greedy`, a variant without the sampler takes the place of its twin. The variant has the
+        `extras`, and as few others as possible.
         """
         self.wanted_rows = rows
         variants = [v for v in self.variants if v.rule == rule and (greedy or not v.greedy)]
+        variants = [variant for variant in variants if variant.extras >= extras]
         if len(variants) > 1:
             ready = on_leader(self._runner.plan.mesh, lambda: [v.ready for v in variants])
             variants = [
                 variant for variant, is_ready in zip(variants, ready, strict=True) if is_ready
             ]
+        fewest = min(len(variant.extras) for variant in variants)
+        variants = [variant for variant in variants if len(variant.extras) == fewest]
         batches = [variant.plan.batch for variant in variants]
         batch = min((batch for batch in batches if batch >= rows), default=max(batches))
         chosen = self._best(

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from jaxspec.constraints.constraint import Constraint
 from jaxspec.engine.calls import Call
 from jaxspec.engine.completion import Completion
 from jaxspec.engine.request import Request, prompt_ids
@@ -53,6 +54,7 @@ def stream(
     max_new_tokens: int | Sequence[int | None] | None = None,
     stop_ids: Iterable[Any] | None = None,
     stop_strings: str | Sequence[Any] = (),
+    constraint: Constraint | Sequence[Constraint | None] | None = None,
     n: int | None = None,
     top_logprobs: int | None = None,
     trace: bool = False,
@@ -74,7 +76,7 @@ def stream(
     if not (ids := prompt_ids(target, draft, prompts, chat_template, template_variables)):
         return iter(())
     options = max_new_tokens, sampling, backend, seed, stop_ids, stop_strings, n, top_logprobs
-    request = Request(target, draft, ids, *options)
+    request = Request(target, draft, ids, *options, constraint)
     call = Call.of(request, request.plan(request.slots(batch), tree, trace))
     warn_if_inexact(backend, target.spec)
     reader = PieceReader()

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
+from jaxspec.sampling import automata
 from jaxspec.sampling.filters import apply_filters, scaled, shifted
 from jaxspec.sampling.parameters import Sampling, per_row
 from jaxspec.specs import Arrays
@@ -31,7 +32,12 @@ def log_probability(
 
     The result is NaN if any logit in the row is NaN or positive infinity.
     """
-    return _log_softmax_at(shifted(logits), tokens[..., None])[..., 0]
+    return log_probabilities(logits, tokens[..., None])[..., 0]
+
+
+def log_probabilities(logits: Array, columns: Array) -> Array:
+    """Do what `log_probability` does, for several columns of each row."""
+    return _log_softmax_at(shifted(logits), columns)
 
 
 def _log_softmax_at(logits: Array, columns: Array) -> Array:
@@ -43,7 +49,7 @@ def _log_softmax_at(logits: Array, columns: Array) -> Array:
 def likeliest(logits: Float[Array, "*rows vocab"], count: int) -> tuple[Array, Array]:
     """Return each row's `count` likeliest tokens, and what `log_probability` gives for them."""
     tokens = two_level_topk(logits, count)[1]
-    return tokens, _log_softmax_at(shifted(logits), tokens)
+    return tokens, log_probabilities(logits, tokens)
 
 
 def sampling_log_probability(filtered: Array, tokens: Array, sampling: Sampling) -> Array:
@@ -181,8 +187,12 @@ def make_guide(
 
 
 def update_history(history: Arrays, tokens: Int[Array, "batch steps"], emitted: Array) -> Arrays:
-    """Add the `emitted` tokens to the penalties' token counts. Greedy decoding keeps no counts."""
+    """Pass the `emitted` tokens to the penalties' counts and the constraints. Greedy decoding has neither."""
     if not history:
         return history
+    if (
+        states := automata.states_after(history, jnp.where(emitted, tokens, -1)[:, None])
+    ) is not None:
+        history = history | {"automaton_state": states[:, 0]}
     at = (jnp.arange(len(tokens))[:, None], tokens)
     return history | {"counts": history["counts"].at[at].add(emitted.astype(jnp.int32))}

@@ -34,6 +34,26 @@ class StreamOptions(_Strict):
     include_usage: bool = False
 
 
+class JsonSchema(_Strict):
+    """The schema is always enforced, whatever `strict` says. The model does not read any of this."""
+
+    schema_: dict[str, Any] = Field({}, alias="schema")
+    name: str | None = None
+    description: str | None = None
+    strict: bool = False
+
+
+class ResponseFormat(_Strict):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema | None = None
+
+
+class StructuredOutputs(_Strict):
+    regex: str | None = None
+    choice: list[str] | None = None
+    json_: dict[str, Any] | str | None = Field(None, alias="json")
+
+
 class Body(_Strict):
     """The fields that both routes take, with OpenAI's defaults. The engine checks their ranges."""
 
@@ -45,7 +65,7 @@ class Body(_Strict):
     max_tokens: int | None = Field(None, ge=0)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    response_format: dict[str, Any] = {"type": "text"}
+    response_format: ResponseFormat = ResponseFormat()
     temperature: float = 1
     top_p: float = 1
     presence_penalty: float = 0
@@ -57,15 +77,44 @@ class Body(_Strict):
     repetition_penalty: float = 1
     min_tokens: int = 0
     ignore_eos: bool = False
+    structured_outputs: StructuredOutputs | None = None
 
     @property
     def prompts(self) -> list[Any]:
         raise NotImplementedError
 
+    @property
+    def constraint(self) -> dict[str, Any]:
+        """The arguments of the request's `Constraint`, which are empty if it has none."""
+        kind, described = self.response_format.type, self.response_format.json_schema
+        if (kind == "json_schema") != (described is not None):
+            problem = (
+                'response_format must have json_schema if, and only if, its type is "json_schema".'
+            )
+            raise ApiError(400, problem, "response_format")
+        if (outputs := self.structured_outputs) is not None:
+            given = {
+                "regex": outputs.regex,
+                "choices": outputs.choice,
+                "json_schema": outputs.json_,
+            }
+            if kind != "text" or sum(x is not None for x in given.values()) != 1:
+                advice = "Pass one of regex, choice and json in structured_outputs, and no response_format."
+                raise ApiError(
+                    400, f"A request takes one constraint. {advice}", "structured_outputs"
+                )
+            return given
+        if described is not None:
+            return {"json_schema": described.schema_}
+        return {"json_schema": {"type": "object"}} if kind == "json_object" else {}
+
     def options(self, target: Target) -> dict[str, Any]:
-        """Return the keyword arguments of `Engine.submit`."""
-        if self.response_format != {"type": "text"}:
-            raise _unconstrained("response_format", '{"type": "text"}')
+        """Return the keyword arguments of `Engine.submit`, other than `constraint`."""
+        if self.constraint and (self.min_tokens or self.ignore_eos):
+            raise ApiError(
+                400,
+                "A constraint decides when the output ends. Leave out min_tokens and ignore_eos.",
+            )
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
             limits = f"Pass at most {MAX_STOPS} strings, of at most {MAX_STOP_LENGTH} characters."
@@ -137,6 +186,9 @@ class ChatBody(Body):
             raise ApiError(400, "tools may hold only functions. Remove the others.", "tools")
         if any(tool["function"].get("strict") for tool in self.tools):
             raise _unconstrained("tools", '"strict": false in each function')
+        if self.tools and self.tool_choice == "auto" and self.constraint:
+            problem = 'A constrained reply cannot call tools. Pass "tool_choice": "none", or no constraint.'
+            raise ApiError(400, problem, "tools")
         return self.tools if self.tool_choice == "auto" else []
 
     @property
@@ -165,7 +217,7 @@ class ChatBody(Body):
 def _unconstrained(param: str, allowed: str) -> ApiError:
     return ApiError(
         400,
-        f"This value of {param} needs constrained output, which is not supported. Pass {allowed}.",
+        f"This value of {param} needs constrained tool calls, which are not supported. Pass {allowed}.",
         param,
     )
 

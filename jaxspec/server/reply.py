@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+from jaxspec.constraints.constraint import Constraint
 from jaxspec.engine.completion import Completion
 from jaxspec.engine.engine import Engine
 from jaxspec.engine.handle import RequestHandle
@@ -16,12 +17,15 @@ from jaxspec.server.bodies import Body, ChatBody, CompletionBody
 from jaxspec.server.choices import ChatChoice, Echo, Json, TextChoice
 from jaxspec.server.errors import ApiError
 from jaxspec.server.metrics import Metrics
-from jaxspec.server.reply_parser import CALL, THINK, ReplyParser
+from jaxspec.server.reply_parser import CALL, ReplyParser
 from jaxspec.text.detokenizer import OutputDecoder
 from jaxspec.text.prompts import encode_prompts
+from jaxspec.text.reasoning import THINK, final_tag
 
 _SCORING = ThreadPoolExecutor(32)
 """The threads that wait for scores. They are apart from those that tokenise, which must stay free."""
+_CONSTRAINING = ThreadPoolExecutor(4)
+"""The threads that compile constraints, which can take seconds."""
 
 
 class Served(NamedTuple):
@@ -42,6 +46,7 @@ class Reply:
         self._handles: list[RequestHandle] = []
         self._choices: list[ChatChoice | TextChoice] = []
         self._completions: dict[int, Completion] = {}
+        self._is_closed = False
         kind = "chatcmpl" if self._is_chat else "cmpl"
         self._header = {
             "id": f"{kind}-{uuid.uuid4().hex}",
@@ -54,13 +59,24 @@ class Reply:
         body, options = self._body, self._body.options(self._served.target)
         prompts, top = await asyncio.to_thread(self._encode), options["top_logprobs"]
         self._check_lengths(prompts, options["max_new_tokens"])
-        for ids in prompts:
-            self._handles.append(self._served.engine.submit(ids, **options))
+        if body.constraint:
+            await asyncio.wrap_future(_CONSTRAINING.submit(self._submit, prompts, options))
+        else:
+            self._submit(prompts, options)
         scores: list[Any] = [None] * len(prompts)
         if isinstance(body, CompletionBody) and body.echo and top is not None:
             scores = await self._score(prompts, top)
         for given, ids, score in zip(body.prompts, prompts, scores, strict=True):
             self._add_choices(given, ids, score, top is not None)
+
+    def _submit(self, prompts: list[list[int]], options: dict[str, Any]) -> None:
+        if arguments := self._body.constraint:
+            reasons = self._is_chat and any(THINK in x for x in self._tokenizer.templates.values())
+            options = options | {"constraint": Constraint(**arguments, reasoning=reasons)}
+        for ids in prompts:
+            self._handles.append(handle := self._served.engine.submit(ids, **options))
+            if self._is_closed:  # the client went away while this ran in a thread
+                return handle.cancel()
 
     def _check_lengths(self, prompts: list[list[int]], budget: int | None) -> None:
         limit, more = self._served.engine.plan.max_context, 1 if budget is None else budget
@@ -97,7 +113,7 @@ class Reply:
         if isinstance(body, CompletionBody) and body.echo:
             text = given if isinstance(given, str) else tokenizer.decode(ids, False)
             echo = Echo(text, tokenizer.decode(ids[:1], False), score)
-        is_thinking = tokenizer.decode(ids[-16:], False).rstrip().endswith(THINK)
+        is_thinking = final_tag(tokenizer, ids) == THINK
         for _ in range(body.n):
             common = len(self._choices), OutputDecoder(tokenizer, ids), logprobs
             if isinstance(body, ChatBody):
@@ -155,6 +171,7 @@ class Reply:
 
     def close(self) -> None:
         """Cancel whatever has not ended."""
+        self._is_closed = True
         for handle in self._handles:
             handle.cancel()
         if unfinished := len(self._handles) * self._body.n - len(self._completions):

@@ -118,7 +118,7 @@ def test_every_result_equals_its_solo_run_and_no_page_leaks(
     rng, first = np.random.default_rng(0), family(**changes)
     draft = Checksum() if kind == "own" else any_draft(kind, first)
     targets = [first, jax.tree.map(lambda x: x[::-1], first)]
-    dense = make_plan(first, draft, tree, batch=SLOTS, max_context=CONTEXT)
+    dense = make_plan(first, draft, tree, batch=SLOTS, max_context=CONTEXT, trace=True)
     plan = paged_plan(dense, PoolOptions(True, False, 3, cache_tokens=7 * 64), 0, 1e12)
     scheduler, wait = start_scheduler(plan, first, draft, ["shared"], interactive=True)
     wait()

@@ -77,6 +77,30 @@ def test_models_and_health(client):
     assert json.loads(get(client.with_options(api_key="wrong"), "/health")) == {"status": "ok"}
 
 
+def test_a_response_format_gives_valid_json_after_the_reasoning(client):
+    pydantic = pytest.importorskip("pydantic")
+
+    class Tide(pydantic.BaseModel):
+        high: bool
+        hour: int = pydantic.Field(ge=0, lt=24)
+
+    parse = client.chat.completions.parse
+    message = (
+        parse(model="tiny", messages=HELLO, response_format=Tide, extra_body=dictated())
+        .choices[0]
+        .message
+    )
+    assert isinstance(message.parsed, Tide)
+    assert message.reasoning_content == "Hm."
+    closing = {"logit_bias": {str(ord(x) - 33): 100 for x in "{}"}, "max_tokens": 9}
+    stream = complete(
+        client, stream=True, extra_body={"response_format": {"type": "json_object"}}, **closing
+    )
+    assert "".join(chunk.choices[0].text for chunk in stream) == "{}"
+    reply = complete(client, n=3, extra_body={"structured_outputs": {"choice": ["ebb", "flood"]}})
+    assert {choice.text for choice in reply.choices} <= {"ebb", "flood"}
+
+
 def test_a_chat_gives_the_librarys_samples_streamed_or_not(client, served):
     options = {"seed": 3, "n": 2, "top_logprobs": 2}
     sampling = jaxspec.Sampling(top_p=0.9)
@@ -183,10 +207,22 @@ def test_usage_and_metrics_count_cached_and_accepted_tokens(client):
     [
         ({"model": "other"}, 404, "Ask for 'tiny'"),
         ({"reasoning_effort": "low"}, 400, "reasoning_effort is not supported"),
-        ({"response_format": {"type": "json_object"}}, 400, "constrained output"),
-        ({"tools": TOOLS, "tool_choice": "required"}, 400, "constrained output"),
+        ({"response_format": {"type": "json_schema"}}, 400, "must have json_schema"),
+        ({"response_format": {"type": "json_object"}, "tools": TOOLS}, 400, "cannot call tools"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}},
+            400,
+            "keyword 'not'",
+        ),
+        ({"extra_body": {"structured_outputs": {"regex": "("}}}, 400, "invalid or unsupported"),
+        (
+            {"extra_body": {"structured_outputs": {"regex": "a", "choice": ["a"]}}},
+            400,
+            "one constraint",
+        ),
+        ({"tools": TOOLS, "tool_choice": "required"}, 400, "constrained tool calls"),
         ({"temperature": -1, "stream": True}, 400, "temperature=-1"),
-        ({"tools": [{"function": {"name": "a", "strict": True}}]}, 400, "constrained output"),
+        ({"tools": [{"function": {"name": "a", "strict": True}}]}, 400, "constrained tool calls"),
         ({"messages": [{"role": "user", "contnet": "x"}]}, 400, "no chat message"),
         ({"n": "2"}, 400, "n: Input should be a valid integer"),
         ({"n": 33}, 400, "33 sequences"),
