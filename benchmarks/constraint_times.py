@@ -35,7 +35,6 @@ SCHEMAS = {
     "a city, with 7 properties": CITY,
     "40 properties": record(**{f"property_number_{index}": TEXT for index in range(40)}),
     "any object": {"type": "object"},
-    "a string of up to 200 characters": TEXT | {"maxLength": 200},
     "a string of up to 800 characters": TEXT | {"maxLength": 800},
 }
 PROMPTS = [

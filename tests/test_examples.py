@@ -1,5 +1,6 @@
 import io
 import itertools
+import json
 import re
 import runpy
 import sys
@@ -70,11 +71,20 @@ def test_the_notebook_runs_and_shows_its_pictures():
     nbclient = pytest.importorskip("nbclient", reason="needs the `notebook` extra")
     notebook = pytest.importorskip("nbformat").read(ROOT / "examples" / "tour.ipynb", as_version=4)
     nbclient.NotebookClient(notebook, timeout=None).execute()
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
-    assert any("depth=8 is out of bounds" in output.get("text", "") for output in outputs)
-    shown = [output.data for output in outputs if "data" in output]
-    assert sum("tex2jax_ignore" in data.get("text/html", "") for data in shown) == 4
-    assert sum("image/png" in data for data in shown) == 2
+    assert_shows_its_pictures(notebook)
+
+
+def test_the_notebook_is_stored_with_its_outputs():
+    assert_shows_its_pictures(json.loads((ROOT / "examples" / "tour.ipynb").read_bytes()))
+
+
+def assert_shows_its_pictures(notebook):
+    outputs = [output for cell in notebook["cells"] for output in cell.get("outputs", ())]
+    assert any("depth=8 is out of bounds" in "".join(output.get("text", "")) for output in outputs)
+    shown = [output["data"] for output in outputs if "data" in output]
+    assert sum("tex2jax_ignore" in "".join(data.get("text/html", "")) for data in shown) == 6
+    assert sum("image/png" in data for data in shown) == 3
+    assert "True" in ["".join(data["text/plain"]) for data in shown]
 
 
 @pytest.mark.hub
