@@ -167,7 +167,7 @@ def checked_decode(plan, target, draft, prompts, count=None):
 
 def abstract_store(plan):
     """The shapes of an engine's arrays on the device, for tracing its programs."""
-    names = stored_names(plan, "slots", "snapshots", "log")
+    names = stored_names(plan, "slots", "snapshots", "automata", "log")
     return {name: jax.ShapeDtypeStruct(*plan.buffers[name][:2]) for name in names}
 
 

@@ -15,12 +15,14 @@ from jaxspec.errors import PlanError
 
 MAX_STATES = 8192
 MAX_SECONDS = 10
+OPENED = "\x01"
+"""Follows an opening bracket in a schema's expression. JSON itself never holds this character."""
 _COMPILER_LIMITS = {"max_states": 8 * MAX_STATES, "max_bytes": 2**31}
 """The compiler's automaton has redundant states, so it may be larger."""
 _PROBLEMS = {
     3: "The constraint's regular expression is invalid or unsupported. Check its syntax, and remove any "
     "lookaround, backreference or word boundary.",
-    5: "No text matches the constraint. Check its patterns, and remove any ^ or $ from their middle.",
+    5: "No text matches the constraint. Check its patterns for an empty set or a misplaced anchor.",
 }
 """By the exit status of `regex_process.py`."""
 
@@ -48,7 +50,7 @@ class ByteAutomaton:
 
 
 @functools.lru_cache(maxsize=64)
-def byte_automaton(regex: str, prefix: str) -> ByteAutomaton:
+def byte_automaton(regex: str, prefix: str, is_schema: bool) -> ByteAutomaton:
     """Compile `prefix` followed by `regex`, or raise `PlanError` within about `MAX_SECONDS`."""
     if importlib.util.find_spec("outlines_core") is None:
         raise ImportError(
@@ -80,9 +82,20 @@ def byte_automaton(regex: str, prefix: str) -> ByteAutomaton:
             raise RuntimeError(f"The regular expression's compiler failed: {done.stderr.decode()}")
         if done.returncode:
             raise too_large(f"it has over {MAX_STATES:,} states")
-        return _minimised(np.frombuffer(done.stdout, np.int32).reshape(-1, 257), deadline)
+        table = np.frombuffer(done.stdout, np.int32).reshape(-1, 257)
+        return _minimised(_without_first_commas(table) if is_schema else table, deadline)
     except (subprocess.TimeoutExpired, TimeoutError):
         raise too_large(f"it takes over {MAX_SECONDS} seconds to compile") from None
+
+
+def _without_first_commas(table: np.ndarray) -> np.ndarray:
+    """Let each state after an opening bracket skip `OPENED`, and the comma and the space that may follow."""
+    table, comma = table.copy(), ord(",")
+    brackets = np.flatnonzero((table[:, ord(OPENED)] > 0) & (np.count_nonzero(table, axis=1) == 1))
+    closing = table[table[brackets, ord(OPENED)]]
+    table[brackets] = closing + table[closing[:, comma]]  # no byte both closes and begins a value
+    table[brackets, comma] = table[brackets, ord(" ")] = 0
+    return table
 
 
 def _minimised(table: np.ndarray, deadline: float) -> ByteAutomaton:

@@ -37,9 +37,9 @@ class Constraint:
         >>> generate(target, "Is the sky blue?", constraint=Constraint(choices=["Yes", "No"])).text
     """
 
-    regex: str
-    """The regular expression for the answer, whichever argument gave it."""
     reasoning: bool
+    _regex: str
+    _is_schema: bool
 
     def __init__(
         self,
@@ -57,18 +57,21 @@ class Constraint:
             regex = patterns.either(map(patterns.literal, _as_choices(choices)))
         elif not isinstance(regex, str):
             raise PlanError(f"regex={regex!r:.60} is not a string. Pass the expression's text.")
+        # After a reasoning block, the answer need not be at the start of a line.
+        regex = regex.removeprefix("^").removeprefix(r"\A")
         vars(self).update(
-            regex=regex.removeprefix("^").removeprefix(r"\A"), reasoning=bool(reasoning)
+            reasoning=bool(reasoning), _regex=regex, _is_schema=json_schema is not None
         )
-        _byte_automaton(self)
+        automaton_of(self)
 
     def __repr__(self) -> str:
-        return f"Constraint(regex={reprlib.repr(self.regex)}, reasoning={self.reasoning})"
+        form = "a JSON schema" if self._is_schema else reprlib.repr(self._regex)
+        return f"<Constraint to {form}{', after any reasoning' * self.reasoning}>"
 
 
-def _byte_automaton(constraint: Constraint) -> ByteAutomaton:
+def automaton_of(constraint: Constraint) -> ByteAutomaton:
     thought = rf"(?:{THINK}{patterns.text_until(END_THINK)}\n{{0,2}})?"
-    return byte_automaton(constraint.regex, thought if constraint.reasoning else "")
+    return byte_automaton(constraint._regex, thought * constraint.reasoning, constraint._is_schema)
 
 
 def checked_automaton(
@@ -93,7 +96,7 @@ def checked_automaton(
             "one token that logit_bias does not ban."
         )
     vocabulary = target.tokenizer, target.spec.vocab_size
-    return token_automaton(_byte_automaton(constraint), *vocabulary, stop_ids, banned)
+    return token_automaton(automaton_of(constraint), *vocabulary, stop_ids, banned)
 
 
 def start_state(constraint: Constraint, automaton: TokenAutomaton, tag: str | None) -> int:

@@ -2,17 +2,24 @@
 
 The expression may leave out some valid values, as docs/constraints.md lists. A keyword that it could not
 enforce is refused. outlines-core has a translation too, but that ignores such keywords.
+
+In the expression, every member and item has a comma before it, the first included, and `OPENED` follows each
+opening bracket. `byte_automaton.py` removes both from the automaton. Without that, each level of nesting
+would have to spell its contents twice, with a comma and without.
 """
 
 import json
 import numbers
+import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 from urllib.parse import unquote
 
+from jaxspec.constraints.byte_automaton import MAX_STATES, OPENED
 from jaxspec.constraints.json_strings import CHARACTER, FORMATS, inside_a_string
 from jaxspec.constraints.patterns import MAX_DECIMALS, either, literal, numbers_within, repeated
 from jaxspec.errors import PlanError
+from jaxspec.text.json_text import parse_json
 
 FREE_DEPTH = 3
 """How deeply arrays and objects may nest in a value that the schema says nothing about."""
@@ -28,6 +35,7 @@ _ANNOTATIONS = (
     *("$comment", "$defs", "$id", "$schema", "default", "definitions", "deprecated"),
     *("description", "discriminator", "examples", "readOnly", "title", "writeOnly"),
 )
+_WITHOUT_EFFECT = (("uniqueItems", False), ("propertyNames", {"type": "string"}))
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _KEYWORDS = {
     "object": ("properties", "required", "additionalProperties"),
@@ -57,19 +65,32 @@ def _refuse(place: str, problem: str, fix: str) -> NoReturn:
     raise PlanError(f"The schema at {place:.200} {problem}. {fix}.")
 
 
-def _list_of(item: str, least: int = 0, most: int | None = None) -> str:
-    if most == 0:
-        return ""
-    items = item + repeated(_COMMA + item, max(least - 1, 0), most and most - 1)
-    return items if least else f"(?:{items})?"
+def _object(members: str) -> str:
+    return rf"\{{{OPENED}{members}\}}"
+
+
+def _array(items: str) -> str:
+    return rf"\[{OPENED}{items}\]"
+
+
+def _member(name: str, value: str) -> str:
+    return f"(?:{_COMMA}{name}{_COLON}{value})"
 
 
 def _free(depth: int) -> str:
     options = [_STRING, _NUMBER, "true", "false", "null"]
     if depth:
         inner = _free(depth - 1)
-        options += [rf"\[{_list_of(inner)}\]", rf"\{{{_list_of(_STRING + _COLON + inner)}\}}"]
+        options += [_array(f"(?:{_COMMA}{inner})*"), _object(_member(_STRING, inner) + "*")]
     return either(options)
+
+
+def _exactly(value: Any) -> str:
+    if isinstance(value, dict):
+        return _object("".join(_member(_exactly(name), _exactly(x)) for name, x in value.items()))
+    if isinstance(value, list):
+        return _array("".join(_COMMA + _exactly(x) for x in value))
+    return literal(json.dumps(value, ensure_ascii=False))
 
 
 def _field(schema: Mapping[str, Any], name: str, kind: Any, place: str, default: Any = None) -> Any:
@@ -92,6 +113,8 @@ def _range(schema: Mapping[str, Any], unit: str, place: str) -> tuple[int, int |
     )
     if most is not None and least > most:
         _refuse(place, f"has a min{unit} above its max{unit}", "Correct one of them")
+    if max(least, most or 0) > MAX_STATES:
+        _refuse(place, f"has a min{unit} or max{unit} above {MAX_STATES:,}", "Lower or remove it")
     return least, most
 
 
@@ -100,11 +123,11 @@ def _only(schema: Mapping[str, Any], allowed: Iterable[str], place: str, beside:
         _refuse(place, f"has the keyword {name!r:.60}, which is not supported{beside}", "Remove it")
 
 
-def _json(value: Any, place: str) -> str:
+def _as_json(value: Any, place: str) -> Any:
     try:
-        return json.dumps(value, ensure_ascii=False, allow_nan=False)
-    except (TypeError, ValueError):
-        _refuse(place, f"holds {value!r:.60}, which is not JSON", "Correct it")
+        return parse_json(json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError, RecursionError):
+        _refuse(place, f"holds {reprlib.repr(value)}, which is not usable as JSON", "Correct it")
 
 
 class _Translator:
@@ -113,7 +136,10 @@ class _Translator:
     def __init__(self, root: Any) -> None:
         self._root, self._work = root, 0
 
-    def value(self, schema: Any, place: str, outer: tuple[str, ...]) -> str:
+    def value(
+        self, schema: Any, place: str, outer: tuple[str, ...], tags: tuple[str, ...] = ()
+    ) -> str:
+        """`tags` are the properties by which the enclosing unions tell their options apart."""
         if place in outer:
             _refuse(
                 place, "is recursive, which is not supported", "Write out the levels that you need"
@@ -122,7 +148,7 @@ class _Translator:
             _refuse(place, "is nested too deeply", "Flatten it")
         if schema is not True and not isinstance(schema, Mapping):
             _refuse(place, f"is {schema!r:.60}", "Pass an object there")
-        pattern = self._translate({} if schema is True else schema, place, (*outer, place))
+        pattern = self._translate({} if schema is True else schema, place, (*outer, place), tags)
         self._work += len(pattern)
         if self._work > MAX_WORK:
             _refuse(
@@ -130,32 +156,41 @@ class _Translator:
             )
         return pattern
 
-    def _translate(self, given: Mapping[str, Any], place: str, outer: tuple[str, ...]) -> str:
+    def _translate(
+        self, given: Mapping[str, Any], place: str, outer: tuple[str, ...], tags: tuple[str, ...]
+    ) -> str:
         schema = {
             k: v for k, v in given.items() if k not in _ANNOTATIONS and not str(k).startswith("x-")
         }
-        if schema.get("uniqueItems") is False:
-            del schema["uniqueItems"]
+        schema = {k: v for k, v in schema.items() if (k, v) not in _WITHOUT_EFFECT}
+        if "$id" in given and place != "#":
+            _refuse(place, "has an $id of its own, which is not supported", "Remove it")
+        if tag := _field(given, "discriminator", Mapping, place, {}).get("propertyName"):
+            tags = (*tags, tag)
         if not schema:
             return _free(FREE_DEPTH)
         if "$ref" in schema:
             _only(schema, ["$ref"], place, " beside $ref")
-            return self.value(*self._resolve(_field(schema, "$ref", str, place), place), outer)
+            return self.value(
+                *self._resolve(_field(schema, "$ref", str, place), place), outer, tags
+            )
         for name in ("anyOf", "oneOf", "allOf"):
             if name in schema:
                 _only(schema, [name], place, f" beside {name}")
                 options = _field(schema, name, list | tuple, place)
-                is_union = name == "anyOf" or (name == "oneOf" and "discriminator" in given)
+                is_union = name == "anyOf" or (name == "oneOf" and bool(tag))
                 if not options or (len(options) > 1 and not is_union):
                     problem = f"has {name} with {len(options)} schemas, which is not supported"
                     _refuse(place, problem, "Use anyOf, or merge them into one")
                 return either(
-                    self.value(x, f"{place}/{name}/{i}", outer) for i, x in enumerate(options)
+                    self.value(x, f"{place}/{name}/{i}", outer, tags) for i, x in enumerate(options)
                 )
         kinds = self._kinds(schema, place)
         if "const" in schema or "enum" in schema:
             return self._listed(schema, "const" if "const" in schema else "enum", kinds, place)
         _only(schema, ["type", *(word for words in _KEYWORDS.values() for word in words)], place)
+        if tags:  # which Pydantic leaves optional if they have defaults
+            schema["required"] = [*_field(schema, "required", list | tuple, place, []), *tags]
         return either(self._typed(kind, schema, place, outer) for kind in kinds)
 
     def _resolve(self, reference: str, place: str) -> tuple[Any, str]:
@@ -191,18 +226,17 @@ class _Translator:
             f" beside {name}",
         )
         types = [python for kind in kinds for python in _PYTHON_TYPES[kind]]
-        texts = [text for x in values if type(json.loads(text := _json(x, place))) in types]
-        if not texts:
+        if not (values := [x for x in _as_json(values, place) if type(x) in types]):
             _refuse(place, f"has no value of its type in its {name}", "Add one")
-        return either(map(literal, texts))
+        return either(map(_exactly, values))
 
     def _typed(
         self, kind: str, schema: Mapping[str, Any], place: str, outer: tuple[str, ...]
     ) -> str:
         if kind == "object":
-            return rf"\{{{self._members(schema, place, outer)}\}}"
+            return _object(self._members(schema, place, outer))
         if kind == "array":
-            return rf"\[{self._items(schema, place, outer)}\]"
+            return _array(self._items(schema, place, outer))
         if kind == "string":
             return f'"{_characters(schema, place)}"'
         if kind in ("number", "integer"):
@@ -216,39 +250,30 @@ class _Translator:
             _refuse(place, "has a property whose name is not a string", "Correct it")
         other = schema.get("additionalProperties", True), f"{place}/additionalProperties"
         if not properties and not required:
-            return (
-                "" if other[0] is False else _list_of(_STRING + _COLON + self.value(*other, outer))
-            )
-        # `some` matches one or more of the members so far.
-        some, may_be_empty, required = "", True, dict.fromkeys(required)
+            return "" if other[0] is False else _member(_STRING, self.value(*other, outer)) + "*"
+        members, required = [], dict.fromkeys(required)
         for name in dict.fromkeys([*properties, *required]):
             if name not in properties and other[0] is False:
                 _refuse(
                     place, f"requires {name!r:.60}, which it does not allow", "Add it to properties"
                 )
             own = (properties[name], f"{place}/properties/{name}") if name in properties else other
-            member = literal(_json(name, place)) + _COLON + self.value(*own, outer)
-            following = f"(?:{_COMMA}{member})" + "?" * (name not in required)
-            some = (
-                either([some + following] * bool(some) + [member])
-                if may_be_empty
-                else some + following
+            members.append(
+                _member(_exactly(name), self.value(*own, outer)) + "?" * (name not in required)
             )
-            may_be_empty &= name not in required
-        return f"(?:{some})?" if may_be_empty else some
+        return "".join(members)
 
     def _items(self, schema: Mapping[str, Any], place: str, outer: tuple[str, ...]) -> str:
         least, most = _range(schema, "Items", place)
         prefix = _field(schema, "prefixItems", list | tuple, place, [])[:most]
-        first = [self.value(x, f"{place}/prefixItems/{i}", outer) for i, x in enumerate(prefix)]
+        first = "".join(
+            _COMMA + self.value(x, f"{place}/prefixItems/{i}", outer) for i, x in enumerate(prefix)
+        )
         items = schema.get("items", not prefix or least > len(prefix))
         if items is False and least <= len(prefix):
-            return _COMMA.join(first)
-        item = self.value(items, f"{place}/items", outer)
-        if not first:
-            return _list_of(item, least, most)
-        rest = max(least - len(first), 0), None if most is None else most - len(first)
-        return _COMMA.join(first) + repeated(_COMMA + item, *rest)
+            return first
+        rest = max(least - len(prefix), 0), None if most is None else most - len(prefix)
+        return first + repeated(_COMMA + self.value(items, f"{place}/items", outer), *rest)
 
 
 def _characters(schema: Mapping[str, Any], place: str) -> str:
@@ -281,6 +306,9 @@ def _characters(schema: Mapping[str, Any], place: str) -> str:
 
 def _number(kind: str, schema: Mapping[str, Any], place: str) -> str:
     bounds = {name: _field(schema, name, numbers.Real, place) for name in _BOUNDS if name in schema}
+    if bits := {"int32": 31, "int64": 63}.get(str(schema.get("format"))):
+        bounds["minimum"] = max(bounds.get("minimum", -(2**bits)), -(2**bits))
+        bounds["maximum"] = min(bounds.get("maximum", 2**bits), 2**bits - 1)
     if not bounds:
         return _INTEGER if kind == "integer" else _NUMBER
     if not (options := numbers_within(bounds, MAX_DECIMALS if kind == "number" else 0)):

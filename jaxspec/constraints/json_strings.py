@@ -18,27 +18,47 @@ FORMATS = {
     "time": _TIME,
     "date-time": f"{_DATE}T{_TIME}",
     "uuid": "[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}",
+    "uuid4": "[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}",
     "ipv4": rf"{_BYTE}(?:\.{_BYTE}){{3}}",
     "email": rf"[A-Za-z0-9_+-]+(?:\.[A-Za-z0-9_+-]+)*@{_HOST}",
     "uri": f"https?://{_HOST}(?:/(?:[A-Za-z0-9._~/?=&+-]|%[0-9A-F]{{2}})*)?",
 }
 
+_SINGLE = r"\\p\{[^}]*\} | \\x[0-9A-Fa-f]{2} | \\u[0-9A-Fa-f]{4} | \\[dDwWsStnr\W_]"
 _PARTS = re.compile(
-    r"""(?P<syntax> \(\?: | \((?!\?) | [)|*+?] | \{\d+(?:,\d*)?\} )
+    rf"""(?P<syntax> \(\?: | \((?!\?) | [)|*+?] | \{{\d+(?:,\d*)?\}} )
       | (?P<anchor> [$^] )
-      | \[ (?P<set> (?:\\.|[^\]\\])+ ) \]
-      | (?P<single> \\p\{[^}]*\} | \\x[0-9A-Fa-f]{2} | \\u[0-9A-Fa-f]{4} | \\[dDwWsStnr\W_] | [^\\(\[] )
-      | (?P<other> .{1,3} )""",
+      | \[ (?P<negated> \^?+ ) (?P<set> (?:{_SINGLE}|[^\]\\])+ ) \]
+      | (?P<single> {_SINGLE} | [^\\(\[] )
+      | (?P<other> .{{1,3}} )""",
     re.VERBOSE | re.DOTALL,
 )
-_IN_A_SET = {r"\d": "0-9", r"\w": "0-9A-Za-z_", r"\s": r"\x20"}
-"""In JSON Schema these classes are ASCII. Their opposites keep Rust's Unicode meaning, which is narrower."""
+_CLASSES = {
+    r"\d": "0-9",
+    r"\D": r"\D",
+    r"\w": "0-9A-Za-z_",
+    r"\W": r"[\x20-\x7e&&\W]",
+    r"\s": r"\x20",
+    r"\S": r"[^\s\x{feff}]",
+}
+"""Validators differ on these classes beyond ASCII, so each has only the characters on which they agree."""
 
 
-def _member(match: re.Match[str]) -> str:
-    """Rewrite one member of a set. Rust gives a meaning to more punctuation, so that goes by its code."""
-    text = match[0]
-    return _IN_A_SET.get(text, text) if text[-1].isalnum() else rf"\x{{{ord(text[-1]):x}}}"
+def _character(text: str) -> str:
+    """Rust gives a meaning to more punctuation, so that goes by its code."""
+    return text if len(text) > 2 or text[-1].isalnum() else rf"\x{{{ord(text[-1]):x}}}"
+
+
+def _set(text: str, negated: bool) -> str:
+    members, parts = re.findall(f"{_SINGLE} | .", text, re.VERBOSE | re.DOTALL), []
+    while members:
+        if (first := members.pop(0)) in _CLASSES:
+            parts.append(f"[^{_CLASSES[first.swapcase()]}]" if negated else _CLASSES[first])
+        elif len(members) > 1 and members[0] == "-" and members[1] not in _CLASSES:
+            parts.append(f"{_character(first)}{members.pop(0)}{_character(members.pop(0))}")
+        else:
+            parts.append(_character(first))
+    return f"[[{'^' * negated}{''.join(parts)}]&&{_UNESCAPED}]"
 
 
 def inside_a_string(pattern: str) -> str:
@@ -57,12 +77,14 @@ def inside_a_string(pattern: str) -> str:
             if depth or (0 <= neighbour < len(matches) and matches[neighbour][0] != "|"):
                 raise ValueError(f"{text} inside it")
         elif text == ".":
-            parts.append(_UNESCAPED)
+            parts.append(_set(r"\u2028\u2029", negated=True))
+        elif text in ('"', r"\"", r"\\", r"\n", r"\r", r"\t"):
+            raise ValueError(f"{text}, a character that JSON escapes")
         elif kind in ("set", "single"):
-            members = re.sub(r"\\.|[\[&~]|^\]$|(?<=-)-", _member, match[kind], flags=re.DOTALL)
-            parts.append(f"[[{members}]&&{_UNESCAPED}]")
+            parts.append(_set(match[kind], bool(match["negated"])))
         if kind == "other" or depth < 0:
             raise ValueError(text)
     if depth:
         raise ValueError("an unclosed group")
-    return f"(?:{''.join(parts)})"
+    is_prefix = [match[0] for match in matches if match.lastgroup == "anchor"] == ["^"]
+    return f"(?:{''.join(parts)})" + f"{CHARACTER}*" * is_prefix

@@ -26,15 +26,18 @@ def main(regex: str, prefix: str, max_states: int, max_bytes: int) -> int:
             resource.RLIMIT_DATA, (max_bytes if hard < 0 else min(max_bytes, hard), hard)
         )
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    tokens = {bytes([byte]): [byte] for byte in range(256)} | {b"\0\0": [_BEGIN]}
+    tokens = {bytes([byte]): [byte] for byte in range(256)} | {b"\n\n": [_BEGIN]}
     vocabulary = outlines_core.Vocabulary(_END, tokens)
-    try:
-        # This only checks the syntax, since the group below could hide unbalanced brackets.
+    try:  # This only checks the syntax, since the group below could hide unbalanced brackets.
         outlines_core.Index(f"\\x00|\\x00{regex}|", vocabulary)
+    except ValueError as error:
+        if "build DFA" in str(error):
+            return INVALID
+    try:
         # `\z` keeps an early match from hiding a longer one. The empty alternative keeps the compiler from
-        # also searching at every later position, which takes exponential time. The two zero bytes lead
-        # past that alternative's match.
-        index = outlines_core.Index(f"\\x00\\x00{prefix}(?:{regex})\\z|", vocabulary)
+        # also searching at every later position, which takes exponential time. The two line breaks lead
+        # past that alternative's match, to a place where `^` holds.
+        index = outlines_core.Index(f"(?m)\\n\\n{prefix}(?:{regex})\\z|", vocabulary)
     except ValueError as error:
         return INVALID if "build DFA" in str(error) else EMPTY
     moves, accepting = index.get_transitions(), index.get_final_states()

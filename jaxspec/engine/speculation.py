@@ -43,13 +43,14 @@ class Speculation:
         self.wanted_rows = rows
         variants = [v for v in self.variants if v.rule == rule and (greedy or not v.greedy)]
         variants = [variant for variant in variants if variant.extras >= extras]
+        # Every host has the variants with the fewest, while one may be ahead in adding others.
+        fewest = min(len(variant.extras) for variant in variants)
+        variants = [variant for variant in variants if len(variant.extras) == fewest]
         if len(variants) > 1:
             ready = on_leader(self._runner.plan.mesh, lambda: [v.ready for v in variants])
             variants = [
                 variant for variant, is_ready in zip(variants, ready, strict=True) if is_ready
             ]
-        fewest = min(len(variant.extras) for variant in variants)
-        variants = [variant for variant in variants if len(variant.extras) == fewest]
         batches = [variant.plan.batch for variant in variants]
         batch = min((batch for batch in batches if batch >= rows), default=max(batches))
         chosen = self._best(

@@ -1,9 +1,11 @@
 """Schemas and expressions as automata, against jsonschema and Python's own regular expressions."""
 
+import functools
 import itertools
 import json
 import pickle
 import re
+import warnings
 
 import jsonschema
 import numpy as np
@@ -11,6 +13,7 @@ import pytest
 
 from jaxspec import Constraint, PlanError
 from jaxspec.constraints import byte_automaton as compiler
+from jaxspec.constraints import constraint as constraints
 from jaxspec.constraints import patterns
 from jaxspec.constraints.json_strings import FORMATS
 from jaxspec.constraints.token_automaton import token_automaton
@@ -21,7 +24,7 @@ from tests.constraints.schemas import DIGIT, FLAG, SCHEMAS, array, record, strin
 
 
 def automaton_of(**arguments):
-    return compiler.byte_automaton(Constraint(**arguments).regex, "")
+    return constraints.automaton_of(Constraint(**arguments))
 
 
 def accepts(automaton, text):
@@ -95,6 +98,63 @@ def test_a_range_holds_exactly_its_numbers(low, high):
         assert list(filter(pattern.fullmatch, texts)) == [x for x in texts[:-3] if holds(float(x))]
 
 
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        r"[\d\s-]",
+        r"[+-]",
+        r"[a\-z]",
+        r"[^\s@]",
+        r"[^\W]",
+        r"[^\D1]",
+        r"\S",
+        r"\W",
+        r"[[&~^]",
+        r"[\x41-\u0043]",
+        "]",
+        ".",
+    ],
+)
+def test_a_pattern_allows_the_plain_characters_that_it_matches(pattern):
+    automaton = automaton_of(json_schema=string(pattern=f"^{pattern}$"))
+    with warnings.catch_warnings(action="ignore"):
+        unicode, ascii = re.compile(pattern), re.compile(pattern, re.ASCII)
+    for x in map(chr, range(32, 127)):
+        assert accepts(automaton, f'"{x}"') == (x not in '"\\' and bool(ascii.fullmatch(x)))
+    for x in "é\xa0²٣":
+        assert not accepts(automaton, f'"{x}"') or (unicode.fullmatch(x) and ascii.fullmatch(x))
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        (string(pattern=r"^[\s-_\w-.]+$"), "a-_ .", "<"),
+        (string(pattern="^https://"), "https://a", "http://a"),
+        ({"type": "integer", "format": "int32"}, -(2**31), 2**31),
+        (
+            {"oneOf": [record([], k={"const": 1})], "discriminator": {"propertyName": "k"}},
+            {"k": 1},
+            {},
+        ),
+        (
+            record([], **{f"p{i}": FLAG for i in range(200)}),
+            {"p7": True, "p199": False},
+            {"p200": True},
+        ),
+        (
+            functools.reduce(lambda x, _: record([], a=FLAG, b=array(x)), range(12), FLAG),
+            {"b": [{}, {"b": []}]},
+            {"b": [1]},
+        ),
+        ({"anyOf": [{"const": {"a": [1]}}, record(a=array(FLAG))]}, {"a": [1]}, {"a": [1, True]}),
+    ],
+)
+def test_the_corners_of_schemas(schema, valid, invalid):
+    automaton = automaton_of(json_schema=schema)
+    assert accepts(automaton, json.dumps(valid))
+    assert not accepts(automaton, json.dumps(invalid))
+
+
 def test_dates_follow_the_calendar():
     years = ("1900", "2000", "2023", "2024")
     days = [f"{y}-{m:02}-{d:02}" for y in years for m in range(14) for d in range(33)]
@@ -102,7 +162,18 @@ def test_dates_follow_the_calendar():
 
 
 @pytest.mark.parametrize(
-    "regex", ["a|ab", "^a*?b?$", "(a|b){2,3}c?", "", "[^a]{0,2}", "(?i)é+", "a.{0,60}"]
+    "regex",
+    [
+        "a|ab",
+        "^a$|^b$",
+        "(?i)^é$",
+        "^a*?b?$",
+        "(a|b){2,3}c?",
+        "",
+        "[^a]{0,2}",
+        "(?i)é+",
+        "a.{0,60}",
+    ],
 )
 def test_an_expression_accepts_what_pythons_does(regex):
     automaton = automaton_of(regex=regex)
@@ -163,6 +234,10 @@ def test_tokens_spell_only_matches_and_stop_only_after_one(definition):
     assert any("हिन्दी" in decoder.decode(walk) for walk in walks)
 
 
+def doubling(levels):
+    return record(a=(inner := doubling(levels - 1)), b=inner) if levels else FLAG
+
+
 def nested(levels):
     return array(nested(levels - 1)) if levels else FLAG
 
@@ -201,7 +276,11 @@ def nested(levels):
         ({"json_schema": {"type": "float"}}, "the type 'float'"),
         ({"json_schema": DIGIT | {"minimum": 10}}, "no integer"),
         ({"json_schema": record(["b"], a=FLAG)}, "requires 'b'"),
-        ({"json_schema": nested(40)}, "too large"),
+        ({"json_schema": string(maxLength=2**32)}, "above 8,192"),
+        ({"json_schema": string(pattern=r"C:\\a")}, "a character that JSON escapes"),
+        ({"json_schema": record(a={"$id": "a.json"})}, "id of its own"),
+        ({"json_schema": {"const": {1, 2}}}, "not usable as JSON"),
+        ({"json_schema": doubling(40)}, "too large"),
         ({"json_schema": nested(400)}, "nested too deeply"),
     ],
 )

@@ -65,11 +65,11 @@ def test_two_hundred_samples_are_valid_and_equal_plain_decoding(target):
     ],
 )
 def test_the_draft_proposes_only_what_the_constraint_allows(target, kind, tree, rule):
-    constraint = Constraint(regex=r"([0-4]\+[5-9]-){8}")
+    constraint = Constraint(regex=(regex := r"([0-4]\+[5-9]-){8}"))
     outputs = generate(
         target, [constraint] * 4, draft=any_draft(kind, target), tree=tree, rule=rule, trace=True
     )
-    assert all(re.fullmatch(constraint.regex, output.text) for output in outputs)
+    assert all(re.fullmatch(regex, output.text) for output in outputs)
     records = [x for x in jaxspec.trace_records(outputs) if x["position"] < 32]
     assert len(records) > 20
     assert all(x["text"] in ("01234", "+", "56789", "-")[x["position"] % 4] for x in records)

@@ -14,7 +14,7 @@ from jaxspec import Tree
 from jaxspec.decoding.admission import prefill_chunk
 from jaxspec.decoding.messages import blank
 from jaxspec.decoding.stretch import run_stretch
-from jaxspec.engine.plans import PoolOptions, paged_plan
+from jaxspec.engine.plans import EXTRAS, PoolOptions, paged_plan, with_extras
 from tests.engine.test_state_machine import SLIDING
 from tests.kernels.conftest import ON_HOPPER, checked_pallas, needs_kernels
 from tests.support import (
@@ -121,7 +121,9 @@ def test_an_engines_programs_lower_for_cuda():
     dense = jaxspec.make_plan(
         target, draft, batch=1, max_context=256, backend=pallas_kernels.pallas()
     )
-    plan = paged_plan(dense, PoolOptions(True, True, 1), 0, 1e12)
+    plan = with_extras(
+        paged_plan(dense, PoolOptions(True, True, 1, constraints=1), 0, 1e12), EXTRAS
+    )
     unchecked = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
     for function, order in (
         (prefill_chunk, "chunk_order"),
