@@ -218,7 +218,7 @@ class CachePlan:
             record += _per_row(
                 tree_tokens=("nodes",), tree_parents=("nodes",), target_ranks=("nodes",)
             )
-            record += _per_row("float32", draft_logprobs=("nodes",), target_logprobs=("nodes",))
+            record += _per_row("float32", proposal_logprobs=("nodes",), target_logprobs=("nodes",))
         words = sum(math.prod(size(str(axis)) for axis in spec.axes[1:]) for spec in record)
         top = _per_row(top=("stretch", "path", 2, "top")) * self.sampled
         return {

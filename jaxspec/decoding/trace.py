@@ -22,7 +22,7 @@ def trace_fields(plan: Plan, output: RoundOutput) -> Arrays:
     return {
         "tree_tokens": output.info.tokens,
         "tree_parents": output.info.parents,
-        "draft_logprobs": jnp.pad(
+        "proposal_logprobs": jnp.pad(
             _draft_logprobs(plan, output.proposal, tokens[:, 1:]), ((0, 0), (1, 0))
         ),
         "target_logprobs": own - pick(totals, parents),

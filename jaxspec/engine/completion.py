@@ -228,7 +228,7 @@ def traced_round(
         len(accepted),
         _path(tokens, parents, accepted),
         position,
-        of_proposals(np.exp(record["draft_logprobs"].astype(float))),
+        of_proposals(np.exp(record["proposal_logprobs"].astype(float))),
         of_proposals(np.exp(record["target_logprobs"].astype(float))),
         of_proposals(record["target_ranks"]),
         _tokenizer=decoder,

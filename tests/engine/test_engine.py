@@ -346,6 +346,11 @@ def test_weights_that_do_not_fit_change_nothing(target, engine, monkeypatch, tmp
     assert (after, after[0].cached_tokens) == (before, 64)
 
 
+def compile_for_tracing(engine):
+    engine.submit([1], max_new_tokens=0, trace=True).result()
+    engine.wait_until_compiled()
+
+
 @pytest.mark.parametrize("kind", [exhaustive("eagle3"), slow("model")])
 def test_the_tree_may_change_at_any_round_and_a_paused_draft_keeps_up(monkeypatch, kind):
     target, ids = tiny_target(), prompt(60)
@@ -355,7 +360,7 @@ def test_the_tree_may_change_at_any_round_and_a_paused_draft_keeps_up(monkeypatc
     )
     monkeypatch.setattr("jaxspec.engine.scheduler._steps", lambda *_: 1)
     with Engine(target, draft=draft, batch=1) as engine:
-        engine.wait_until_compiled()
+        compile_for_tracing(engine)
         out = engine.submit(ids, max_new_tokens=60, stop_ids=(), trace=True).result()
     assert bits(out) == bits(plain(target, ids, 60))
     assert {len(round.tokens) for round in out.rounds} == {1, 4}
@@ -391,7 +396,7 @@ def test_a_greedy_request_gets_the_same_tree_with_the_sampler_and_without(monkey
     drafting = {"draft": any_draft("dflash", target), "tree": Tree(3, 2, 6)}
     monkeypatch.setattr(Runner, "stretch", lambda *call: ran.append(call[1].greedy) or real(*call))
     with Engine(target, batch=1, **drafting) as engine:
-        engine.wait_until_compiled()
+        compile_for_tracing(engine)
         without = engine.submit(ids, trace=True, **WHOLE).result()
         assert set(ran) == {True}
         ran.clear()

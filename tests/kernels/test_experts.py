@@ -10,9 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxspec.loading.random_weights import RandomWeights
+from pallas_kernels import XLA
 from pallas_kernels.experts.reference import Routes, mix_experts, route, tile_shape
 from pallas_kernels.quantised import dequantised, stacked_part
 from tests.kernels.arrays import assert_close, assert_same_bits, normal, wide
+from tests.kernels.conftest import ON_HOPPER
 from tests.support import exhaustive, slow
 
 
@@ -83,4 +85,8 @@ def test_a_tile_gets_its_own_experts_product_whatever_its_size(kernels, scheme):
     gated = product(gate) / (1 + np.exp(-product(gate))) * product(up)
     assert_close(kernels.grouped_gated_matmul(x, gate, up, **tiles)[:16], gated, 0.02)
     one_tile = kernels.grouped_matmul(x, gate, tiles=jnp.array([2]), count=3)[0]
-    assert_same_bits(one_tile[8:16], out[8:16])
+    assert_close(one_tile[8:16], wide(out[8:16]), 1e-5)
+    if (
+        kernels is XLA or ON_HOPPER
+    ):  # the interpreter's wgmma is NumPy's matmul, which sums by shape
+        assert_same_bits(one_tile[8:16], out[8:16])
