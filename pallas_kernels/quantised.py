@@ -51,7 +51,7 @@ class Fp4(NamedTuple):
 
 
 class Mxfp4(NamedTuple):
-    """An MXFP4 matrix, in which `weight = code * 2 ** (exponent - 127)`. It has no Hopper kernel.
+    """An MXFP4 matrix, in which `weight = code * 2 ** (exponent - 127)`.
 
     Each group of 32 columns in a row has an exponent.
     """

@@ -78,8 +78,6 @@ class AttentionSpec:
         return self.heads * (1 + self.output_gate) * self.head_dim
 
     def kernel_obstacle(self) -> str | None:
-        if self.sinks:
-            return "they have no attention sinks"
         return attention_obstacle(self.head_dim, self.rope.rotary_dim, self.shape.group)
 
     def per_device(self, mesh: Mesh | None) -> "AttentionSpec":

@@ -36,7 +36,7 @@ Cache = Float[Array, "layers 2 pool kv_heads page head"]
 Pages = Int[Array, "sequences table"] | None
 Queries = Float[Array, "kv_heads query_rows group head"]
 Sinks = Float[Array, "kv_heads group"] | None
-"""Attention sinks: one more score in each head's softmax, whose value is zero. No kernel takes them."""
+"""Attention sinks: one more score in each head's softmax, whose value is zero."""
 
 
 class TreeView(NamedTuple):

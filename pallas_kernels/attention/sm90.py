@@ -15,6 +15,7 @@ One kernel computes the partial results of both kinds, and `merge_splits` combin
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -29,6 +30,7 @@ from pallas_kernels.attention.reference import (
     MAX_PATH,
     Pages,
     PromptView,
+    Sinks,
     TreeView,
     capacity_of,
     check_attention,
@@ -43,13 +45,18 @@ from pallas_kernels.attention.sm90_softmax import (
     slab_slots,
     zero_unused,
 )
-from pallas_kernels.batch_invariant import pad_axis, round_up
+from pallas_kernels.batch_invariant import pad_axis, round_to, round_up
 from pallas_kernels.mosaic import Launcher, load
 from pallas_kernels.sm90.layouts import NUM_SMS, ROWS, SLAB, SWIZZLED, padded_query_rows
 
 SPLITS = 16
-MAX_QUERY_TILE = 32
-"""The most queries in one tile. The running sums of more would spill from the registers."""
+MAX_QUERY_TILE, MAX_TILE_ELEMENTS = 32, 32 * 256
+"""The most queries in one tile, and the most elements. More running sums would spill from the registers."""
+MAX_COPY_WIDTH = 256
+"""The most elements that TMA copies along one axis."""
+SMEM_BYTES = 227 * 1024
+MAX_WIDE_PATH = 25
+"""The longest path that fits in shared memory beside more than eight query heads 512 wide."""
 
 
 class Far(NamedTuple):
@@ -81,15 +88,17 @@ def _schedule(splits: int, tiles: int, capacity: int, head: int) -> Schedule:
     In a small grid, each thread block gets a deep pipeline. In a large grid, the blocks on an SM
     hide one another's memory latency, so each gets less shared memory. With many thread blocks and
     at most four KV blocks in a split (a KV cache of 4,096 tokens over 16 splits), pipelining is
-    off. That frees shared memory for a third block on each SM.
+    off. That frees shared memory for a third block on each SM. It is also off for heads 512 wide,
+    since two of their KV blocks do not fit.
     """
     limit = max(1, 8 * NUM_SMS // tiles)
     workers = max(count for count in range(1, min(splits, limit) + 1) if splits % count == 0)
     smem_bytes = (96 if tiles * workers <= NUM_SMS else 64) * 1024
     steps = pl.cdiv(capacity, KEY_BLOCK * splits)
     unpipelined = tiles * workers > 3 * NUM_SMS and steps <= 4
-    stages = 1 if unpipelined else max(2, smem_bytes // (4 * KEY_BLOCK * head))
-    return Schedule(splits, workers, min(stages, steps))
+    block_bytes = 4 * KEY_BLOCK * head
+    stages = 1 if unpipelined else max(2, smem_bytes // block_bytes)
+    return Schedule(splits, workers, min(stages, steps, SMEM_BYTES // block_bytes))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -193,6 +202,12 @@ def _attend_far(
     block.with_softmax(block.batch * queries + tile * count, count, stages, work)
 
 
+def _head_pieces(head: int) -> list[Any]:
+    """Return the slices in which an ancestor's keys and values are copied."""
+    width = min(head, MAX_COPY_WIDTH)
+    return [pl.ds(start, width) for start in range(0, head, width)]
+
+
 def _attend_near(
     block: _Block, near: Near, out: Partial, gathered: Any, node: Array, group: int
 ) -> None:
@@ -204,30 +219,36 @@ def _attend_near(
     start, first, last, committed = (near.spans[node, field] for field in range(4))
     path = [near.path[node, step] for step in range(near.path.shape[1])]
     count, head = out.results.shape[-2:]
+    pieces = _head_pieces(head)
+    width = head // len(pieces)
 
-    def work(softmax: Softmax, kv_smem: Any, path_kv: Any) -> None:
+    def work(softmax: Softmax, kv_smem: Any, *path_kv: Any) -> None:
         kv, lowest = kv_smem.at[0], lax.div(committed, ROWS)
         for half in (0, MAX_PATH):  # the window may span two pages
             block.fetch(block.batch, start + half, kv.at[:, pl.ds(half, MAX_PATH)], gathered)
-        for step, row in enumerate(path):
-            place = path_kv.at[lax.rem(committed, ROWS) + step]
-            plgpu.copy_gmem_to_smem(near.new_kv.at[:, block.kv_head, row], place, gathered)
+        for piece, buffer in zip(pieces, path_kv, strict=True):
+            for step, row in enumerate(path):
+                place = buffer.at[lax.rem(committed, ROWS) + step]
+                source = near.new_kv.at[:, block.kv_head, row, piece]
+                plgpu.copy_gmem_to_smem(source, place, gathered)
         plgpu.barrier_wait(gathered)
 
         @pl.loop(lowest, lax.div(last, ROWS) + 1)
         def _(slab: Array) -> None:
-            for which in range(2):
-                rows = kv.at[which, slab_rows(slab)]
-                new_kv = load(path_kv.at[slab_rows(slab - lowest), which], SLAB)
-                rows[...] = jnp.where(slab_slots(slab, head) < committed, load(rows, SLAB), new_kv)
+            for piece, buffer in zip(pieces, path_kv, strict=True):
+                for which in range(2):
+                    rows = kv.at[which, slab_rows(slab), piece]
+                    new_kv = load(buffer.at[slab_rows(slab - lowest), which], SLAB)
+                    is_cached = slab_slots(slab, width) < committed
+                    rows[...] = jnp.where(is_cached, load(rows, SLAB), new_kv)
 
         zero_unused(kv.at[1], last + 1)
         plgpu.commit_smem()
         state = softmax.fold(softmax.begin(), kv, first, last)
         softmax.finish(state, *(ref.at[block.kv_head, node] for ref in out))
 
-    path_kv = plgpu.SMEM((round_up(len(path) + ROWS - 1, ROWS), 2, head), block.cache.dtype)
-    block.with_softmax(node * group, count, 1, work, path_kv)
+    path_kv = plgpu.SMEM((round_up(len(path) + ROWS - 1, ROWS), 2, width), block.cache.dtype)
+    block.with_softmax(node * group, count, 1, work, *[path_kv] * len(pieces))
 
 
 def _count_splits(capacity: int) -> int:
@@ -235,17 +256,18 @@ def _count_splits(capacity: int) -> int:
     return min(SPLITS, capacity // KEY_BLOCK)
 
 
-def _query_tile(batch: int, nodes: int, kv_heads: int, group: int, splits: int) -> int:
+def _query_tile(batch: int, nodes: int, kv_heads: int, group: int, head: int, splits: int) -> int:
     """Choose the number of queries in a tile. Small tiles are faster while there are idle SMs."""
     total, tiles = nodes * group, 2 * NUM_SMS // (batch * kv_heads * splits)
-    return round_up(pl.cdiv(total, max(tiles, pl.cdiv(total, MAX_QUERY_TILE))), ROWS)
+    most = min(MAX_QUERY_TILE, MAX_TILE_ELEMENTS // head)
+    return round_up(pl.cdiv(total, max(tiles, pl.cdiv(total, most))), ROWS)
 
 
 def _partial_types(
     batch: int, nodes: int, kv_heads: int, group: int, head: int, splits: int
 ) -> list[Partial]:
     """Return the shapes and dtypes of the far keys' partial results, and of the near keys'."""
-    queries = round_up(nodes * group, _query_tile(batch, nodes, kv_heads, group, splits))
+    queries = round_up(nodes * group, _query_tile(batch, nodes, kv_heads, group, head, splits))
 
     def partial_type(*shape: int) -> Partial:
         results = jax.ShapeDtypeStruct((*shape, head), jnp.bfloat16)
@@ -266,8 +288,8 @@ def attention_scratch(
 
 def _far_tables(queries: Array, splits: int, sequences: Array, first: Array, last: Array) -> Far:
     """Build the `Far` tables from the nodes' `first` and `last` positions, `[batch, nodes]`."""
-    kv_heads, _, group, _ = queries.shape
-    count = _query_tile(len(first), first.shape[1], kv_heads, group, splits)
+    kv_heads, _, group, head = queries.shape
+    count = _query_tile(len(first), first.shape[1], kv_heads, group, head, splits)
 
     def tiled(x: Array, filler: int) -> Array:
         return pad_axis(jnp.repeat(x, group, axis=1), 1, count, filler).reshape(len(x), -1, count)
@@ -293,6 +315,7 @@ def _attend(
         queries = pad_axis(queries, 1, rows)
     far_type, near_type = _partial_types(batch, nodes, kv_heads, group, head, splits)
     partials = [far_type] if near is None else [far_type, near_type]
+    gathers = 1 if near is None else 4 + near.path.shape[1] * len(_head_pieces(head))
 
     def body(
         q_ref: Any, cache_ref: Any, pages_ref: Any, layer_ref: Any, far: Far, near: Near | None,
@@ -322,7 +345,7 @@ def _attend(
         grid_names=("batch", "task", "kv_head"),
         scratch_types=[
             plgpu.Barrier(num_arrivals=2, num_barriers=schedule.stages),
-            plgpu.Barrier(num_arrivals=1 if near is None else 4 + near.path.shape[1]),
+            plgpu.Barrier(num_arrivals=gathers),
         ],
     )(queries.reshape(kv_heads, -1, head), cache, pages, layer.reshape(1), far, near)[0]
 
@@ -330,7 +353,7 @@ def _attend(
 @functools.partial(jax.jit, static_argnames=("launch", "scale"))
 def prompt_attention(
     launch: Launcher, queries: Array, cache: Array, layer: Array, view: PromptView, *, scale: float,
-    pages: Pages = None,
+    pages: Pages = None, sinks: Sinks = None,
 ) -> Array:  # fmt: skip
     """See `pallas_kernels.attention.reference.prompt_attention`.
 
@@ -339,23 +362,33 @@ def prompt_attention(
     check_attention(cache)
     (kv_heads, _, group, _), rows = queries.shape, view.last.size
     far = _far_tables(queries, 1, view.sequence[None], view.first[None], view.last[None])
-    results = _attend(launch, queries, cache, pages, layer, far, None, rows, scale)[0].results
-    by_head = results[0, :, 0, : rows * group].reshape(kv_heads, rows, -1)
-    return by_head.swapaxes(0, 1).reshape(rows, -1)
+    (partial,) = _attend(launch, queries, cache, pages, layer, far, None, rows, scale)
+    results, lse = (x[0, :, 0, : rows * group].reshape(kv_heads, rows, group, -1) for x in partial)
+    if sinks is not None:  # the share of the softmax that the sink leaves
+        share = jax.nn.sigmoid(lse * math.log(2) - sinks[:, None, :, None])
+        results = round_to(results.astype(jnp.float32) * share, results.dtype)
+    return results.swapaxes(0, 1).reshape(rows, -1)
 
 
 @functools.partial(jax.jit, static_argnames=("launch", "rows", "scale"))
 def tree_attention(
     launch: Launcher, queries: Array, new_kv: Array, cache: Array, layer: Array, view: TreeView,
-    *, rows: int, scale: float, pages: Pages = None,
+    *, rows: int, scale: float, pages: Pages = None, sinks: Sinks = None,
 ) -> Array:  # fmt: skip
     """See `pallas_kernels.attention.reference.tree_attention`."""
     batch, nodes, depth = view.path.shape
     check_attention(cache, depth)
+    group, head = queries.shape[2:]
+    if head == 512 and group > ROWS and depth > MAX_WIDE_PATH:
+        raise ValueError(
+            f"A path of {depth} nodes does not fit in shared memory beside {group} query heads "
+            f"{head} wide. Use a tree of depth {MAX_WIDE_PATH - 1} or less."
+        )
     start = jnp.maximum(view.last // MAX_PATH - 1, 0) * MAX_PATH
     splits = _count_splits(capacity_of(cache, pages))
     far = _far_tables(queries, splits, jnp.arange(batch), view.first, start - 1)
     spans = [start, view.first - start, view.last - start, view.committed[:, None] - start]
     near = Near(jnp.stack(spans, axis=-1).reshape(-1, 4), view.path.reshape(-1, depth), new_kv)
     far_part, near_part = _attend(launch, queries, cache, pages, layer, far, near, nodes, scale)
-    return merge_splits(launch, far_part, near_part, queries.shape[2], rows)
+    sink_lse = None if sinks is None else sinks * math.log2(math.e)
+    return merge_splits(launch, far_part, near_part, sink_lse, group, rows)

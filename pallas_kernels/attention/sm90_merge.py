@@ -22,18 +22,21 @@ class Partial(NamedTuple):
     lse: Any  # [..., queries], in base 2
 
 
-def merge_splits(launch: Launcher, far: Partial, near: Partial, group: int, rows: int) -> Array:
+def merge_splits(
+    launch: Launcher, far: Partial, near: Partial, sink_lse: Array | None, group: int, rows: int
+) -> Array:
     """Merge the partial results in a fixed order, with one thread block for each head of each row.
 
     The leading axes of `far` are `[splits, kv_heads, batch]`, and those of `near` are
     `[kv_heads, batch * nodes]`. The result has `rows` rows, of which those past `batch * nodes` are
-    zero.
+    zero. An attention sink counts as one more split, whose result is zero. `sink_lse` holds its
+    log-sum-exp, `[kv_heads, group]`.
     """
     splits, kv_heads, batch, _, head = far.results.shape
     live_rows, layout, dtype = near.results.shape[1], row_layout(head), far.results.dtype
     nodes = live_rows // batch
 
-    def body(far: Partial, near: Partial, out_ref: Any) -> None:
+    def body(far: Partial, near: Partial, sink_ref: Any, out_ref: Any) -> None:
         row, kv_head, member = map(lax.axis_index, ("row", "kv_head", "member"))
         out = out_ref.at[row, kv_head, member]
 
@@ -43,12 +46,14 @@ def merge_splits(launch: Launcher, far: Partial, near: Partial, group: int, rows
             sources: list[tuple[Partial, Any]] = [(far, (split, *query)) for split in range(splits)]
             sources.append((near, (kv_head, row, member)))
             lses = [partial.lse[at] for partial, at in sources]
+            if sink_ref is not None:
+                lses.append(sink_ref[kv_head, member])
             results = [load(partial.results.at[at], layout) for partial, at in sources]
             max_lse = functools.reduce(jnp.maximum, lses)
             weights = [jnp.exp2(lse - max_lse) for lse in lses]
             terms = [
                 weight * jnp.where(weight == 0, 0, result.astype(jnp.float32))
-                for weight, result in zip(weights, results, strict=True)
+                for weight, result in zip(weights, results, strict=False)
             ]
             total, total_weight = (functools.reduce(jnp.add, x) for x in (terms, weights))
             store(out, (total / total_weight).astype(dtype))
@@ -63,4 +68,4 @@ def merge_splits(launch: Launcher, far: Partial, near: Partial, group: int, rows
         out_type=jax.ShapeDtypeStruct((rows, kv_heads, group, head), dtype),
         grid=(kv_heads, group, rows),
         grid_names=("kv_head", "member", "row"),
-    )(far, near).reshape(rows, -1)
+    )(far, near, sink_lse).reshape(rows, -1)

@@ -11,11 +11,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.batch_invariant import round_to
+from pallas_kernels.experts.sm90_mxfp4 import mxfp4_matmul
 from pallas_kernels.matmul.reference import swiglu
 from pallas_kernels.matmul.sm90 import plain_matmul
 from pallas_kernels.matmul.sm90_quantised import quantised_matmul
 from pallas_kernels.mosaic import Launcher
-from pallas_kernels.quantised import Matrix, QuantisedMatrix
+from pallas_kernels.quantised import Matrix, Mxfp4, QuantisedMatrix
 from pallas_kernels.sm90.groups import Groups
 
 
@@ -24,9 +25,11 @@ def _format(weight: Matrix) -> type:
 
 
 def _product(launch: Launcher, x: Array, weight: Matrix, groups: Groups) -> Array:
-    if isinstance(weight, QuantisedMatrix):
-        return quantised_matmul(launch, x, weight.segments, False, groups)  # type: ignore[arg-type]
-    return plain_matmul(launch, x, [weight], False, groups=groups)
+    if not isinstance(weight, QuantisedMatrix):
+        return plain_matmul(launch, x, [weight], False, groups=groups)
+    if isinstance(weight.segments[0], Mxfp4):
+        return mxfp4_matmul(launch, x, weight.segments[0], groups)
+    return quantised_matmul(launch, x, weight.segments, False, groups)  # type: ignore[arg-type]
 
 
 @functools.partial(jax.jit, static_argnames=("launch", "count"))
@@ -45,7 +48,7 @@ def grouped_gated_matmul(
     groups = Groups(tiles, count)
     if not isinstance(gate, QuantisedMatrix) and not isinstance(up, QuantisedMatrix):
         return plain_matmul(launch, x, [gate, up], False, groups=groups)[0]
-    if _format(gate) is not _format(up):
+    if _format(gate) is not _format(up) or _format(gate) is Mxfp4:
         halves = [_product(launch, x, weight, groups)[0] for weight in (gate, up)]
     else:  # one launch for both
         both = QuantisedMatrix(gate.segments + up.segments, gate.shape)  # type: ignore[union-attr]

@@ -12,14 +12,13 @@ import jax
 import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from pallas_kernels.batch_invariant import pad_axis, round_up
 from pallas_kernels.mosaic import Launcher, broadcast, load
 from pallas_kernels.quantised import FP4_GROUP, FP8_BLOCK, Fp4, Fp8, Fp8Blocks, Quantised
-from pallas_kernels.sm90.bitcast import QUARTERS, by_quarters, to_pairs, to_words
 from pallas_kernels.sm90.fp4_order import to_fp4_order
+from pallas_kernels.sm90.fp4_unpack import load_quarters, unpack_nvfp4
 from pallas_kernels.sm90.groups import Groups, launch_tiles
 from pallas_kernels.sm90.layouts import NUM_SMS, ROWS, SWIZZLED, TILE, WGMMA, store_transposed
 
@@ -41,7 +40,7 @@ def count_k_splits(panels: int, steps: int) -> int:
     return next((p for p in fits if steps % p == 0 and steps // p >= 2), 1)
 
 
-def _wgmma(launch: Launcher, total: Any, wide: Array, narrow: Any) -> None:
+def wgmma_from_registers(launch: Launcher, total: Any, wide: Array, narrow: Any) -> None:
     """Run wgmma with its wide operand in registers.
 
     The interpreter can only read that operand from memory, so there it goes through shared memory.
@@ -56,39 +55,6 @@ def _wgmma(launch: Launcher, total: Any, wide: Array, narrow: Any) -> None:
     return pl.run_scoped(staged, plgpu.SMEM(wide.shape, wide.dtype, transforms=SWIZZLED))
 
 
-def _scale(launch: Launcher, x: Array, factor: Array) -> Array:
-    """Compute `x * factor` for a bfloat16 `x` that may be subnormal.
-
-    XLA on a CPU flushes subnormals to zero, so in the interpreter they are rebuilt from their bits.
-    """
-    if launch.interpret is None:
-        return x * factor
-    bits = lax.bitcast_convert_type(x, jnp.int16)
-    fraction = jnp.where(bits < 0, -1, 1) * (bits & 0x7F).astype(x.dtype) / 128
-    return jnp.where(bits & 0x7F80, x * factor, fraction * (factor * 2.0**-126))
-
-
-def _unpack_fp4(launch: Launcher, codes_ref: Any, scales_ref: Any) -> Array:
-    """Dequantise a tile to `code * scale / 256`, with its columns in the order of `to_fp4_order`.
-
-    bfloat16 holds these values exactly. A thread takes whole groups, so that it converts a scale
-    once for 16 weights. A code's sign bit moves to a bfloat16's sign, and its other three bits to
-    the low end of the exponent and the top of the mantissa. The bfloat16 then reads as
-    `code / 2**126`. One integer multiplication performs both shifts.
-    """
-    codes, scales = (load(ref, by_quarters(ref.shape[1])) for ref in (codes_ref, scales_ref))
-    codes, scales = to_words(launch, codes), to_words(launch, scales.astype(jnp.float32) * 2.0**118)
-    scales |= scales >> np.uint32(16)  # the low half was empty
-    groups = [scales[:, i : i + QUARTERS] for i in range(0, scales.shape[1], QUARTERS)]
-    scales = to_pairs(launch, jnp.concatenate([x for x in groups for _ in range(2)], axis=1))
-    moved = [
-        (words & np.uint32(mask)) * np.uint32(shifts) & np.uint32(0x81C081C0)
-        for words in (codes, codes >> np.uint32(8))
-        for mask, shifts in ((0x000F000F, 2**6 + 2**12), (0x00F000F0, 2**2 + 2**8))
-    ]
-    return jnp.concatenate([_scale(launch, to_pairs(launch, x), scales) for x in moved], axis=1)
-
-
 def _padded(segment: Quantised, columns: int) -> Any:
     """Pad a segment to whole panels and pipeline steps, in the kernel's shapes, not the format's."""
     codes = pad_axis(pad_axis(segment.codes, 0, TILE), 1, CODE_BYTES)
@@ -97,7 +63,7 @@ def _padded(segment: Quantised, columns: int) -> Any:
         return Fp4(codes, scales, segment.factor.reshape(-1))
     if isinstance(segment, Fp8):
         return Fp8(codes, pad_axis(segment.scales[:, 0], 0, TILE))
-    assert isinstance(segment, Fp8Blocks)  # only gpt-oss has MXFP4, and its attention has no kernel
+    assert isinstance(segment, Fp8Blocks)  # only experts are MXFP4, and they have their own kernel
     return Fp8Blocks(codes, segment.scales)
 
 
@@ -172,7 +138,8 @@ def quantised_matmul(
 
         def unpack(step: Array, slot: Array) -> Array:
             if four_bits:
-                return _unpack_fp4(launch, codes_smem.at[slot], scales_smem.at[slot])
+                codes, scales = (load_quarters(ref.at[slot]) for ref in (codes_smem, scales_smem))
+                return unpack_nvfp4(launch, codes, scales)
             values = load(codes_smem.at[slot], WGMMA).astype(jnp.float32)
             block = split * steps + step
             if isinstance(segments[0], Fp8Blocks):
@@ -188,7 +155,8 @@ def quantised_matmul(
             def _(step: Array) -> None:
                 slot = lax.rem(step, stages)
                 plgpu.barrier_wait(ready.at[slot])
-                _wgmma(launch, total, unpack(step, slot), x_smem.at[slot].transpose((1, 0)))
+                tile = unpack(step, slot)
+                wgmma_from_registers(launch, total, tile, x_smem.at[slot].transpose((1, 0)))
                 plgpu.wgmma_wait(0)
                 if stages < steps:
                     plgpu.commit_smem()  # every warp has read the slot before a copy overwrites it

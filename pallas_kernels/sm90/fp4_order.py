@@ -1,6 +1,6 @@
-"""The column order in which the NVFP4 matmul dequantises its weights.
+"""The column order in which the 4-bit matmuls dequantise their weights.
 
-The matmul needs its activations in the same order. Columns are permuted within each run of 256. As
+A matmul needs its activations in the same order. Columns are permuted within each run of 256. As
 stored, a run has four quarters of eight 32-bit words, and a word has two halves of four codes.
 """
 
@@ -26,7 +26,7 @@ def _within_runs(x: Array, order: tuple[int, ...]) -> Array:
 
 
 def to_fp4_order(x: Array) -> Array:
-    """Permute the columns of the activations `x` into the NVFP4 matmul's order."""
+    """Permute the columns of the activations `x` into the 4-bit matmuls' order."""
     return _within_runs(x.reshape(len(x), -1, *_STORED), _UNPACKED)
 
 

@@ -1,13 +1,16 @@
 """Attention against float64, and a tree node against plain decoding at its position."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import XLA
+from pallas_kernels import XLA, pallas
 from pallas_kernels.attention.reference import PromptView, TreeView, dense_tree_attention
 from tests.kernels.arrays import assert_close, assert_same_bits, normal, wide
+from tests.kernels.conftest import needs_kernels
 
 LAYER, SCALE = jnp.int32(1), 0.11  # not any head's default
 PARENTS = [-1, 0, 0, 2, 1, 3, 5]
@@ -34,20 +37,23 @@ def make_view(lengths, parents, window=None):
     return TreeView(*(jnp.asarray(x, jnp.int32) for x in (lengths, first, last, rows)))
 
 
-def softmax_attention(queries, pair):
+def softmax_attention(queries, pair, sinks=None):
     scores = np.einsum("hgd,hkd->hgk", queries, pair[0]) * SCALE
+    if sinks is not None:  # one more key, whose value is zero
+        scores = np.concatenate([scores, wide(sinks)[..., None]], -1)
+        pair = np.pad(pair, ((0, 0), (0, 0), (0, 1), (0, 0)))
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     return np.einsum("hgk,hkd->hgd", weights / weights.sum(-1, keepdims=True), pair[1]).ravel()
 
 
-def expected_tree(queries, new_kv, cache, view):
+def expected_tree(queries, new_kv, cache, view, sinks=None):
     queries, new_kv, cache = wide(queries), wide(new_kv), wide(cache)
     committed, first, last, path = map(np.asarray, view)
     rows = []
     for row, (b, node) in enumerate(np.ndindex(last.shape)):
         pair = np.concatenate([cache[1, :, b, :, : committed[b]], new_kv[:, :, path[b, node]]], 2)
         seen = pair[:, :, first[b, node] : last[b, node] + 1]
-        rows.append(softmax_attention(queries[:, row], seen))
+        rows.append(softmax_attention(queries[:, row], seen, sinks))
     return np.array(rows)
 
 
@@ -66,6 +72,14 @@ def tree_inputs(lengths, parents, kv_heads, group, head, window=None):
         ([3200], [-1], 1, 1, 64, None),  # the pipeline refills
         ([222], PARENTS, 1, 10, 256, 100),  # two tiles of queries, and a sliding window
         ([95], list(range(-1, 31)), 1, 1, 64, 5),  # the longest path, and a window inside it
+        (
+            [1118],
+            [-1, 0],
+            1,
+            12,
+            512,
+            None,
+        ),  # ancestors come in two pieces, and blocks in one stage
     ],
 )
 def test_tree_attention(kernels, lengths, parents, kv_heads, group, head, window):
@@ -98,6 +112,24 @@ def test_dense_form_agrees():
     for stored, pages in ((dense, None), scattered(dense)):
         out = dense_tree_attention(*rows, stored, LAYER, view, SCALE, pages).reshape(14, -1)
         assert_close(out, expected_tree(queries, new_kv, cache, view), 6e-3)
+
+
+def test_sinks_take_their_share_of_the_softmax(kernels):
+    """The sinks range from one that changes nothing to one whose exponential overflows."""
+    queries, new_kv, cache, view = tree_inputs([70], [-1, 0], 2, 3, 64)
+    sinks = jnp.array([[-100.0, 3, 5], [6, 4, 100]])
+    out = kernels.tree_attention(
+        queries, new_kv, cache, LAYER, view, rows=2, scale=SCALE, sinks=sinks
+    )
+    assert_close(out, expected_tree(queries, new_kv, cache, view, sinks), 6e-3)
+
+    chunk = PromptView(jnp.int32(0), jnp.zeros(2, jnp.int32), jnp.array([68, 69]))
+    expected = [
+        softmax_attention(wide(queries)[:, row], wide(cache)[1, :, 0, :, : 69 + row], sinks)
+        for row in range(2)
+    ]
+    out = kernels.prompt_attention(queries, cache, LAYER, chunk, scale=SCALE, sinks=sinks)
+    assert_close(out, np.array(expected), 6e-3)
 
 
 def test_dense_form_agrees_on_sinks():
@@ -200,6 +232,21 @@ def test_pages_change_no_bit(kernels):
         kernels.prompt_attention(queries, pool, LAYER, chunk, scale=SCALE, pages=pages),
         kernels.prompt_attention(queries, cache, LAYER, chunk, scale=SCALE),
     )
+
+
+@needs_kernels
+def test_the_widest_heads_fit_in_shared_memory_or_are_refused():
+    def lower(group, nodes):
+        *arrays, view = tree_inputs([2000], list(range(-1, nodes - 1)), 1, group, 512)
+        attend = jax.jit(functools.partial(pallas().tree_attention, rows=nodes, scale=SCALE))
+        unchecked = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
+        export = jax.export.export(attend, platforms=["cuda"], disabled_checks=unchecked)
+        return export(*arrays, LAYER, view).mlir_module()  # Mosaic checks the size as it lowers
+
+    assert "mosaic_gpu_v2" in lower(8, 32)
+    assert "mosaic_gpu_v2" in lower(16, 25)
+    with pytest.raises(ValueError, match="depth 24 or less"):
+        lower(16, 26)
 
 
 def test_refuses_what_it_cannot_keep_exact(kernels):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from jaxspec.loading.random_weights import RandomWeights
 from pallas_kernels import XLA
 from pallas_kernels.experts.reference import Routes, mix_experts, route, tile_shape
-from pallas_kernels.quantised import dequantised, stacked_part
+from pallas_kernels.quantised import Mxfp4, QuantisedMatrix, dequantised, stacked_part
 from tests.kernels.arrays import assert_close, assert_same_bits, normal, wide
 from tests.kernels.conftest import ON_HOPPER
 from tests.support import exhaustive, slow
@@ -66,7 +66,8 @@ def test_the_tiles_hold_any_routing(rows, top_k, count, random):
 
 
 @pytest.mark.parametrize(
-    "scheme", [None, slow("nvfp4"), exhaustive("fp8"), exhaustive("fp8-blocks")]
+    "scheme",
+    [None, slow("nvfp4"), exhaustive("mxfp4"), exhaustive("fp8"), exhaustive("fp8-blocks")],
 )
 def test_a_tile_gets_its_own_experts_product_whatever_its_size(kernels, scheme):
     weights, n = (
@@ -86,7 +87,22 @@ def test_a_tile_gets_its_own_experts_product_whatever_its_size(kernels, scheme):
     assert_close(kernels.grouped_gated_matmul(x, gate, up, **tiles)[:16], gated, 0.02)
     one_tile = kernels.grouped_matmul(x, gate, tiles=jnp.array([2]), count=3)[0]
     assert_close(one_tile[8:16], wide(out[8:16]), 1e-5)
-    if (
-        kernels is XLA or ON_HOPPER
-    ):  # the interpreter's wgmma is NumPy's matmul, which sums by shape
+    # The interpreter's wgmma is NumPy's matmul, whose order of summation depends on the shape.
+    if kernels is XLA or ON_HOPPER:
         assert_same_bits(one_tile[8:16], out[8:16])
+
+
+@pytest.mark.parametrize("k", [576, exhaustive(64), exhaustive(256)])
+def test_mxfp4_weights_are_unpacked_exactly(kernels, k):
+    """Each activation row picks one column. With 576, the kernel's last step overlaps another."""
+    random = np.random.default_rng(0)
+    codes = random.integers(256, size=(2 * 64, k // 2), dtype=np.uint8)
+    exponents = random.integers(2, 253, size=(2 * 64, k // 32), dtype=np.uint8)
+    levels = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    values = np.concatenate([levels, -levels])[np.stack([codes & 15, codes >> 4], -1)]
+    values = values.reshape(-1, k) * 2.0 ** (exponents.repeat(32, 1) - 127.0)
+    columns = np.linspace(0, k - 1, 64).astype(int)
+    x = jnp.eye(k, dtype=jnp.bfloat16)[columns]
+    weight = QuantisedMatrix((jax.device_put(Mxfp4(codes, exponents)),), values.shape)
+    out = kernels.grouped_matmul(x, weight, tiles=jnp.array([1]), count=2)[0]
+    np.testing.assert_array_equal(wide(out), values[64:, columns].T)

@@ -48,7 +48,9 @@ KEYS = (
 
 
 NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+MXFP4 = {"quant_method": "mxfp4"}
 SMALLEST = dict(zip(KEYS, (64, 64, 2, 1, 64), strict=True)) | {"num_hidden_layers": 1}
+WIDE_HEADS = {"num_hidden_layers": 2, "global_head_dim": 512, "num_global_key_value_heads": 2}
 DELTA = HYBRID | {
     "num_hidden_layers": 2,
     "layer_types": ["linear_attention", "full_attention"],
@@ -163,16 +165,21 @@ def test_a_quantised_hybrid_lowers_for_cuda_at_the_27b_widths(settings, devices)
                 "quantization_config": NVFP4,
             }
         ),
+        FAMILIES["gpt_oss"]
+        | dict(zip(KEYS, (2880, 2880, 64, 8, 64), strict=True))
+        | {"layer_types": ["sliding_attention"], "quantization_config": MXFP4},
         exhaustive({"model_type": "gemma3_text", "head_dim": 256}),
+        exhaustive(FAMILIES["gemma4"] | WIDE_HEADS),
     ],
 )
-def test_experts_and_gemma_3_lower_for_cuda_with_no_matmul_of_xlas(changes):
+def test_other_families_lower_for_cuda_with_no_matmul_of_xlas(changes):
     sizes = dict(zip(KEYS, (2048, 6144, 32, 4, 128), strict=True)) | {"num_hidden_layers": 1}
     target = jaxspec.load_target(TINY | sizes | changes, weights="abstract")
     plan = jaxspec.make_plan(target, batch=1, max_context=256, backend=pallas_kernels.pallas())
     module = lowered_for_cuda(plan, target, None)
     assert "mosaic_gpu_v2" in module
     assert "dot_general" not in module
+    assert not re.search(r"stablehlo\.(pad|concatenate).*xui8>", module)  # no copy of the experts
 
 
 def test_auto_takes_the_kernels_wherever_they_can_run(monkeypatch):
@@ -184,8 +191,8 @@ def test_auto_takes_the_kernels_wherever_they_can_run(monkeypatch):
         assert plan.backend == ("xla" if changes is narrow else "pallas")
     for changes, obstacle in (
         (narrow, "128 wide, not 64 and 128"),
-        (FAMILIES["gpt_oss"], "no attention sinks"),
-        (FAMILIES["gemma4"] | {"global_head_dim": 512}, "head_dim .* not 512"),
+        (FAMILIES["gemma4"], "head_dim .* not 16"),
+        (FAMILIES["gemma4"] | WIDE_HEADS | {"num_attention_heads": 64}, "at most 16 query heads"),
     ):
         target = jaxspec.load_target(
             TINY | SMALLEST | {"num_hidden_layers": 2} | changes, weights="abstract"
@@ -217,6 +224,11 @@ def test_more_rows_than_a_grids_short_axes_hold_can_be_launched():
             | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
         ),
         exhaustive({"model_type": "gemma3_text", "sliding_window": 20}),
+        exhaustive(FAMILIES["gemma4"] | WIDE_HEADS),
+        exhaustive(
+            FAMILIES["gpt_oss"]
+            | {"layer_types": ["sliding_attention"], "quantization_config": MXFP4}
+        ),
     ],
 )
 def test_a_tree_gives_the_plain_bits(capfd, changes):

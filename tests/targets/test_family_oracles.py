@@ -114,6 +114,8 @@ def test_mxfp4_experts_stay_packed_and_give_the_logits_of_their_values(tmp_path)
     settings["quantization_config"] = {"quant_method": "mxfp4"}
     (tmp_path / "config.json").write_text(json.dumps(settings))
 
+    undeclared = {key: value for key, value in settings.items() if "dtype" not in key}
+    assert jaxspec.load_target(undeclared, weights="abstract").spec.dtype == "bfloat16"
     target = jaxspec.load_target(tmp_path)
     assert target.spec == jaxspec.load_target(tmp_path, weights="abstract").spec
     down = target.stack.layers[1].mlp.experts.params[2].get_value()

@@ -31,7 +31,9 @@ _YARN = {
 
 
 def text_config(config: Config) -> Config:
-    """Fill in YaRN, which is this family's default."""
+    """Fill in YaRN, which is this family's default, and the dtype, which its MXFP4 releases leave out."""
+    if "quantization_config" in config:
+        config = config.with_defaults({"torch_dtype": "bfloat16"})
     if "rope_scaling" in config or "rope_parameters" in config:
         return config
     return config.with_values({"rope_parameters": _YARN})
