@@ -66,24 +66,38 @@ def test_the_benchmarks_transformers_process_answers_for_each_batch(monkeypatch)
     theirs.close()
 
 
-@pytest.mark.hub
-def test_the_notebook_runs_and_shows_its_pictures():
+def run_notebook(until=None):
+    """The tour with new outputs, up to the heading `until`."""
     nbclient = pytest.importorskip("nbclient", reason="needs the `notebook` extra")
     notebook = pytest.importorskip("nbformat").read(ROOT / "examples" / "tour.ipynb", as_version=4)
-    nbclient.NotebookClient(notebook, timeout=None).execute()
-    assert_shows_its_pictures(notebook)
+    if until:
+        first_lines = [cell.source.splitlines()[0] for cell in notebook.cells]
+        del notebook.cells[first_lines.index(until) :]
+    return nbclient.NotebookClient(notebook, timeout=None).execute()
+
+
+@pytest.mark.hub
+def test_the_notebook_runs_and_shows_its_pictures():
+    assert_shows_its_pictures(run_notebook(until="## Tuning"), pictures=5, plots=2)
+
+
+@pytest.mark.hub
+@pytest.mark.exhaustive
+def test_the_notebook_runs_through_tuning_and_training():
+    assert_shows_its_pictures(run_notebook())
 
 
 def test_the_notebook_is_stored_with_its_outputs():
     assert_shows_its_pictures(json.loads((ROOT / "examples" / "tour.ipynb").read_bytes()))
 
 
-def assert_shows_its_pictures(notebook):
+def assert_shows_its_pictures(notebook, pictures=6, plots=3):
     outputs = [output for cell in notebook["cells"] for output in cell.get("outputs", ())]
     assert any("depth=8 is out of bounds" in "".join(output.get("text", "")) for output in outputs)
     shown = [output["data"] for output in outputs if "data" in output]
-    assert sum("tex2jax_ignore" in "".join(data.get("text/html", "")) for data in shown) == 6
-    assert sum("image/png" in data for data in shown) == 3
+    pages = ["".join(data.get("text/html", "")) for data in shown]
+    assert sum("tex2jax_ignore" in page for page in pages) == pictures
+    assert sum("image/png" in data for data in shown) == plots
     assert "True" in ["".join(data["text/plain"]) for data in shown]
 
 
