@@ -102,6 +102,7 @@ def assert_shows_its_pictures(notebook, pictures=6, plots=3):
 
 
 @pytest.mark.hub
+@pytest.mark.exhaustive
 def test_the_chat_reuses_its_history(monkeypatch, capsys):
     monkeypatch.setattr(sys, "stdin", io.StringIO(f"Say yes{' please' * 40}.\nSay no.\n"))
     runpy.run_path(str(ROOT / "examples" / "chat.py"))

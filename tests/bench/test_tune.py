@@ -72,6 +72,7 @@ def test_it_finds_the_depth_at_which_a_draft_stops_being_right(clock, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_it_says_when_plain_decoding_is_faster(clock):
     draft = any_draft("dflash", tiny_target())
     with pytest.warns(UserWarning, match="Plain decoding is faster.*draft=None"):

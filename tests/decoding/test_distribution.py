@@ -117,7 +117,7 @@ def test_the_rejection_rule():
 
 
 @pytest.mark.parametrize(
-    ("drawn", "fault"), [slow(TOP_TWO, [0.11, 0.67, 0.22]), slow(ARGMAX, [0.2, 0.4, 0.4])]
+    ("drawn", "fault"), [slow(TOP_TWO, [0.11, 0.67, 0.22]), exhaustive(ARGMAX, [0.2, 0.4, 0.4])]
 )
 def test_the_test_uses_the_distribution_that_was_drawn_from(drawn, fault):
     """E1."""

@@ -120,9 +120,9 @@ KINDS = ("dspark", "dflash", "dflash2", "eagle3", "model")
     ("kind", "topk"),
     [
         ("dspark", 3),
-        *(slow(kind, 1) for kind in ("ngram", "dspark")),
+        slow("ngram", 1),
         *(slow(kind, 3) for kind in KINDS if kind != "dspark"),
-        *(exhaustive(kind, 1) for kind in KINDS if kind != "dspark"),
+        *(exhaustive(kind, 1) for kind in KINDS),
     ],
 )
 def test_one_seed_gives_one_text(kind, topk):

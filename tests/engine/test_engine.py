@@ -379,6 +379,7 @@ def test_the_tree_may_change_at_any_round_and_a_paused_draft_keeps_up(monkeypatc
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_request_under_the_rejection_rule_keeps_the_default_tree(monkeypatch):
     monkeypatch.setattr(BackgroundCompiler, "add", lambda *_: None)
     target, ids, rejection = tiny_target(), prompt(9), Sampling(rule="rejection")

@@ -23,6 +23,7 @@ from jaxspec.protocols import BufferSpec, DraftSpec, Proposal
 from tests.support import (
     any_draft,
     bits,
+    exhaustive,
     padded,
     prompt,
     slow,
@@ -107,7 +108,7 @@ def assert_pages_add_up(replica):
     [
         (tiny_target, SLIDING, "eagle3", Tree(3, 2, 6)),
         slow(tiny_hybrid, {}, "model", Tree(2)),
-        slow(tiny_target, {}, "own", Tree(2)),
+        exhaustive(tiny_target, {}, "own", Tree(2)),
     ],
     ids=["dense", "hybrid", "own draft"],
 )

@@ -155,6 +155,7 @@ def test_an_mtp_head_reads_its_own_copy_of_the_head_unless_the_targets_is_quanti
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_model_in_fp8_drafts_well_for_itself_and_changes_no_bit():
     target = tiny_target()
     draft = jaxspec.load_draft(TINY, target, weights="random", seed=0, storage="fp8")

@@ -12,14 +12,14 @@ from jaxspec.decoding.messages import blank
 from jaxspec.decoding.stretch import run_stretch
 from jaxspec.engine.plans import EXTRAS, PoolOptions, paged_plan, with_extras
 from jaxspec.runtime import xla_options
-from tests.support import HYBRID, TINY, abstract_store, block_draft, slow
+from tests.support import HYBRID, TINY, abstract_store, block_draft, exhaustive
 
 NVFP4 = {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}
 
 
 @pytest.mark.parametrize(
     "changes",
-    [{}, slow(HYBRID | NVFP4 | {"layer_types": list(HYBRID["layer_types"])})],
+    [{}, exhaustive(HYBRID | NVFP4 | {"layer_types": list(HYBRID["layer_types"])})],
     ids=["dense", "hybrid"],
 )
 def test_an_engines_programs_lower_for_a_tpu(monkeypatch, changes):
