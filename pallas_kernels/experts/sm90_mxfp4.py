@@ -14,13 +14,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.batch_invariant import pad_axis
-from pallas_kernels.matmul.sm90_quantised import STAGES, wgmma_from_registers
 from pallas_kernels.mosaic import Launcher
 from pallas_kernels.quantised import MXFP4_GROUP, Mxfp4
 from pallas_kernels.sm90.fp4_order import RUN, to_fp4_order
 from pallas_kernels.sm90.fp4_unpack import load_quarters, unpack_mxfp4
 from pallas_kernels.sm90.groups import Groups, launch_tiles
 from pallas_kernels.sm90.layouts import SWIZZLED, TILE, store_transposed
+from pallas_kernels.sm90.register_pipeline import STAGES, pipelined_product
 
 
 def _with_overlap(x: Array) -> Array:
@@ -58,24 +58,13 @@ def mxfp4_matmul(launch: Launcher, x: Array, weight: Mxfp4, groups: Groups) -> A
             plgpu.copy_gmem_to_smem(codes, codes_smem.at[slot], ready.at[slot])
             plgpu.copy_gmem_to_smem(x_ref.at[x_rows, columns], x_smem.at[slot], ready.at[slot])
 
-        def accumulate(total: Any) -> Array:
-            @pl.loop(0, steps)
-            def _(step: Array) -> None:
-                slot = lax.rem(step, stages)
-                # The exponents skip shared memory, since TMA needs rows of a multiple of 16 bytes.
-                exponents = load_quarters(window(weight_ref.exponents, step, MXFP4_GROUP))
-                plgpu.barrier_wait(ready.at[slot])
-                tile = unpack_mxfp4(launch, load_quarters(codes_smem.at[slot]), exponents)
-                wgmma_from_registers(launch, total, tile, x_smem.at[slot].transpose((1, 0)))
-                plgpu.wgmma_wait(0)
-                plgpu.commit_smem()  # every warp has read the slot before a copy overwrites it
-                pl.when(step + stages < steps)(lambda: fetch(step + stages, slot))
+        def unpack(step: Array, slot: Array) -> Array:
+            # The exponents skip shared memory, since TMA needs rows of a multiple of 16 bytes.
+            exponents = load_quarters(window(weight_ref.exponents, step, MXFP4_GROUP))
+            plgpu.barrier_wait(ready.at[slot])
+            return unpack_mxfp4(launch, load_quarters(codes_smem.at[slot]), exponents)
 
-            return total[...]
-
-        for step in range(stages):
-            fetch(step, step)
-        result = pl.run_scoped(accumulate, plgpu.ACC((TILE, row_tile), jnp.float32))
+        result = pipelined_product(launch, steps, x_smem, fetch, unpack)
         store_transposed(out_ref.at[x_rows, pl.ds(top, TILE)], result)
 
     return launch_tiles(

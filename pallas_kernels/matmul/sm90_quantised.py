@@ -21,10 +21,10 @@ from pallas_kernels.sm90.fp4_order import to_fp4_order
 from pallas_kernels.sm90.fp4_unpack import load_quarters, unpack_nvfp4
 from pallas_kernels.sm90.groups import Groups, launch_tiles
 from pallas_kernels.sm90.layouts import NUM_SMS, ROWS, SWIZZLED, TILE, WGMMA, store_transposed
+from pallas_kernels.sm90.register_pipeline import STAGES, pipelined_product
 
 CODE_BYTES = 128
 """The number of bytes that one pipeline step reads from each row of the weight."""
-STAGES = 2
 MAX_ROW_TILE = 64
 MAX_K_SPLITS = 4
 
@@ -38,21 +38,6 @@ def count_k_splits(panels: int, steps: int) -> int:
     """
     fits = (p for p in range(MAX_K_SPLITS, 1, -1) if panels * (p - 1) <= 4.5 * NUM_SMS)
     return next((p for p in fits if steps % p == 0 and steps // p >= 2), 1)
-
-
-def wgmma_from_registers(launch: Launcher, total: Any, wide: Array, narrow: Any) -> None:
-    """Run wgmma with its wide operand in registers.
-
-    The interpreter can only read that operand from memory, so there it goes through shared memory.
-    """
-    if launch.interpret is None:
-        return plgpu.wgmma(total, wide, narrow)
-
-    def staged(ref: Any) -> None:
-        ref[...] = wide
-        plgpu.wgmma(total, ref, narrow)
-
-    return pl.run_scoped(staged, plgpu.SMEM(wide.shape, wide.dtype, transforms=SWIZZLED))
 
 
 def _padded(segment: Quantised, columns: int) -> Any:
@@ -137,6 +122,7 @@ def quantised_matmul(
             copy(x_ref, x_rows, columns, x_smem)
 
         def unpack(step: Array, slot: Array) -> Array:
+            plgpu.barrier_wait(ready.at[slot])
             if four_bits:
                 codes, scales = (load_quarters(ref.at[slot]) for ref in (codes_smem, scales_smem))
                 return unpack_nvfp4(launch, codes, scales)
@@ -150,23 +136,7 @@ def quantised_matmul(
                 )
             return values.astype(jnp.bfloat16)
 
-        def accumulate(total: Any) -> Array:
-            @pl.loop(0, steps)
-            def _(step: Array) -> None:
-                slot = lax.rem(step, stages)
-                plgpu.barrier_wait(ready.at[slot])
-                tile = unpack(step, slot)
-                wgmma_from_registers(launch, total, tile, x_smem.at[slot].transpose((1, 0)))
-                plgpu.wgmma_wait(0)
-                if stages < steps:
-                    plgpu.commit_smem()  # every warp has read the slot before a copy overwrites it
-                    pl.when(step + stages < steps)(lambda: fetch(step + stages, slot))
-
-            return total[...]
-
-        for step in range(stages):
-            fetch(step, step)
-        result = pl.run_scoped(accumulate, plgpu.ACC((TILE, row_tile), jnp.float32))
+        result = pipelined_product(launch, steps, x_smem, fetch, unpack)
         if four_bits:
             result *= 256 * in_own_segment(
                 lambda segment, _: segment.factor[in_expert(segment.factor, 0)]
