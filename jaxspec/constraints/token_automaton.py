@@ -74,9 +74,8 @@ def _token_effects(automaton: ByteAutomaton, tokens: TokenBytes) -> tuple[np.nda
         if effect not in indices:
             indices[effect] = len(effects)
             effects.append(effect)
-            if (
-                len(effects) * states > 4 * MAX_TRANSITIONS
-            ):  # some are only those of tokens' beginnings
+            # This allows more than the table holds, since some effects are those of tokens' beginnings.
+            if len(effects) * states > 4 * MAX_TRANSITIONS:
                 raise _too_many(states)
         return indices[effect]
 

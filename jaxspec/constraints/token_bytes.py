@@ -31,9 +31,8 @@ def token_bytes(tokenizer: Tokenizer, vocab_size: int) -> TokenBytes:
         if token in tokenizer.byte_ids:
             return bytes.fromhex(names[token][3:5])
         text = decoder.decode([token]) if token in names else ""
-        if "\ufffd" in text and _BYTE_OF_LETTER.keys() >= set(
-            names[token]
-        ):  # a part of a character
+        splits_a_character = "\ufffd" in text
+        if splits_a_character and _BYTE_OF_LETTER.keys() >= set(names[token]):
             return bytes(_BYTE_OF_LETTER[letter] for letter in names[token])
         return text.encode()
 

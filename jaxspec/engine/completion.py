@@ -41,6 +41,12 @@ class _Result:
     def _decoder(self) -> OutputDecoder | None:
         return vars(self)["_tokenizer"]
 
+    def _spelt(self, token: int) -> str:
+        """Return one token's text, special or not, or its id if there is no tokenizer."""
+        if self._decoder is None:
+            return str(token)
+        return self._decoder.decode([token], skip_special_tokens=False)
+
     def __copy__(self) -> Self:
         return dataclasses.replace(self)
 
@@ -89,9 +95,7 @@ class Round(_Result):
     @property
     def texts(self) -> list[str]:
         """Each node's token as text, or as its id if the model has no tokenizer."""
-        if self._decoder is None:
-            return list(map(str, self.tokens))
-        return [self._decoder.decode([token], skip_special_tokens=False) for token in self.tokens]
+        return [self._spelt(token) for token in self.tokens]
 
     def _notes(self) -> list[str]:
         """Describe each node, for the pictures to show on hover."""

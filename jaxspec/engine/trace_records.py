@@ -42,7 +42,7 @@ def _records(completion: Completion, round: Round) -> Iterator[dict[str, Any]]:
     assert round.draft_probabilities
     assert round.target_probabilities
     assert round.target_ranks
-    depths, texts, decoder = [0], round.texts, completion._decoder
+    depths, texts = [0], round.texts
     for node, parent in enumerate(round.parents[1:], 1):
         depths.append(depths[parent] + 1)
         position = round.position + depths[parent]
@@ -61,9 +61,5 @@ def _records(completion: Completion, round: Round) -> Iterator[dict[str, Any]]:
             "reached": reached,
             "accepted": node in round.path,
             "output_token": chosen,
-            "output_text": None
-            if chosen is None
-            else decoder.decode([chosen], False)
-            if decoder
-            else str(chosen),
+            "output_text": None if chosen is None else completion._spelt(chosen),
         }

@@ -190,9 +190,8 @@ def update_history(history: Arrays, tokens: Int[Array, "batch steps"], emitted: 
     """Pass the `emitted` tokens to the penalties' counts and the constraints. Greedy decoding has neither."""
     if not history:
         return history
-    if (
-        states := automata.states_after(history, jnp.where(emitted, tokens, -1)[:, None])
-    ) is not None:
+    states = automata.states_after(history, jnp.where(emitted, tokens, -1)[:, None])
+    if states is not None:
         history = history | {"automaton_state": states[:, 0]}
     at = (jnp.arange(len(tokens))[:, None], tokens)
     return history | {"counts": history["counts"].at[at].add(emitted.astype(jnp.int32))}
