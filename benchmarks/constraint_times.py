@@ -8,10 +8,12 @@ on random weights. Its tokens then have SmolLM2's texts, but the mask still cove
 
 import argparse
 import copy
+import itertools
 import time
 
 import jax
 import qwen3_8b
+from random_requests import compile_all
 
 import jaxspec
 from jaxspec.bench.timing import time_plan, timed_plan
@@ -67,9 +69,13 @@ for name, schema in {"a first, tiny one": {"type": "null"}, **SCHEMAS}.items():
     print(f"{name}: {result} in {time.perf_counter() - started:.2f} s")
 
 request = Request(target, draft, prompt_ids(target, draft, PROMPTS, True, None), 96)
-for batch in args.batches:
-    for name, form in {"free": None, "constrained": jaxspec.Constraint(json_schema=CITY)}.items():
-        own = request.replace(constraint=form)
-        timing = time_plan(own, timed_plan(own, batch), repeats=3)
-        figures = f"{timing.round_ms:.2f} ms a round, accepted length {timing.accepted_length:.2f}"
-        print(f"batch {batch}, {name}: {figures}")
+forms = {"free": None, "constrained": jaxspec.Constraint(json_schema=CITY)}
+cases = {}
+for batch, (name, form) in itertools.product(args.batches, forms.items()):
+    own = request.replace(constraint=form)
+    cases[f"batch {batch}, {name}"] = own, timed_plan(own, batch)
+compile_all(cases.values())
+print("Compiled. Timing now.", flush=True)
+for name, case in cases.items():
+    timing = time_plan(*case, repeats=3)
+    print(f"{name}: {timing.round_ms:.2f} ms a round, accepted length {timing.accepted_length:.2f}")

@@ -23,6 +23,8 @@ from jaxspec.text.prompt_files import read_prompts
 from jaxspec.text.prompts import encode_prompts
 
 TREES = {"plain": None, "chain of 3": Tree(3), "chain of 7": Tree(7), "32 nodes": Tree(7, 4, 32)}
+MAX_TREE_LOAD = 8
+"""With more requests, a round of 32 nodes is far slower than any chain, and is not timed."""
 CONTEXT, random = 512, np.random.default_rng(0)
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -55,13 +57,17 @@ def fixed(tree):
     return functools.partial(jaxspec.generate, target, draft=draft if tree else None, tree=tree)
 
 
+def choices(load):
+    return {n: x for n, x in TREES.items() if x is None or x.topk == 1 or load <= MAX_TREE_LOAD}
+
+
 def warm_up(load, tree):
     fixed(tree)([[0]] * load, max_new_tokens=CONTEXT - 1, stop_ids=range(target.spec.vocab_size))
 
 
 most = max(args.loads)
 engine = jaxspec.Engine(target, draft=draft, batch=most, max_context=CONTEXT)
-cases = [(load, tree) for load in args.loads for tree in TREES.values()]
+cases = [(load, tree) for load in args.loads for tree in choices(load).values()]
 with ThreadPoolExecutor(4) as pool:
     list(pool.map(warm_up, *zip(*cases, strict=True)))
 engine.wait_until_compiled()
@@ -69,10 +75,11 @@ print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}\nCompiled. Timing 
 
 rows = [("requests", *TREES, "the engine", "its share of the best")]
 for load in args.loads:
-    ways = [*map(fixed, TREES.values()), engine.generate]
+    ways = [*map(fixed, choices(load).values()), engine.generate]
     for generate in ways:  # a first call records its CUDA graph, and the engine times its trees
         early = () if generate is ways[-1] else range(0, target.spec.vocab_size, 2)
         generate(prompts[-load:], max_new_tokens=tokens, stop_ids=early)
     *others, ours = (speed(generate, load) for generate in ways)
-    rows.append((load, *(f"{x:,.0f}" for x in (*others, ours)), f"{ours / max(others):.1%}"))
+    cells = [f"{x:,.0f}" for x in others] + [""] * (len(TREES) - len(others))
+    rows.append((load, *cells, f"{ours:,.0f}", f"{ours / max(others):.1%}"))
 print(format_table(rows, ">" * len(rows[0])))

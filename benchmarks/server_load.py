@@ -83,6 +83,8 @@ def main(args):
         "chat_template": False,
         "progress": False,
     }
+    process.apply(clients, (args.clients, prompts, port, 8, False))
+    print("Compiled. Timing now.", flush=True)
     for _ in range(3):
         own = seconds(functools.partial(engine.generate, prompts, **options))
         served = seconds(process.apply, clients, (args.clients, prompts, port, args.tokens, False))

@@ -38,6 +38,7 @@ class Kernels:
     """Pad activations to a multiple of this many rows, and no operation has to copy them."""
     matmul: Callable[..., Array]
     gated_matmul: Callable[..., Array]
+    route: Callable[..., tuple[Array, Array]] = experts.route
     grouped_matmul: Callable[..., Array] = experts.grouped_matmul
     grouped_gated_matmul: Callable[..., Array] = experts.grouped_gated_matmul
     add_norm: Callable[..., tuple[Array, Array]]
@@ -61,8 +62,9 @@ XLA = Kernels(
     row_multiple=1,
     matmul=jax.jit(matmul.matmul, static_argnames=("split_k", "skip")),
     gated_matmul=jax.jit(matmul.gated_matmul),
-    grouped_matmul=jax.jit(experts.grouped_matmul, static_argnames="count"),
-    grouped_gated_matmul=jax.jit(experts.grouped_gated_matmul, static_argnames="count"),
+    route=jax.jit(experts.route, static_argnames=("rows", "top_k", "renormalise")),
+    grouped_matmul=jax.jit(experts.grouped_matmul, static_argnames=("size", "count")),
+    grouped_gated_matmul=jax.jit(experts.grouped_gated_matmul, static_argnames=("size", "count")),
     add_norm=jax.jit(norm.add_norm, static_argnames=("eps", "zero_centred", "for_fp4")),
     qkv_rope=jax.jit(
         qkv_rope.qkv_rope, static_argnames=("kv_heads", "eps", "dtype", "pass_through_dims")
@@ -91,6 +93,7 @@ def pallas(interpret: Any = None, wrap: Callable[..., Any] = lambda kernel: kern
     from pallas_kernels.deltanet import rowwise_sm90 as deltanet_rows
     from pallas_kernels.deltanet import sm90 as deltanet
     from pallas_kernels.experts import sm90 as experts
+    from pallas_kernels.experts.sm90_route import route
     from pallas_kernels.matmul import sm90 as matmul
     from pallas_kernels.mosaic import Launcher
     from pallas_kernels.norm import sm90 as norm
@@ -106,6 +109,7 @@ def pallas(interpret: Any = None, wrap: Callable[..., Any] = lambda kernel: kern
         row_multiple=ROWS,
         matmul=bind(matmul.matmul),
         gated_matmul=bind(matmul.gated_matmul),
+        route=bind(route),
         grouped_matmul=bind(experts.grouped_matmul),
         grouped_gated_matmul=bind(experts.grouped_gated_matmul),
         add_norm=bind(norm.add_norm),

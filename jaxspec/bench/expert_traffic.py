@@ -31,12 +31,12 @@ def _counting(kernels: Kernels, counts: list[int]) -> Kernels:
     """Return the backend with grouped matmuls that add the bytes of their distinct experts to `counts`."""
 
     def counted(operation: Callable[..., Array]) -> Callable[..., Array]:
-        def call(x: Array, *weights: Any, tiles: Array, count: int) -> Array:
+        def call(x: Array, *weights: Any, tiles: Array, size: int, count: int) -> Array:
             each = array_bytes(weights) // count
             jax.debug.callback(
-                lambda ids: counts.append(each * len(np.setdiff1d(ids, count))), tiles
+                lambda ids: counts.append(each * len(np.intersect1d(ids, range(count)))), tiles
             )
-            return operation(x, *weights, tiles=tiles, count=count)
+            return operation(x, *weights, tiles=tiles, size=size, count=count)
 
         return call
 

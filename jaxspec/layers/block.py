@@ -88,11 +88,11 @@ class DecoderLayer(nnx.Module):
         return norm.of_output(kernels, self.mixer_post_norm, partials) if norm else partials
 
     def after_mlp(
-        self, kernels: Kernels, residual: Array, partials: Array
+        self, kernels: Kernels, residual: Array, partials: Array, live: int | None = None
     ) -> tuple[Array, Array | None]:
         """End the layer. Returns the residual stream, and the partial sums still to add to it."""
         if self.side_experts is not None:
-            partials = self.side_experts(kernels, residual, partials)
+            partials = self.side_experts(kernels, residual, partials, live)
         if norm := self.spec.post_norm:
             partials = norm.of_output(kernels, self.mlp_post_norm, partials)
         if self.scalar is None:

@@ -10,16 +10,16 @@ from jax.sharding import Mesh
 from jaxtyping import Float
 
 from jaxspec.layers.activations import sigmoid
-from jaxspec.layers.linear import linear
+from jaxspec.layers.linear import add_bias, linear
 from jaxspec.layers.mlp import Mlp, MlpSpec, MlpWeights
 from jaxspec.layers.norm import NormSpec
-from jaxspec.layers.params import Shape, Weights, param, stacked_param, value
+from jaxspec.layers.params import Shape, Weights, param, stacked_param
 from jaxspec.parallel.collectives import LocalShard
 from jaxspec.parallel.mesh import MODEL, shard_size
 from jaxspec.runtime.devices import array_bytes
 from pallas_kernels import Kernels
 from pallas_kernels.batch_invariant import no_fma, pad_axis, sum_partials
-from pallas_kernels.experts.reference import Routes, Tiles, mix_experts, route
+from pallas_kernels.experts.reference import Routes, Tiles, mix_experts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +49,12 @@ class ExpertsSpec:
             self, count=shard_size("the number of experts", self.count, mesh)
         )
 
+    def route(self, kernels: Kernels, partials: Array, rows: int) -> Routes:
+        """Route the first `rows` rows, given the split-K partial sums of the router's logits."""
+        return Routes(
+            *kernels.route(partials, rows=rows, top_k=self.top_k, renormalise=self.renormalise)
+        )
+
     def build(self, weights: Weights, prefix: str, hidden: int) -> "MixtureOfExperts":
         return MixtureOfExperts(self, weights, prefix + "mlp.", hidden)
 
@@ -75,26 +81,26 @@ class Experts(nnx.Module):
         self.idle_bytes = round(array_bytes(params) * (1 - self.share_read))
 
     def __call__(
-        self, kernels: Kernels, x: Float[Array, "rows hidden"], routes: Routes
-    ) -> Float[Array, "devices rows hidden"]:
+        self, kernels: Kernels, x: Float[Array, "padded_rows hidden"], routes: Routes
+    ) -> Float[Array, "devices padded_rows hidden"]:
+        """Mix the experts of the rows that have routes. The rows after them are padding."""
         spec, stacked = self.spec, [param.get_value() for param in self.params]
         if is_sharded := isinstance(stacked[0], LocalShard):
             stacked = [shard.local for shard in stacked]
             routes = routes._replace(experts=routes.experts - lax.axis_index(MODEL) * spec.count)
 
-        def run_experts(rows: Array, tiles: Tiles) -> Array:
+        def run_experts(rows: Array, tiles: Tiles, size: int) -> Array:
+            groups = {"tiles": tiles, "size": size, "count": spec.count}
             grouped = dataclasses.replace(
                 kernels,
-                matmul=functools.partial(kernels.grouped_matmul, tiles=tiles, count=spec.count),
-                gated_matmul=functools.partial(
-                    kernels.grouped_gated_matmul, tiles=tiles, count=spec.count
-                ),
+                matmul=functools.partial(kernels.grouped_matmul, **groups),
+                gated_matmul=functools.partial(kernels.grouped_gated_matmul, **groups),
             )
-            owners = jnp.minimum(tiles, spec.count - 1).repeat(len(rows) // len(tiles))
+            owners = jnp.clip(tiles, 0, spec.count - 1).repeat(size)
             biases = [bias.reshape(spec.count, -1)[owners] for bias in stacked[3:]]
             return MlpWeights(*stacked[:3], *biases).apply(grouped, rows, spec.expert.activation)[0]
 
-        mixed = mix_experts(run_experts, x, routes, spec.count)
+        mixed = pad_axis(mix_experts(run_experts, x, routes, spec.count), 0, len(x))
         return lax.all_gather(mixed, MODEL) if is_sharded else mixed[None]
 
 
@@ -120,9 +126,8 @@ class MixtureOfExperts(nnx.Module):
         self, kernels: Kernels, x: Float[Array, "rows hidden"], live: int | None = None
     ) -> Float[Array, "k_splits rows hidden"]:
         """Apply the mixture. The rows after the first `live` are padding, and read no expert."""
-        logits = linear(kernels, x, self.router.get_value(), value(self.router_bias))
-        routes = route(logits[:live], self.spec.top_k, self.spec.renormalise)
-        partials = pad_axis(self.experts(kernels, x[:live], routes), 1, len(x))
+        logits = add_bias(kernels.matmul(x, self.router.get_value()), self.router_bias)
+        partials = self.experts(kernels, x, self.spec.route(kernels, logits, live or len(x)))
         if self.shared is None or self.shared_gate is None:
             return partials
         gate = sigmoid(linear(kernels, x, self.shared_gate.get_value()))
@@ -152,10 +157,12 @@ class SideExperts(nnx.Module):
             weights, prefix + "post_feedforward_layernorm_1.weight", hidden
         )
 
-    def __call__(self, kernels: Kernels, residual: Array, mlp_partials: Array) -> Array:
+    def __call__(
+        self, kernels: Kernels, residual: Array, mlp_partials: Array, live: int | None
+    ) -> Array:
         _, x = self.norm.add_norm(kernels, self.router_norm, residual, None)
         logits = no_fma(linear(kernels, x, self.router.get_value()) * x.shape[1] ** -0.5)
-        experts, shares = route(logits, self.spec.top_k, self.spec.renormalise)
+        experts, shares = self.spec.route(kernels, logits[None], live or len(x))
         routes = Routes(experts, shares * self.expert_scales[...].astype(jnp.float32)[experts])
         _, x = self.norm.add_norm(kernels, self.input_norm, residual, None)
         mixed = self.norm.of_output(kernels, self.output_norm, self.experts(kernels, x, routes))

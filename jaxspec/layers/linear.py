@@ -25,7 +25,8 @@ def linear(kernels: Kernels, x: Array, weight: Matrix, bias: Array | None = None
     out = sum_partials(kernels.matmul(x.reshape(-1, x.shape[-1]), weight))
     if bias is not None:
         out = out + jnp.atleast_2d(bias.astype(jnp.float32))
-    return out.reshape(*x.shape[:-1], -1)
+    # A grouped matmul can return more rows than it takes.
+    return out if x.ndim == 2 else out.reshape(*x.shape[:-1], -1)
 
 
 def add_bias(partials: Array, bias: nnx.Param | Array | None) -> Array:

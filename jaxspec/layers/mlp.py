@@ -44,7 +44,7 @@ class MlpWeights(NamedTuple):
 
     def apply(
         self, kernels: Kernels, x: Float[Array, "rows hidden"], activation: Activation
-    ) -> Float[Array, "k_splits rows hidden"]:
+    ) -> Float[Array, "k_splits out_rows hidden"]:
         if self.gate_bias is None and activation is swiglu:
             x = kernels.gated_matmul(x, self.gate, self.up)
         else:

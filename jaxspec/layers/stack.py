@@ -142,7 +142,7 @@ class DecoderStack(nnx.Module):
             residual, x = norm.add_norm(kernels, layer.mlp_norm, residual, partials, for_fp4)
             mlp = functools.partial(layer.mlp, kernels, live=positions.size)
             partials = around(2 * index + 1, mlp, x)
-            residual, partials = layer.after_mlp(kernels, residual, partials)
+            residual, partials = layer.after_mlp(kernels, residual, partials, positions.size)
         residual, hidden = self.spec.final_norm.add_norm(kernels, self.norm, residual, partials)
         streams.append(residual)
         tapped = [round_to(streams[tap], hidden.dtype) for tap in taps]

@@ -32,20 +32,20 @@ def _product(launch: Launcher, x: Array, weight: Matrix, groups: Groups) -> Arra
     return quantised_matmul(launch, x, weight.segments, False, groups)  # type: ignore[arg-type]
 
 
-@functools.partial(jax.jit, static_argnames=("launch", "count"))
+@functools.partial(jax.jit, static_argnames=("launch", "size", "count"))
 def grouped_matmul(
-    launch: Launcher, x: Array, weight: Matrix, *, tiles: Array, count: int
+    launch: Launcher, x: Array, weight: Matrix, *, tiles: Array, size: int, count: int
 ) -> Array:
-    """See `pallas_kernels.experts.reference.grouped_matmul`. Idle tiles are left unwritten."""
-    return _product(launch, x, weight, Groups(tiles, count))
+    """See `pallas_kernels.experts.reference.grouped_matmul`."""
+    return _product(launch, x, weight, Groups(tiles, size, count))
 
 
-@functools.partial(jax.jit, static_argnames=("launch", "count"))
+@functools.partial(jax.jit, static_argnames=("launch", "size", "count"))
 def grouped_gated_matmul(
-    launch: Launcher, x: Array, gate: Matrix, up: Matrix, *, tiles: Array, count: int
+    launch: Launcher, x: Array, gate: Matrix, up: Matrix, *, tiles: Array, size: int, count: int
 ) -> Array:
-    """See `pallas_kernels.experts.reference.grouped_gated_matmul`. Idle tiles hold anything."""
-    groups = Groups(tiles, count)
+    """See `pallas_kernels.experts.reference.grouped_gated_matmul`."""
+    groups = Groups(tiles, size, count)
     if not isinstance(gate, QuantisedMatrix) and not isinstance(up, QuantisedMatrix):
         return plain_matmul(launch, x, [gate, up], False, groups=groups)[0]
     if _format(gate) is not _format(up) or _format(gate) is Mxfp4:

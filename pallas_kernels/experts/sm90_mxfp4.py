@@ -18,7 +18,7 @@ from pallas_kernels.mosaic import Launcher
 from pallas_kernels.quantised import MXFP4_GROUP, Mxfp4
 from pallas_kernels.sm90.fp4_order import RUN, to_fp4_order
 from pallas_kernels.sm90.fp4_unpack import load_quarters, unpack_mxfp4
-from pallas_kernels.sm90.groups import Groups, launch_tiles
+from pallas_kernels.sm90.groups import Groups, launch_tiles, tile_rows
 from pallas_kernels.sm90.layouts import SWIZZLED, TILE, store_transposed
 from pallas_kernels.sm90.register_pipeline import STAGES, pipelined_product
 
@@ -36,16 +36,16 @@ def mxfp4_matmul(launch: Launcher, x: Array, weight: Mxfp4, groups: Groups) -> A
         weight = Mxfp4(
             pad_axis(weight.codes, 1, RUN // 2), pad_axis(weight.exponents, 1, RUN // MXFP4_GROUP)
         )
-    (rows, k), n = x.shape, len(weight.codes) // groups.count
+    k, n = x.shape[1], len(weight.codes) // groups.count
     assert n % TILE == k % TILE == 0
-    row_tile, steps = rows // len(groups.tiles), pl.cdiv(k, RUN)
+    row_tile, steps = groups.size, pl.cdiv(k, RUN)
     stages = min(STAGES, steps)
 
     def body(expert: Array, x_ref: Any, weight_ref: Mxfp4, out_ref: Any, *scratch: Any) -> None:
         codes_smem, x_smem, ready = scratch
         top = lax.axis_index("n") * TILE
         panel = pl.ds(pl.multiple_of(expert * n + top, TILE), TILE)
-        x_rows = pl.ds(lax.axis_index("rows") * row_tile, row_tile)
+        x_rows = tile_rows(x_ref, row_tile)
 
         def window(ref: Any, step: Any, weights_per_byte: int) -> Any:
             """Return the part of the codes or the exponents that a step reads."""
@@ -65,14 +65,14 @@ def mxfp4_matmul(launch: Launcher, x: Array, weight: Mxfp4, groups: Groups) -> A
             return unpack_mxfp4(launch, load_quarters(codes_smem.at[slot]), exponents)
 
         result = pipelined_product(launch, steps, x_smem, fetch, unpack)
-        store_transposed(out_ref.at[x_rows, pl.ds(top, TILE)], result)
+        store_transposed(out_ref.at[tile_rows(out_ref, row_tile), pl.ds(top, TILE)], result)
 
     return launch_tiles(
         launch,
         body,
         groups,
         "mxfp4_matmul",
-        out_type=jax.ShapeDtypeStruct((rows, n), jnp.float32),
+        out_type=jax.ShapeDtypeStruct((groups.rows, n), jnp.float32),
         grid=(n // TILE, len(groups.tiles)),
         grid_names=("n", "rows"),
         scratch_types=[

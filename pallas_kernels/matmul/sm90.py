@@ -23,7 +23,7 @@ from pallas_kernels.matmul.sm90_quantised import quantised_matmul
 from pallas_kernels.mosaic import Launcher, load_sum, row_layout
 from pallas_kernels.quantised import Matrix, Quantised, QuantisedMatrix, is_fp4, without_first_rows
 from pallas_kernels.sm90 import fp4_order
-from pallas_kernels.sm90.groups import Groups, launch_tiles
+from pallas_kernels.sm90.groups import Groups, launch_tiles, tile_rows
 from pallas_kernels.sm90.layouts import NUM_SMS, ROWS, SWIZZLED, TILE, store_transposed
 
 MAX_ROW_TILE = 128
@@ -95,7 +95,8 @@ def plain_matmul(
     can, the last panel overlaps the one before it instead. With `groups`, the weights hold every
     expert's rows, and each expert has whole panels.
     """
-    rows, n = x.shape[0], weights[0].shape[0] // (groups.count if groups else 1) - skip
+    rows = groups.rows if groups else len(x)
+    n = weights[0].shape[0] // (groups.count if groups else 1) - skip
     gated = len(weights) == 2
     overlap = -n % TILE if n > TILE and n % ROWS == 0 else 0
     weights = [pad_axis(pad_axis(weight, 0, 1 if overlap else TILE), 1, 64) for weight in weights]
@@ -105,7 +106,7 @@ def plain_matmul(
         tiles = choose_tiles(rows, full_n, full_k // k_splits, len(weights), k_splits)
     else:
         assert n % TILE == 0
-        tiles = choose_group_tiles(rows // len(groups.tiles), full_k, len(weights))
+        tiles = choose_group_tiles(groups.size, full_k, len(weights))
     x = pad_axis(pad_axis(x, 0, tiles.rows), 1, 64)
     steps = full_k // k_splits // tiles.k
     operands = len(weights) * tiles.panels
@@ -121,7 +122,7 @@ def plain_matmul(
         ready: Any,
     ) -> None:
         split = lax.axis_index("split")
-        x_rows = pl.ds(lax.axis_index("rows") * tiles.rows, tiles.rows)
+        x_rows, out_rows = (tile_rows(ref, tiles.rows) for ref in (x_ref, out_ref))
         starts = [(lax.axis_index("n") * tiles.panels + p) * TILE for p in range(tiles.panels)]
         read = [pl.multiple_of(jnp.minimum(s, n - TILE), ROWS) if overlap else s for s in starts]
         read = read if expert is None else [expert * n + start for start in read]
@@ -155,16 +156,16 @@ def plain_matmul(
         if gated:
             results = [swiglu(*results)]
         for start, result in zip(starts, results, strict=True):
-            store_transposed(out_ref.at[split, x_rows, pl.ds(start, TILE)], result)
+            store_transposed(out_ref.at[split, out_rows, pl.ds(start, TILE)], result)
 
     out = launch_tiles(
         launch,
         body,
         groups,
         "gated_matmul" if gated else "matmul",
-        out_type=jax.ShapeDtypeStruct((k_splits, x.shape[0], full_n), dtype),
+        out_type=jax.ShapeDtypeStruct((k_splits, round_up(rows, tiles.rows), full_n), dtype),
         # Row tiles vary fastest, so those that share a panel find it in the L2 cache.
-        grid=(k_splits, full_n // TILE // tiles.panels, x.shape[0] // tiles.rows),
+        grid=(k_splits, full_n // TILE // tiles.panels, pl.cdiv(rows, tiles.rows)),
         grid_names=("split", "n", "rows"),
         scratch_types=[
             plgpu.SMEM((tiles.stages, operands, TILE, tiles.k), x.dtype, transforms=SWIZZLED),

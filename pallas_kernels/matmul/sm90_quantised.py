@@ -19,7 +19,7 @@ from pallas_kernels.mosaic import Launcher, broadcast, load
 from pallas_kernels.quantised import FP4_GROUP, FP8_BLOCK, Fp4, Fp8, Fp8Blocks, Quantised
 from pallas_kernels.sm90.fp4_order import to_fp4_order
 from pallas_kernels.sm90.fp4_unpack import load_quarters, unpack_nvfp4
-from pallas_kernels.sm90.groups import Groups, launch_tiles
+from pallas_kernels.sm90.groups import Groups, launch_tiles, tile_rows
 from pallas_kernels.sm90.layouts import NUM_SMS, ROWS, SWIZZLED, TILE, WGMMA, store_transposed
 from pallas_kernels.sm90.register_pipeline import STAGES, pipelined_product
 
@@ -65,7 +65,8 @@ def quantised_matmul(
     expert's rows, and each expert has whole panels.
     """
     count = experts.count if experts else 1
-    rows, sizes = len(x), [len(segment.codes) // count for segment in segments]
+    rows = experts.rows if experts else len(x)
+    sizes = [len(segment.codes) // count for segment in segments]
     assert experts is None or not any(size % TILE for size in sizes)
     four_bits = isinstance(segments[0], Fp4)
     columns = 2 * CODE_BYTES if four_bits else CODE_BYTES
@@ -74,7 +75,7 @@ def quantised_matmul(
         itertools.accumulate((len(segment.codes) // count for segment in segments), initial=0)
     )
     row_tile = round_up(pl.cdiv(rows, pl.cdiv(rows, MAX_ROW_TILE)), ROWS)
-    row_tile = rows // len(experts.tiles) if experts else row_tile
+    row_tile = experts.size if experts else row_tile
     x = pad_axis(pad_axis(x, 0, row_tile), 1, columns)
     x = to_fp4_order(x) if four_bits else x
     k_splits = count_k_splits(starts[-1] // TILE, x.shape[1] // columns) if split_k else 1
@@ -86,7 +87,7 @@ def quantised_matmul(
     ) -> None:
         codes_smem, scales_smem, x_smem, ready = scratch
         split, top = lax.axis_index("split"), lax.axis_index("n") * TILE
-        x_rows = pl.ds(lax.axis_index("rows") * row_tile, row_tile)
+        x_rows = tile_rows(x_ref, row_tile)
 
         def in_expert(array: Any, index: Any) -> Any:
             """Turn an index into one expert's rows of `array` into an index into all of them."""
@@ -148,7 +149,7 @@ def quantised_matmul(
                 )
             )
             result *= broadcast(scales, result.shape, 0, WGMMA)
-        store_transposed(out_ref.at[split, x_rows, pl.ds(top, TILE)], result)
+        store_transposed(out_ref.at[split, tile_rows(out_ref, row_tile), pl.ds(top, TILE)], result)
 
     code_dtype = segments[0].codes.dtype
     out = launch_tiles(
@@ -156,8 +157,10 @@ def quantised_matmul(
         body,
         experts,
         "quantised_matmul",
-        out_type=jax.ShapeDtypeStruct((k_splits, len(x), starts[-1]), jnp.float32),
-        grid=(k_splits, starts[-1] // TILE, len(x) // row_tile),
+        out_type=jax.ShapeDtypeStruct(
+            (k_splits, round_up(rows, row_tile), starts[-1]), jnp.float32
+        ),
+        grid=(k_splits, starts[-1] // TILE, pl.cdiv(rows, row_tile)),
         grid_names=("split", "n", "rows"),
         scratch_types=[
             plgpu.SMEM((stages, TILE, CODE_BYTES), code_dtype, transforms=_SWIZZLED_BYTES),

@@ -10,10 +10,20 @@ from jax import Array, lax
 
 @dataclasses.dataclass(frozen=True)
 class Groups:
-    """The expert of each row tile, and the number of experts, which also marks a tile as idle."""
+    """The expert of each row tile, the rows in a tile, and the number of experts."""
 
     tiles: Array
+    size: int
     count: int
+
+    @property
+    def rows(self) -> int:
+        return len(self.tiles) * self.size
+
+
+def tile_rows(ref: Any, size: int) -> Any:
+    """Return this thread block's rows of `ref`. If `ref` has only one tile, all the blocks share it."""
+    return pl.ds(0 if ref.shape[-2] == size else lax.axis_index("rows") * size, size)
 
 
 def launch_tiles(
@@ -29,7 +39,7 @@ def launch_tiles(
 
     def for_own_expert(tiles_ref: Any, *refs: Any) -> None:
         expert = tiles_ref[lax.axis_index("rows")]
-        pl.when(expert < groups.count)(lambda: body(expert, *refs))
+        pl.when((expert >= 0) & (expert < groups.count))(lambda: body(expert, *refs))
 
     return lambda *arrays: launch(for_own_expert, f"grouped_{name}", **options)(
         groups.tiles, *arrays

@@ -1,5 +1,6 @@
 """Routing, mixing and the grouped matmul, against a loop over the rows."""
 
+import functools
 import operator
 
 import jax
@@ -11,19 +12,26 @@ from hypothesis import strategies as st
 
 from jaxspec.loading.random_weights import RandomWeights
 from pallas_kernels import XLA
-from pallas_kernels.experts.reference import Routes, mix_experts, route, tile_shape
+from pallas_kernels.experts.reference import Routes, mix_experts, tile_shape
 from pallas_kernels.quantised import Mxfp4, QuantisedMatrix, dequantised, stacked_part
 from tests.kernels.arrays import assert_close, assert_same_bits, normal, wide
 from tests.kernels.conftest import ON_HOPPER
 from tests.support import exhaustive, slow
 
 
-def test_the_lower_index_wins_a_tie_and_the_weights_are_a_softmax():
-    logits = jnp.log(jnp.array([[1.0, 4, 1, 1, 3], [2, 2, 2, 2, 2]]))
-    experts, weights = route(logits, 3, renormalise=False)
+def test_the_lower_index_wins_a_tie_and_the_weights_are_a_softmax(kernels):
+    logits = jnp.log(jnp.array([[1.0, 4, 1, 1, 3], [2, 2, 2, 2, 2], [9, 1, 1, 1, 1]]))
+    route = functools.partial(kernels.route, jnp.stack([logits / 2] * 2), rows=2, top_k=3)
+    experts, weights = route(renormalise=False)
     assert experts.tolist() == [[1, 4, 0], [0, 1, 2]]
     np.testing.assert_allclose(weights, [[0.4, 0.3, 0.1], [0.2] * 3], rtol=1e-6)
-    np.testing.assert_allclose(route(logits, 3, True).weights[0], [4 / 8, 3 / 8, 1 / 8], rtol=1e-6)
+    np.testing.assert_allclose(route(renormalise=True)[1][0], [4 / 8, 3 / 8, 1 / 8], rtol=1e-6)
+
+
+def test_a_router_chooses_the_likeliest_of_many_experts(kernels):
+    logits = normal(0, 1, 3, 256, dtype=jnp.float32)
+    experts, _ = kernels.route(logits, rows=3, top_k=8, renormalise=True)
+    np.testing.assert_array_equal(experts, np.argsort(-np.asarray(logits[0]))[:, :8])
 
 
 @pytest.mark.parametrize(
@@ -32,15 +40,19 @@ def test_the_lower_index_wins_a_tie_and_the_weights_are_a_softmax():
         np.tile([5, 0], (37, 1)),
         np.random.default_rng(0).integers(-3, 12, (37, 2)),
         np.full((37, 2), 9),
+        np.array([[3, 1], [1, -1], [9, 3]]),
+        np.array([[-2, 7]]),
     ],
-    ids=["all rows choose alike", "some experts are elsewhere", "all are elsewhere"],
+    ids=["all rows choose alike", "some experts are elsewhere", "all are", "one tile", "one row"],
 )
 def test_no_row_is_dropped_and_no_other_expert_runs(chosen):
-    x, weights, ran = normal(0, 37, 4, dtype=jnp.float32), normal(1, 37, 2, dtype=jnp.float32), []
+    x, weights = (normal(n, len(chosen), n, dtype=jnp.float32) for n in (4, 2))
+    ran = []
 
-    def run_experts(rows, tiles):
+    def run_experts(rows, tiles, size):
         jax.debug.callback(lambda tiles: ran.extend(tiles.tolist()), tiles)
-        return rows + jnp.where(tiles < 8, tiles, jnp.nan).repeat(len(rows) // len(tiles))[:, None]
+        added = jnp.where((tiles >= 0) & (tiles < 8), tiles, jnp.nan)
+        return (rows.reshape(-1, size, 4) + added[:, None, None]).reshape(-1, 4)
 
     mixed = jax.jit(lambda *routes: mix_experts(run_experts, x, Routes(*routes), 8))(
         chosen, weights
@@ -51,7 +63,7 @@ def test_no_row_is_dropped_and_no_other_expert_runs(chosen):
     ]
     np.testing.assert_allclose(mixed, outputs.sum(1), atol=1e-5)
     jax.effects_barrier()
-    assert set(ran) - {8} == set(chosen[is_here].tolist())
+    assert set(ran) & set(range(8)) == set(chosen[is_here].tolist())
 
 
 @given(
@@ -75,7 +87,7 @@ def test_a_tile_gets_its_own_experts_product_whatever_its_size(kernels, scheme):
         192 if scheme == "fp8-blocks" else 128,
     )
     gate, up = (weights.take_stacked(*[("a.weight", (n, 256))] * 3) for _ in range(2))
-    x, tiles = normal(0, 24, 256), {"tiles": jnp.array([1, 2, 3]), "count": 3}
+    x, tiles = normal(0, 24, 256), {"tiles": jnp.array([1, 2, 3]), "size": 8, "count": 3}
 
     def product(weight):
         own = (dequantised(stacked_part(weight, 3, operator.itemgetter(e))) for e in (1, 2))
@@ -85,8 +97,10 @@ def test_a_tile_gets_its_own_experts_product_whatever_its_size(kernels, scheme):
     assert_close(out[:16], product(gate), 0.01)
     gated = product(gate) / (1 + np.exp(-product(gate))) * product(up)
     assert_close(kernels.grouped_gated_matmul(x, gate, up, **tiles)[:16], gated, 0.02)
-    one_tile = kernels.grouped_matmul(x, gate, tiles=jnp.array([2]), count=3)[0]
+    one_tile = kernels.grouped_matmul(x, gate, tiles=jnp.array([2]), size=24, count=3)[0]
     assert_close(one_tile[8:16], wide(out[8:16]), 1e-5)
+    shared = kernels.grouped_matmul(x[8:16], gate, **tiles | {"tiles": jnp.array([-1, 1, 2])})[0]
+    assert_same_bits(shared[16:], out[8:16])
     # The interpreter's wgmma is NumPy's matmul, whose order of summation depends on the shape.
     if kernels is XLA or ON_HOPPER:
         assert_same_bits(one_tile[8:16], out[8:16])
@@ -104,5 +118,5 @@ def test_mxfp4_weights_are_unpacked_exactly(kernels, k):
     columns = np.linspace(0, k - 1, 64).astype(int)
     x = jnp.eye(k, dtype=jnp.bfloat16)[columns]
     weight = QuantisedMatrix((jax.device_put(Mxfp4(codes, exponents)),), values.shape)
-    out = kernels.grouped_matmul(x, weight, tiles=jnp.array([1]), count=2)[0]
+    out = kernels.grouped_matmul(x, weight, tiles=jnp.array([1]), size=64, count=2)[0]
     np.testing.assert_array_equal(wide(out), values[64:, columns].T)
