@@ -35,7 +35,7 @@ args = parser.parse_args()
 
 if args.files:
     target = jaxspec.load_target(args.target)
-    draft, tokens, calls = jaxspec.load_draft("bundled", target), 256, {1: 12, 8: 6}
+    draft, tokens, calls = jaxspec.load_draft("bundled", target), 256, {1: 12, 8: 6, 64: 3}
     known = encode_prompts(target, [prompt for file in args.files for prompt in read_prompts(file)])
     known = [ids for ids in known if len(ids) + tokens <= CONTEXT]
     prompts = [known[index] for index in random.permutation(len(known))]
@@ -49,7 +49,11 @@ def speed(generate, load):
     """Tokens a second over calls of `load` prompts each, prefill included."""
     count, started = calls.get(load, 1), time.perf_counter()
     for call in range(count):
-        generate(prompts[call * load :][:load], max_new_tokens=tokens, stop_ids=())
+        generate(
+            [prompts[(call * load + i) % len(prompts)] for i in range(load)],
+            max_new_tokens=tokens,
+            stop_ids=(),
+        )
     return count * load * tokens / (time.perf_counter() - started)
 
 
@@ -76,9 +80,11 @@ print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}\nCompiled. Timing 
 rows = [("requests", *TREES, "the engine", "its share of the best")]
 for load in args.loads:
     ways = [*map(fixed, choices(load).values()), engine.generate]
-    for generate in ways:  # a first call records its CUDA graph, and the engine times its trees
-        early = () if generate is ways[-1] else range(0, target.spec.vocab_size, 2)
-        generate(prompts[-load:], max_new_tokens=tokens, stop_ids=early)
+    for generate in ways[:-1]:  # a first call records its CUDA graph
+        generate(
+            prompts[-load:], max_new_tokens=tokens, stop_ids=range(0, target.spec.vocab_size, 2)
+        )
+    speed(engine.generate, load)  # the engine times its trees
     *others, ours = (speed(generate, load) for generate in ways)
     cells = [f"{x:,.0f}" for x in others] + [""] * (len(TREES) - len(others))
     rows.append((load, *cells, f"{ours:,.0f}", f"{ours / max(others):.1%}"))

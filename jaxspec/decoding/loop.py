@@ -135,17 +135,17 @@ def _target_choices(
     which is the rejection rule for a one-hot draft distribution.
     """
     certain, rejection = jnp.zeros(tree.depth.shape, jnp.float32), _rule(state) == "rejection"
+    on_path = jnp.arange(1, tree.path.shape[-1])[None, None] <= tree.depth[..., None]
+    drafted = jnp.where(on_path, pick(tree.tokens, tree.path[..., 1:]), -1)
+    states = automata.states_after(state.sampler, drafted)
 
     def greedy() -> tuple[Array, Array]:
-        return Guide().choose(logits, tree.depth), certain
+        return Guide().choose(automata.masked(state.sampler, logits, states), tree.depth), certain
 
     def sample() -> tuple[Array, Array]:
         assert state.sampling is not None
         guide = _guide(state, TARGET_STREAM) if rejection else context.guide
-        on_path = jnp.arange(1, tree.path.shape[-1])[None, None] <= tree.depth[..., None]
-        drafted = jnp.where(on_path, pick(tree.tokens, tree.path[..., 1:]), -1)
         adjusted = guide.adjust(logits, tree.depth, path=drafted)
-        states = automata.states_after(state.sampler, drafted)
         filtered = guide.filter(automata.masked(state.sampler, adjusted, states))
         if rejection and proposal.logits is not None and proposal.parents is None:
             state.plan.check("round.proposal_logits", proposal.logits.astype(jnp.float32))

@@ -122,16 +122,17 @@ def first_tokens(
     sampling: Sampling | None, history: Arrays, stop_mask: Array, logits: Array, lengths: Array
 ) -> tuple[Array, Array]:
     """Pick each sequence's first new token, and give its log-probability as sampled."""
-    zeros = jnp.zeros_like(lengths)
+    zeros, states = jnp.zeros_like(lengths), automata.anchor_states(history)
 
     def greedy() -> tuple[Array, Array]:
-        return logits.argmax(-1).astype(jnp.int32), zeros.astype(jnp.float32)
+        allowed = automata.masked(history, logits[:, None], states)[:, 0]
+        return allowed.argmax(-1).astype(jnp.int32), zeros.astype(jnp.float32)
 
     def sample() -> tuple[Array, Array]:
         assert sampling is not None
         guide = sampler.make_guide(sampling, history, stop_mask, zeros, lengths, 1)
         adjusted = guide.adjust(logits[:, None], 0)
-        filtered = guide.filter(automata.masked(history, adjusted, automata.anchor_states(history)))
+        filtered = guide.filter(automata.masked(history, adjusted, states))
         chosen = guide.choose(filtered, zeros[:, None])
         return chosen[:, 0], sampler.sampling_log_probability(filtered, chosen, sampling)[:, 0]
 

@@ -55,6 +55,8 @@ class Call:
     def updates(self, interactive: bool = False) -> Iterator[Update]:
         """Yield each sequence's progress. A completion has the call's timings up to that moment."""
         misses, started = compiled_so_far(), time.perf_counter()
+        for sequence in self.sequences:
+            sequence.is_watched = interactive
         rules = dict.fromkeys(sequence.settings.rule for sequence in self.sequences)
         scheduler, wait = start_scheduler(self._plan, *self._models, rules, interactive)
         wait()

@@ -192,7 +192,7 @@ class Engine:
         settings = self._settings(
             Request(self._target, self._draft, ids, *options, constraint), trace
         )
-        sequences, mailbox = self._submit(settings, self._max_queue)
+        sequences, mailbox = self._submit(settings, self._max_queue, is_watched=True)
 
         def result() -> Any:  # through `self`, the handle keeps the engine alive
             warn_if_malformed(self._draft, sequences)
@@ -251,8 +251,8 @@ class Engine:
         settings = self._settings(
             Request(self._target, self._draft, ids, *options, constraint), trace
         )
-        reader = PieceReader()
-        return (piece for update in self._updates(settings) for piece in reader.pieces(update))
+        reader, updates = PieceReader(), self._updates(settings, is_watched=True)
+        return (piece for update in updates for piece in reader.pieces(update))
 
     def score(
         self,
@@ -325,17 +325,21 @@ class Engine:
         self._worker.compiler.add(added[1:])
 
     def _submit(
-        self, settings: list[Settings], limit: int | None
+        self, settings: list[Settings], limit: int | None, is_watched: bool
     ) -> tuple[list[Sequence], Mailbox]:
         self._worker.check_open()
         for rule, extras in dict.fromkeys((x.rule, x.extras) for x in settings):
             self._compile_for(rule, extras)
-        sequences = [Sequence(x, self._target.tokenizer, self._plan.depth) for x in settings]
+        sequences = [
+            Sequence(x, self._target.tokenizer, self._plan.depth, is_watched) for x in settings
+        ]
         return sequences, self._worker.submit(sequences, limit)
 
-    def _updates(self, settings: list[Settings]) -> abc.Generator[Update, None, None]:
+    def _updates(
+        self, settings: list[Settings], is_watched: bool
+    ) -> abc.Generator[Update, None, None]:
         """Decode sequences to their ends. Closing the generator, or Ctrl-C, cancels them."""
-        sequences, mailbox = self._submit(settings, None)
+        sequences, mailbox = self._submit(settings, None, is_watched)
         try:
             yield from mailbox
         except BaseException:
@@ -344,5 +348,5 @@ class Engine:
         warn_if_malformed(self._draft, sequences)
 
     def _run(self, settings: list[Settings], progress: bool = False) -> list[Completion]:
-        with contextlib.closing(self._updates(settings)) as updates:
+        with contextlib.closing(self._updates(settings, is_watched=False)) as updates:
             return completions_of(len(settings), updates, progress)

@@ -122,11 +122,8 @@ class RequestHandle:
         for update in self._mailbox:
             yield from reader.pieces(update)
 
-    async def __aiter__(self) -> AsyncIterator[Piece]:
-        reader = PieceReader()
-        async for update in self._mailbox:
-            for piece in reader.pieces(update):
-                yield piece
+    def __aiter__(self) -> AsyncIterator[Piece]:
+        return read_pieces(self, merged=False)
 
     def __await__(self) -> Generator[Any, None, Any]:
         async def wait() -> Any:
@@ -135,3 +132,11 @@ class RequestHandle:
             return self._result()
 
         return wait().__await__()
+
+
+async def read_pieces(handle: RequestHandle, merged: bool) -> AsyncIterator[Piece]:
+    """Yield a request's pieces. With `merged`, the rounds that arrive together make one piece."""
+    reader = PieceReader()
+    async for update in handle._mailbox:
+        for piece in reader.pieces(update, merged):
+            yield piece

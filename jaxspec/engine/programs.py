@@ -98,6 +98,11 @@ class StoreProgram(Program):
         """The median time of a step, or None before the first. A first call is slow, and is outvoted."""
         return statistics.median_low(self.recent) if self.recent else None
 
+    @property
+    def least_seconds(self) -> float | None:
+        """The time of the fastest recent step, which leaves out any delay on the host."""
+        return min(self.recent, default=None)
+
 
 def compile_program(
     function: Callable[..., Arrays],
@@ -158,7 +163,7 @@ def _compile(
     options: dict[str, Any] = {"rounds": "log.records" in results, "keep_unused": keep_unused}
     with no_ambient_mesh() if plan.mesh is None else contextlib.nullcontext():
         program = StoreProgram(
-            run, models, store, *arguments, donate=(0,), layout=layout, **options
+            run, models, store, *arguments, donate=(0,), layout=layout, planned=True, **options
         )
     program.names = names
     return program

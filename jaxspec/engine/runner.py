@@ -195,7 +195,7 @@ class Runner:
                     "budget": settings.budget,
                     "seed": settings.seed,
                     "settings": to_words(settings.sampling),
-                    "sampled": settings.sampling is not None or settings.automaton is not None,
+                    "sampled": settings.needs_sampler,
                     "wants_top": bool(settings.top_logprobs),
                     "forced": settings.forced is not None,
                     "copies": job.copies or 0,

@@ -5,6 +5,7 @@ only then reads the results of what it sent before. So the device does not wait 
 depends on how the work is cut up.
 """
 
+import statistics
 import time
 from collections import deque
 from typing import Any, NamedTuple
@@ -24,7 +25,9 @@ LONG_SECONDS = 0.25
 STRETCH_SECONDS = 0.01
 """The time of a stretch while the host has something to react to."""
 HOST_SECONDS_PER_ROW = 50e-6
-"""What the host spends on each row of a stretch. A stretch must last that much longer to hide it."""
+"""What a fast host spends on each row of a stretch. A stretch must last that much longer to hide it."""
+HOST_MARGIN, HOST_BOUND_SECONDS = 2, 0.05
+"""On a slow or busy host, a stretch lasts this many times the host's measured work, up to this time."""
 PREFILL_SECONDS = 0.045
 """The time for which prefill may pause the running streams."""
 MAX_CHUNKS = 64
@@ -48,8 +51,9 @@ def _steps(seconds: float, each: float | None, most: int) -> int:
 class Scheduler:
     """Runs sequences through a runner's slots, in the order of their arrival. It is not thread-safe.
 
-    With `interactive`, somebody reads the output as it comes, so stretches are short and alternate with
-    prefill. Otherwise prefill goes first, which fills the batch soonest.
+    With `interactive`, requests may arrive or be read at any time, so stretches are short. They alternate
+    with prefill while somebody watches a running sequence. Otherwise prefill goes first, which fills the
+    batch soonest.
     """
 
     def __init__(self, runner: Runner, variants: list[Variant], interactive: bool) -> None:
@@ -63,6 +67,8 @@ class Scheduler:
         self._waiting: dict[Sequence, None] = {}
         self._placed: dict[Sequence, Replica] = {}
         self._flights, self._device_free_at = deque[_Flight](), 0.0
+        self._host_seconds, self._host_busy_since = deque([0.0], maxlen=5), 0.0
+        """The host's time between its latest waits for the device, other threads' turns included."""
         self._due = 0
         """How many flights to collect before more is sent: all but those that were sent last."""
         self._updates: list[Update] = []
@@ -104,7 +110,8 @@ class Scheduler:
             prefill_remains = self._send_prefill()
             # A closed call waits for its first prefill, so that its timings tell the two phases apart.
             is_first = self.decoding_since is None and bool(self._flights)
-            if self._interactive or not (prefill_remains or is_first):
+            waits = prefill_remains or (is_first and not self._interactive)
+            if not waits or any(x.is_watched for r in self.replicas for x in r.running):
                 self._send_stretches(prefill_remains)
             self._due = earlier
         if self._due:
@@ -170,9 +177,13 @@ class Scheduler:
         variant = self.speculation.choose(rule, max(map(len, groups)) * len(groups), greedy, extras)
         plan, seconds = variant.plan, LONG_SECONDS
         if self._interactive or self._waiting or any(x.settings.stop_strings for x in everyone):
-            seconds = STRETCH_SECONDS + HOST_SECONDS_PER_ROW * len(everyone)
+            host = min(HOST_MARGIN * statistics.median_low(self._host_seconds), HOST_BOUND_SECONDS)
+            seconds = max(host, STRETCH_SECONDS + HOST_SECONDS_PER_ROW * len(everyone))
         most = min(most, max(sequence.rounds_left for sequence in everyone))
-        rounds, width = _steps(seconds, variant.program.seconds, most), plan.batch // len(groups)
+        rounds, width = (
+            _steps(seconds, variant.program.least_seconds, most),
+            plan.batch // len(groups),
+        )
         rows = {}
         for replica, group in zip(self.replicas, groups, strict=True):
             able, rounds = replica.make_room(group[:width], plan.size("path"), rounds)
@@ -195,11 +206,13 @@ class Scheduler:
     def _collect(self) -> None:
         """Wait for the oldest flight, note its time, and pass its output to its sequences."""
         variant, steps, logs, last, sent = self._flights.popleft()
+        if variant is not None and self.runner.overlaps:
+            self._host_seconds.append(time.perf_counter() - self._host_busy_since)
         waited = not last.is_ready()
         last.block_until_ready()
-        now = time.perf_counter()
+        self._host_busy_since = now = time.perf_counter()
         seconds = on_leader(self.runner.plan.mesh, lambda: now - max(sent, self._device_free_at))
-        if waited or not self._due:  # otherwise the next flight may have been running for a while
+        if waited:  # otherwise the next flight may have been running for a while
             self._device_free_at = now
         if variant is None and steps:
             self.runner.programs.chunk.record(seconds / steps)

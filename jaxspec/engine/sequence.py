@@ -50,6 +50,14 @@ class Settings:
         return "shared" if self.sampling is None else self.sampling.rule
 
     @property
+    def needs_sampler(self) -> bool:
+        """Whether the next token can be any other than the likeliest that the constraint allows."""
+        if (s := self.sampling) is None:
+            return False
+        penalties = s.repetition_penalty != 1, s.presence_penalty, s.frequency_penalty
+        return any((s.temperature, *penalties, s.min_new_tokens, s.logit_bias is not None))
+
+    @property
     def is_plain_greedy(self) -> bool:
         """Whether the sequence can run on a cache that is planned without the sampler's arrays."""
         is_free = self.forced is None and self.automaton is None
@@ -67,7 +75,11 @@ class Update(NamedTuple):
 class Sequence:
     """A sequence's output so far. Only the scheduler's thread changes it, and only by extending it."""
 
-    def __init__(self, settings: Settings, tokenizer: Tokenizer | None, depth: int) -> None:
+    def __init__(
+        self, settings: Settings, tokenizer: Tokenizer | None, depth: int, is_watched: bool = False
+    ) -> None:
+        self.is_watched = is_watched
+        """Whether somebody may read the output as it comes."""
         self.settings, self.prompt = settings, np.array(settings.prompt, np.int32)
         self.decoder = OutputDecoder(tokenizer, settings.prompt) if tokenizer else None
         self.tokens: list[int] = []

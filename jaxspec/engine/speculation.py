@@ -10,8 +10,11 @@ from jaxspec.engine.runner import Runner, Variant
 from jaxspec.parallel.multihost import on_leader
 from jaxspec.plan import Tree
 
-TRIALS = 3
-"""How many stretches of a variant are timed before its speed is trusted."""
+TRIALS = 6
+"""How many stretches of a variant are timed before its speed is trusted.
+
+The first ones load the program and record its CUDA graph, and the next are too short to be typical.
+"""
 MEMORY = 64
 """About how many rounds of single sequences an estimate of the accepted length remembers."""
 PROBE_SHARE = 0.025
@@ -29,7 +32,7 @@ class Speculation:
         """For each tree, decayed sums of its tokens and of its rounds."""
         self._trials = collections.Counter[Variant]()
         self._last_run: dict[Variant, float] = {}
-        self._last_seconds: dict[Variant, float] = {}
+        self._last_rounds: dict[Variant, int] = {}
         self._clock = self._last_probe = 0.0
 
     def choose(
@@ -67,14 +70,15 @@ class Speculation:
             return untried[0]
         best = max(variants, key=self._speed)
         other = min((v for v in variants if v is not best), key=self._last_run.__getitem__)
-        if (self._clock - self._last_probe) * PROBE_SHARE < self._last_seconds[other]:
+        cost = self._last_rounds[other] * (other.program.least_seconds or 0)
+        if (self._clock - self._last_probe) * PROBE_SHARE < cost:
             return best
         self._last_probe = self._clock
         return other
 
     def _speed(self, variant: Variant) -> float:
         tokens, rounds = self._accepted[variant.plan.tree]
-        return tokens / rounds / (variant.program.seconds or 1)
+        return tokens / rounds / (variant.program.least_seconds or 1)
 
     def record(
         self, variant: Variant, seconds: float, rounds: int, sequence_rounds: int, tokens: int
@@ -82,7 +86,7 @@ class Speculation:
         """Note that a stretch ran `rounds` rounds, which were `sequence_rounds` for single sequences."""
         variant.program.record(seconds / rounds)
         self._trials[variant] += 1
-        self._clock, self._last_seconds[variant] = self._clock + seconds, seconds
+        self._clock, self._last_rounds[variant] = self._clock + seconds, rounds
         if variant.rule == "shared":
             tree, decay = variant.plan.tree, MEMORY / (MEMORY + sequence_rounds)
             old_tokens, old_rounds = (x * decay for x in self._accepted.get(tree, (0, 0)))

@@ -89,7 +89,8 @@ class PieceReader:
     def __init__(self) -> None:
         self._outputs: dict[EngineSequence, _Output] = {}
 
-    def pieces(self, update: Update) -> Iterator[Piece]:
+    def pieces(self, update: Update, merged: bool = False) -> Iterator[Piece]:
+        """Yield what is new in an update. With `merged`, all its rounds make one piece."""
         sequence, steps, completion = update
         output = self._outputs.pop(sequence, None) or _Output(sequence)
         if completion is None:
@@ -97,6 +98,7 @@ class PieceReader:
         ends, output.steps = sequence.ends[output.steps : steps], steps
         if completion is not None:
             ends[-1:] = [len(completion.tokens)]
+        ends = ends[-1:] if merged else ends
         for index, end in enumerate(ends, 1):
             yield output.piece(end, completion if index == len(ends) else None)
 

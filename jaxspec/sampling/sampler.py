@@ -59,7 +59,7 @@ def sampling_log_probability(filtered: Array, tokens: Array, sampling: Sampling)
 
 
 def unless_greedy(history: Arrays, compute: Callable[[], Any], greedy: Callable[[], Any]) -> Any:
-    """Return `compute()`, or the equal but cheaper `greedy()` if no sequence has a `Sampling`."""
+    """Return `compute()`, or the equal but cheaper `greedy()` if no sequence needs the sampler."""
     if "sampled" not in history:
         return compute()
     return lax.cond(history["sampled"].any(), compute, greedy)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from jaxspec.constraints.constraint import Constraint
 from jaxspec.engine.completion import Completion
 from jaxspec.engine.engine import Engine
-from jaxspec.engine.handle import RequestHandle
+from jaxspec.engine.handle import RequestHandle, read_pieces
 from jaxspec.engine.scoring import Score
 from jaxspec.protocols import Target
 from jaxspec.server.bodies import Body, ChatBody, CompletionBody
@@ -125,7 +125,7 @@ class Reply:
 
     async def _deltas(self) -> AsyncIterator[Json]:
         for prompt, handle in enumerate(self._handles):
-            async for piece in handle:
+            async for piece in read_pieces(handle, merged=True):
                 index = prompt * self._body.n + piece.sample
                 if (completion := piece.completion) is not None:
                     self._completions[index] = completion

@@ -9,7 +9,7 @@ from jaxspec import Tree, make_plan
 from jaxspec.engine.plans import PoolOptions, engine_rounds, paged_plan
 from jaxspec.engine.programs import StoreProgram
 from jaxspec.engine.runner import Variant
-from jaxspec.engine.speculation import Speculation
+from jaxspec.engine.speculation import TRIALS, Speculation
 from jaxspec.runtime import devices
 from tests.support import block_draft, tiny_target
 
@@ -27,7 +27,7 @@ def speculation(monkeypatch):
     return Speculation(types.SimpleNamespace(plan=plan, compile=lambda _: None), variants)
 
 
-def favourite(speculation, rows, acceptance):
+def favourite(speculation, rows, acceptance, delay=lambda variant: 0):
     """A round costs 4 ms and 0.03 ms for each row. A tree is right more often than a chain."""
     time = collections.Counter()
     for _ in range(1500):
@@ -35,7 +35,7 @@ def favourite(speculation, rows, acceptance):
         chance = acceptance ** (0.5 if plan.topk > 1 else 1)
         length = sum(chance**level for level in range(plan.depth + 1))
         seconds = 2 * (4e-3 + 3e-5 * plan.batch * plan.nodes)
-        speculation.record(variant, seconds, 2, 2 * rows, round(2 * rows * length))
+        speculation.record(variant, seconds + delay(variant), 2, 2 * rows, round(2 * rows * length))
         time[plan.batch, plan.tree] += seconds
     ((choice, spent),) = time.most_common(1)
     return choice, spent / time.total()
@@ -54,6 +54,17 @@ def test_it_settles_on_the_fastest_tree_for_the_load(speculation, rows, acceptan
     chosen, share = favourite(speculation, rows, acceptance)
     assert chosen == choice
     assert 0.95 < share < 1
+
+
+def test_slow_first_calls_do_not_decide_the_choice(speculation):
+    """The host is busy with a program's first two calls, and with the first of the next program."""
+    calls = collections.Counter()
+
+    def delay(variant):
+        calls[variant] += 1
+        return 0.5 * (calls[variant] in (1, 2, TRIALS) and variant.plan.depth == 0)
+
+    assert favourite(speculation, 8, 0, delay)[0][1].depth == 0
 
 
 def test_a_paused_draft_is_taken_up_again_when_the_text_changes(speculation):
