@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 
 from jaxspec.parallel.mesh import shardings
 from jaxspec.parallel.weights import partition_specs
-from jaxspec.runtime.xla_options import compiler_options, loop_options
+from jaxspec.runtime.xla_options import compiler_options, loop_options, planned_options
 
 
 class Layout(NamedTuple):
@@ -37,6 +37,7 @@ class Program:
         layout: On a mesh, how the arguments and the result are sharded.
         rounds: On a single Hopper GPU, put loops into the CUDA graph, so that their iterations do
             not wait for the host. That suits decoding, but makes a prefill slower.
+        planned: Whether a plan has checked that the program's buffers fit the device.
         keep_unused: As for `jax.jit`.
     """
 
@@ -48,6 +49,7 @@ class Program:
         donate: Sequence[int] = (),
         layout: Layout | None = None,
         rounds: bool = False,
+        planned: bool = False,
         keep_unused: bool = False,
     ) -> None:
         leaves, structure = jax.tree.flatten(models)
@@ -60,7 +62,9 @@ class Program:
         options: dict[str, Any] = {
             "donate_argnums": [i + 1 for i in donate],
             "keep_unused": keep_unused,
-            "compiler_options": compiler_options() | graph_options,
+            "compiler_options": compiler_options()
+            | (planned_options() if planned else {})
+            | graph_options,
         }
         if layout is not None:
             inputs = (jax.tree.leaves(partition_specs(models)), *layout.arguments)

@@ -22,6 +22,7 @@ from pallas_kernels import device_obstacle
 
 _PDL = "xla_gpu_enable_pdl"
 _COMMAND_BUFFER = "xla_gpu_enable_command_buffer"
+_SKIP_PASSES = "xla_disable_hlo_passes"
 _LOOP_OPTIONS = {
     _COMMAND_BUFFER: "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE",
     # A slice that is fused with a kernel would keep its whole loop out of the graph.
@@ -59,6 +60,16 @@ def loop_options() -> dict[str, Any]:
     if device_obstacle(default_device()) or _in_xla_flags(_COMMAND_BUFFER):
         return {}
     return _LOOP_OPTIONS
+
+
+def planned_options() -> dict[str, Any]:
+    """Return the options for a program whose buffers a plan has already fitted to the device.
+
+    XLA counts a donated pool twice. On a GPU it then recomputes values to save memory that is not
+    short, which slows both the compilation and the program.
+    """
+    on_gpu = default_device().platform == "gpu"
+    return {_SKIP_PASSES: "rematerialization"} if on_gpu and not _in_xla_flags(_SKIP_PASSES) else {}
 
 
 def _in_xla_flags(option: str) -> bool:
