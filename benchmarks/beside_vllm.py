@@ -2,9 +2,13 @@
 
     python benchmarks/beside_vllm.py Qwen/Qwen3-8B deepseek-ai/dspark_qwen3_8b_block7
 
-The target and its DSpark are hub ids or folders. Only their configs are read, and the weights are random.
-Three processes compile side by side, which takes some minutes, so the GPU must hold the target three
-times. A figure is the median of three. The limit is the time to read the weights and the KV caches once.
+The target and its draft are hub ids or folders. Only their configs are read, and the weights are random.
+Without a draft, only plain decoding is timed. Three processes compile side by side, which takes some
+minutes, so the GPU must hold the target three times. It need only hold it twice if `--work` lists only
+kinds with the draft, or only kinds without it.
+
+A figure is the median of three. The limit is the time to read the weights and the KV caches once. Of a
+mixture's experts, it counts only those of one token.
 """
 
 import argparse
@@ -15,18 +19,22 @@ import tempfile
 import time
 from typing import NamedTuple
 
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the processes share the GPU
+# The processes share the GPU. This one may see all its memory, but takes next to none.
+os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_PYTHON_CLIENT_MEM_FRACTION": "1"}
 
 import engine_contenders
 import jax
-from engine_contenders import DEPTH, LONG, SHORT
+from engine_contenders import LONG, SHORT
 from timed_process import TimedProcess
 
 import jaxspec
 from jaxspec.bench.benchmark import copy_bandwidth, round_bytes
 from jaxspec.display.tables import format_table
+from jaxspec.engine.plans import POOL_SHARE
+from jaxspec.runtime.devices import memory_bytes
 
-SHORT_PROMPT = 64
+KINDS = ("plain", "round", "fp8", "first-token", "start-up")
+SHORT_PROMPT, SPARE_BYTES = 64, 2**31
 FP8_BATCHES = 2
 """How many of the smallest batches also run with the FP8 draft."""
 
@@ -53,20 +61,23 @@ class Row(NamedTuple):
 
 
 def list_work(args):
-    batches = sorted(args.batches)
-    return [
-        *(Row(batch, args.context) for batch in batches),
-        *(Row(batch, args.context, "checkpoint") for batch in batches),
-        *(Row(batch, args.context, "fp8") for batch in batches[:FP8_BATCHES]),
-        Row(1, args.context, first_token=True),
-        Row(args.short_prompts, SHORT_PROMPT, first_token=True),
-    ]
+    batches, context = sorted(args.batches), args.context
+    kinds = {
+        "plain": [Row(batch, context) for batch in batches],
+        "round": [Row(batch, context, "checkpoint") for batch in batches],
+        "fp8": [Row(batch, context, "fp8") for batch in batches[:FP8_BATCHES]],
+        "first-token": [
+            Row(*x, first_token=True) for x in ((1, context), (args.short_prompts, SHORT_PROMPT))
+        ],
+    }
+    rows = [row for kind, rows in kinds.items() if kind in args.work for row in rows]
+    return [row for row in rows if args.draft or not row.draft]
 
 
-def plan_row(target, draft_source, row):
+def plan_row(target, args, row):
     options = {"weights": "abstract", "storage": row.draft}
-    draft = jaxspec.load_draft(draft_source, target, **options) if row.draft else None
-    tree = jaxspec.Tree(DEPTH) if row.draft else None
+    draft = jaxspec.load_draft(args.draft, target, **options) if row.draft else None
+    tree = jaxspec.Tree(args.depth) if row.draft else None
     return jaxspec.make_plan(target, draft, tree, batch=row.batch, max_context=row.context + LONG)
 
 
@@ -76,12 +87,24 @@ def start(engine, setup, work, **environment):
     return TimedProcess(engine, engine_contenders.__file__, *arguments, environment=environment)
 
 
+def start_jaxspec(setup, plans):
+    """Give the process only the memory that it needs, since JAX never returns any."""
+    weights = max(plan.weight_bytes for plan in plans.values())
+    buffers = max(plan.buffer_bytes for plan in plans.values())
+    share = (1.05 * weights + buffers / POOL_SHARE + SPARE_BYTES) / memory_bytes()
+    memory = {
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "true",
+        "XLA_PYTHON_CLIENT_MEM_FRACTION": f"{share:.3f}",
+    }
+    return start("jaxspec", setup, list(plans), **memory)
+
+
 def start_vllm(setup, work):
     """Start one engine without the draft and one with it, and map each row to its engine."""
     engines = {}
     for draft in (None, "checkpoint"):
-        rows = [row for row in work if row.draft == draft]
-        engines |= dict.fromkeys(rows, start("vLLM", setup, rows))
+        if rows := list(dict.fromkeys(row.for_vllm for row in work if row.for_vllm.draft == draft)):
+            engines |= dict.fromkeys(rows, start("vLLM", setup, rows))
     return engines
 
 
@@ -102,16 +125,19 @@ def shown(figure):
 
 def main(args):
     target, work = jaxspec.load_target(args.target, "bfloat16", weights="abstract"), list_work(args)
-    plans = {row: plan_row(target, args.draft, row) for row in work}
+    plans = {row: plan_row(target, args, row) for row in work}
     setup = {
         "target": args.target,
         "draft": args.draft,
+        "depth": args.depth,
+        "method": args.method,
         "vocab_size": target.spec.vocab_size,
         "is_multimodal": "text_config" in target.meta.config,
         # The short prompts are left out, since a plan rounds them up far more than vLLM does.
-        "cache_bytes": 2**31 + max(plans[row].buffer_bytes for row in work[:-1]),
+        "cache_bytes": SPARE_BYTES
+        + max(x.buffer_bytes for row, x in plans.items() if row.context == args.context),
     }
-    ours = start("jaxspec", setup, work)
+    ours = start_jaxspec(setup, plans)
     theirs = start_vllm(setup, work) if importlib.util.find_spec("vllm") else {}
     processes = {ours, *theirs.values()}
     for process in processes:
@@ -119,6 +145,7 @@ def main(args):
 
     versions = f"vLLM {importlib.metadata.version('vllm')}" if theirs else "no vLLM"
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}, {versions}, random weights")
+    print("Compiled. Timing now.", flush=True)
     table = [("work", "jaxspec, ms", "limit, ms", "vLLM, ms", "vLLM / jaxspec")]
     for row in work:
         context = row.context + (SHORT + LONG) / 2
@@ -133,14 +160,22 @@ def main(args):
     for process in processes:
         process.close()
 
-    cold, warm = start_up_seconds(setup, Row(1, args.context, "checkpoint", first_token=True))
-    print(f"A new jaxspec process to its first token, s: {shown(cold)} cold, {shown(warm)} warm")
+    if "start-up" in args.work:
+        cold, warm = start_up_seconds(
+            setup, Row(1, args.context, args.draft and "checkpoint", True)
+        )
+        print(
+            f"A new jaxspec process to its first token, s: {shown(cold)} cold, {shown(warm)} warm"
+        )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("target")
-    parser.add_argument("draft")
+    parser.add_argument("draft", nargs="?")
+    parser.add_argument("--method", default="dspark", help="vLLM's name for the draft's kind")
+    parser.add_argument("--depth", type=int, default=7, help="the proposals in a round")
+    parser.add_argument("--work", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--context", type=int, default=1024, help="the tokens of a prompt")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 32, 64])
     parser.add_argument(

@@ -11,7 +11,6 @@ import time
 import numpy as np
 from timed_process import serve
 
-DEPTH = 7
 SHORT, LONG = 8, 72
 """The tokens of the two calls whose difference gives the time of a round."""
 
@@ -27,7 +26,7 @@ def with_jaxspec(setup, work):
     }
 
     def run(draft, prompts, tokens):
-        options = {"draft": drafts[draft], "tree": jaxspec.Tree(DEPTH)} if draft else {}
+        options = {"draft": drafts[draft], "tree": jaxspec.Tree(setup["depth"])} if draft else {}
         done = jaxspec.generate(target, prompts, max_new_tokens=tokens, stop_ids=(), **options)
         return np.mean([completion.num_rounds for completion in done])
 
@@ -39,8 +38,13 @@ def with_vllm(setup, work):
     import vllm
 
     (has_draft,) = {row["draft"] is not None for row in work}
-    batches, rows = {row["batch"] for row in work}, (DEPTH, DEPTH + 1) if has_draft else (1,)
-    speculation = {"model": setup["draft"], "method": "dspark", "num_speculative_tokens": DEPTH}
+    depth, batches = setup["depth"], {row["batch"] for row in work}
+    rows = (depth, depth + 1) if has_draft else (1,)
+    speculation = {
+        "model": setup["draft"],
+        "method": setup["method"],
+        "num_speculative_tokens": depth,
+    }
     engine = vllm.LLM(
         setup["target"],
         load_format="dummy",
