@@ -166,4 +166,5 @@ class SideExperts(nnx.Module):
         routes = Routes(experts, shares * self.expert_scales[...].astype(jnp.float32)[experts])
         _, x = self.norm.add_norm(kernels, self.input_norm, residual, None)
         mixed = self.norm.of_output(kernels, self.output_norm, self.experts(kernels, x, routes))
-        return self.norm.of_output(kernels, self.mlp_output_norm, mlp_partials) + mixed
+        dense = self.norm.of_output(kernels, self.mlp_output_norm, mlp_partials)
+        return dense.astype(jnp.float32) + mixed.astype(jnp.float32)

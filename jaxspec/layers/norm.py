@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels import Kernels
-from pallas_kernels.batch_invariant import no_fma, sum_partials
+from pallas_kernels.batch_invariant import no_fma
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,7 +19,7 @@ class NormSpec:
     """Whether the checkpoint stores `weight - 1`."""
 
     def add_norm(
-        self, kernels: Kernels, weight: Any, residual: Array, partials: Any, for_fp4: bool = False
+        self, kernels: Kernels, weight: Any, residual: Any, partials: Any, for_fp4: bool = False
     ) -> tuple[Array, Array]:
         """Add a matmul's split-K partial sums, if any, to the float32 residual, then apply RMSNorm.
 
@@ -30,6 +30,6 @@ class NormSpec:
         return kernels.add_norm(residual, partials, scale, self.eps, self.zero_centred, for_fp4)
 
     def of_output(self, kernels: Kernels, weight: Any, partials: Array) -> Array:
-        """Normalise a sublayer's output. Both it and the result are split-K partial sums."""
-        _, normed = self.add_norm(kernels, weight, sum_partials(partials), None)
-        return no_fma(normed.astype(jnp.float32))[None]
+        """Normalise a sublayer's output. The result is a single partial sum, in the weight's dtype."""
+        normed = self.add_norm(kernels, weight, None, partials)[1]
+        return (no_fma(normed) if normed.dtype == jnp.float32 else normed)[None]

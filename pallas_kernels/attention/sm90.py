@@ -126,20 +126,16 @@ class _Block:
             rows = source.at[pl.ds(pl.multiple_of(slot, count), count)]
             plgpu.copy_gmem_to_smem(rows, pair.at[which], barrier)
 
-    def with_softmax(
-        self, row: Array, count: int, stages: int, work: Callable[..., None], *more: Any
-    ) -> None:
-        """Allocate shared memory, load `count` queries from `row` on, and call `work`.
+    def with_softmax(self, count: int, stages: int, work: Callable[..., None], *more: Any) -> None:
+        """Allocate shared memory for `count` queries, and call `work`.
 
         `work` receives the `Softmax`, a buffer for `stages` KV blocks, and a buffer for each
-        scratch type in `more`.
+        scratch type in `more`. It starts its copies first, and loads the queries while they arrive.
         """
         head = self.cache.shape[-1]
 
         def scoped(queries: Any, weights: Any, *rest: Any) -> None:
-            softmax = Softmax(queries, weights, self.scale)
-            softmax.take_queries(self.queries.at[self.kv_head], row)
-            work(softmax, *rest)
+            work(Softmax(queries, weights, self.scale), *rest)
 
         shapes = ((count, head), (count, KEY_BLOCK), (stages, 2, KEY_BLOCK, head))
         buffers = [plgpu.SMEM(shape, self.cache.dtype, transforms=SWIZZLED) for shape in shapes]
@@ -164,42 +160,53 @@ def _attend_far(
     # With one stage, the limits are reread in each step to free registers for an SM's third block.
     limits = read_limits() if stages > 1 else None
 
-    def attend_split(softmax: Softmax, kv_smem: Any, split: Array) -> None:
+    def blocks_of(split: Array) -> tuple[Array, Array]:
+        """Return the index of a split's first KV block, and the number of its blocks."""
         lowest = lax.div(begin, KEY_BLOCK)
         lowest += lax.rem(split + splits - lax.rem(lowest, splits), splits)
-        steps = lax.div(lax.div(end + KEY_BLOCK - 1, KEY_BLOCK) - lowest + splits - 1, splits)
-        at = (split, block.kv_head, block.batch, pl.ds(pl.multiple_of(tile * count, ROWS), count))
-
-        def start_of(step: Any) -> Array:
-            return (lowest + step * splits) * KEY_BLOCK
-
-        def fetch(step: Array) -> None:
-            slot = lax.rem(step, stages)
-            block.fetch(sequence, start_of(step), kv_smem.at[slot], block.ready.at[slot])
-
-        def add_block(step: Array, state: SoftmaxState) -> SoftmaxState:
-            slot, start = lax.rem(step, stages), start_of(step)
-            first, last = limits or read_limits()
-            plgpu.barrier_wait(block.ready.at[slot])
-            zero_unused(kv_smem.at[slot, 1], end - start)  # `softmax.fold` commits this write
-            state = softmax.fold(state, kv_smem.at[slot], first - start, last - start)
-            pl.when(step + stages < steps)(lambda: fetch(step + stages))
-            return state
-
-        @pl.when(steps > 0)
-        def _() -> None:
-            pl.loop(0, jnp.minimum(steps, stages))(fetch)
-            state = lax.fori_loop(0, steps, add_block, softmax.begin())
-            softmax.finish(state, out.results.at[at], out.lse.at[at])
-
-        pl.when(steps <= 0)(lambda: softmax.skip(out.lse.at[at]))
+        return lowest, lax.div(
+            lax.div(end + KEY_BLOCK - 1, KEY_BLOCK) - lowest + splits - 1, splits
+        )
 
     def work(softmax: Softmax, kv_smem: Any) -> None:
-        @pl.loop(0, splits // workers)
-        def _(index: Array) -> None:
-            attend_split(softmax, kv_smem, index * workers + worker)
+        def fetch(lowest: Array, step: Array) -> None:
+            slot, start = lax.rem(step, stages), (lowest + step * splits) * KEY_BLOCK
+            block.fetch(sequence, start, kv_smem.at[slot], block.ready.at[slot])
 
-    block.with_softmax(block.batch * queries + tile * count, count, stages, work)
+        def fill_pipeline(split: Array) -> None:
+            lowest, steps = blocks_of(split)
+            pl.loop(0, jnp.minimum(steps, stages))(functools.partial(fetch, lowest))
+
+        def attend_split(index: Array) -> None:
+            split = index * workers + worker
+            lowest, steps = blocks_of(split)
+            at = (
+                split,
+                block.kv_head,
+                block.batch,
+                pl.ds(pl.multiple_of(tile * count, ROWS), count),
+            )
+
+            def add_block(step: Array, state: SoftmaxState) -> SoftmaxState:
+                slot, start = lax.rem(step, stages), (lowest + step * splits) * KEY_BLOCK
+                first, last = limits or read_limits()
+                plgpu.barrier_wait(block.ready.at[slot])
+                zero_unused(kv_smem.at[slot, 1], end - start)  # `softmax.fold` commits this write
+                state = softmax.fold(state, kv_smem.at[slot], first - start, last - start)
+                pl.when(step + stages < steps)(lambda: fetch(lowest, step + stages))
+                return state
+
+            state = lax.fori_loop(0, steps, add_block, softmax.begin())
+            if workers < splits:  # the next split's blocks arrive while this one's result is stored
+                pl.when(split + workers < splits)(lambda: fill_pipeline(split + workers))
+            pl.when(steps > 0)(lambda: softmax.finish(state, out.results.at[at], out.lse.at[at]))
+            pl.when(steps <= 0)(lambda: softmax.skip(out.lse.at[at]))
+
+        fill_pipeline(worker)
+        softmax.take_queries(block.queries.at[block.kv_head], block.batch * queries + tile * count)
+        pl.loop(0, splits // workers)(attend_split)
+
+    block.with_softmax(count, stages, work)
 
 
 def _head_pieces(head: int) -> list[Any]:
@@ -231,6 +238,7 @@ def _attend_near(
                 place = buffer.at[lax.rem(committed, ROWS) + step]
                 source = near.new_kv.at[:, block.kv_head, row, piece]
                 plgpu.copy_gmem_to_smem(source, place, gathered)
+        softmax.take_queries(block.queries.at[block.kv_head], node * group)
         plgpu.barrier_wait(gathered)
 
         @pl.loop(lowest, lax.div(last, ROWS) + 1)
@@ -248,7 +256,7 @@ def _attend_near(
         softmax.finish(state, *(ref.at[block.kv_head, node] for ref in out))
 
     path_kv = plgpu.SMEM((round_up(len(path) + ROWS - 1, ROWS), 2, width), block.cache.dtype)
-    block.with_softmax(node * group, count, 1, work, *[path_kv] * len(pieces))
+    block.with_softmax(count, 1, work, *[path_kv] * len(pieces))
 
 
 def _count_splits(capacity: int) -> int:

@@ -115,10 +115,10 @@ def mix_experts(
     outside `range(count)` belongs to another device, and adds nothing.
     """
     experts, weights = routes
-    *inputs, places = (
+    x, tiles, size, places = (
         _share_one_tile(x, experts) if len(x) <= MIN_TILE else _group_by_expert(x, experts, count)
     )
-    outputs = run_experts(*inputs)[places].reshape(*experts.shape, -1)
+    outputs = run_experts(x, tiles, size)[places].reshape(*experts.shape, -1)
     is_here = (experts >= 0) & (experts < count)
     terms = jnp.where(is_here[..., None], no_fma(outputs * weights[..., None]), 0)
     return sum_partials(terms.swapaxes(0, 1))

@@ -11,7 +11,7 @@ from jax import Array, lax
 from pallas_kernels.batch_invariant import pad_axis
 from pallas_kernels.mosaic import Launcher, load_sum
 
-_LANES = 32
+_LANES, _MAGNITUDE = 32, 2**31 - 1
 _IN_EACH_WARP = plgpu.Layout.TILED(
     plgpu.Tiling(((_LANES,), (1,))),
     warp_dims=(plgpu.Replicated(4),),
@@ -19,6 +19,11 @@ _IN_EACH_WARP = plgpu.Layout.TILED(
     vector_dim=-1,
 )
 """A register layout in which every warp holds the whole vector, so that a reduction needs no barrier."""
+
+
+def _ordered(bits: Array) -> Array:
+    """Map a float32's bits to an integer of the same order, or back. A warp's integer maximum is fast."""
+    return bits ^ ((bits >> 31) & _MAGNITUDE)
 
 
 @functools.partial(jax.jit, static_argnames=("launch", "rows", "top_k", "renormalise"))
@@ -30,17 +35,21 @@ def route(
 
     def body(partials_ref: Any, experts_ref: Any, weights_ref: Any) -> None:
         row = lax.axis_index("row")
-        logits = remaining = load_sum(partials_ref.at[:, row], _IN_EACH_WARP)
+        logits = load_sum(partials_ref.at[:, row], _IN_EACH_WARP)
+        keys = _ordered(lax.bitcast_convert_type(logits, jnp.int32))
         columns = plgpu.broadcasted_iota(jnp.int32, logits.shape, 0, layout=_IN_EACH_WARP)
-        best = []
-        for rank in range(top_k):
-            best.append(remaining.max())
-            experts_ref[row, rank] = expert = jnp.where(remaining == best[-1], columns, last).min()
-            remaining = jnp.where(columns == expert, -jnp.inf, remaining)
+        best, experts = [], []
+        for _ in range(top_k):
+            best.append(keys.max())
+            experts.append(jnp.minimum(jnp.where(keys == best[-1], columns, last).min(), last))
+            keys = jnp.where(columns == experts[-1], ~_MAGNITUDE, keys)
+        best = [lax.bitcast_convert_type(_ordered(key), jnp.float32) for key in best]
         shares = [jnp.exp(logit - best[0]) for logit in best]
         total = sum(shares[1:], shares[0]) if renormalise else jnp.exp(logits - best[0]).sum()
-        for rank, share in enumerate(shares):
-            weights_ref[row, rank] = share / total
+        for rank, (expert, share) in enumerate(zip(experts, shares, strict=True)):
+            experts_ref[row, rank], weights_ref[row, rank] = expert, share / total
 
     out = tuple(jax.ShapeDtypeStruct((rows, top_k), dtype) for dtype in (jnp.int32, jnp.float32))
-    return launch(body, "route", out_type=out, grid=(rows,), grid_names=("row",))(partials)
+    return launch(body, "route", approximate=True, out_type=out, grid=(rows,), grid_names=("row",))(
+        partials
+    )

@@ -19,6 +19,7 @@ from jax import Array, lax
 
 from pallas_kernels.batch_invariant import pad_axis, round_to, round_up, sum_partials
 from pallas_kernels.matmul.reference import swiglu
+from pallas_kernels.matmul.sm90_many_rows import choose_wide_tiles, many_rows_matmul
 from pallas_kernels.matmul.sm90_quantised import quantised_matmul
 from pallas_kernels.mosaic import Launcher, load_sum, row_layout
 from pallas_kernels.quantised import Matrix, Quantised, QuantisedMatrix, is_fp4, without_first_rows
@@ -74,11 +75,13 @@ def choose_tiles(rows: int, n: int, k: int, weights: int, k_splits: int) -> Tile
     return Tiles(row_tile, k_tile, min(stages, k // k_tile), panels)
 
 
-def choose_group_tiles(rows: int, k: int, weights: int) -> Tiles:
-    """Choose tiles for a grouped matmul whose row tiles are given."""
+def choose_group_tiles(groups: Groups, n: int, k: int, weights: int) -> Tiles:
+    """Choose tiles for a grouped matmul. The fewer thread blocks there are, the deeper their pipelines."""
+    blocks_per_sm = min(pl.cdiv(len(groups.tiles) * n // TILE, NUM_SMS), 3)
     k_tile = 128 if k % 128 == 0 else 64
-    stages = max(3, SHARED_BYTES // 3 // (2 * k_tile * (weights * TILE + rows)))
-    return Tiles(rows, k_tile, min(stages, k // k_tile), 1)
+    step_bytes = 2 * k_tile * (weights * TILE + groups.size)
+    stages = max(3, SHARED_BYTES // blocks_per_sm // step_bytes)
+    return Tiles(groups.size, k_tile, min(stages, k // k_tile), 1)
 
 
 def plain_matmul(
@@ -102,11 +105,17 @@ def plain_matmul(
     weights = [pad_axis(pad_axis(weight, 0, 1 if overlap else TILE), 1, 64) for weight in weights]
     full_n, full_k = round_up(n, TILE), weights[0].shape[1]
     k_splits = count_k_splits(full_n, full_k) if split_k else 1
+    if (
+        groups is None
+        and not overlap
+        and (wide := choose_wide_tiles(rows, full_n, k_splits, gated))
+    ):
+        return many_rows_matmul(launch, pad_axis(x, 1, 64), weights, k_splits, skip, wide)[..., :n]
     if groups is None:
         tiles = choose_tiles(rows, full_n, full_k // k_splits, len(weights), k_splits)
     else:
         assert n % TILE == 0
-        tiles = choose_group_tiles(groups.size, full_k, len(weights))
+        tiles = choose_group_tiles(groups, n, full_k, len(weights))
     x = pad_axis(pad_axis(x, 0, tiles.rows), 1, 64)
     steps = full_k // k_splits // tiles.k
     operands = len(weights) * tiles.panels

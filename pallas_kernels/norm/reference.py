@@ -26,7 +26,7 @@ def rms_norm(x: Array, weight: Array, eps: float) -> Array:
 
 
 def add_norm(
-    residual: Float[Array, "rows hidden"],
+    residual: Float[Array, "rows hidden"] | None,
     partials: Float[Array, "k_splits rows hidden"] | None,
     weight: Float[Array, " hidden"],
     eps: float,
@@ -35,11 +35,13 @@ def add_norm(
 ) -> tuple[Float[Array, "rows hidden"], Float[Array, "rows hidden"]]:
     """Add a matmul's split-K partial sums to the float32 residual stream, and apply RMSNorm.
 
-    Returns the new residual, and its normalised form in the weight's dtype. `for_fp4` is a hint
-    that only NVFP4 matmuls read the normalised form. It changes only a kernel's speed.
+    Either may be None. Returns the new residual, and its normalised form in the weight's dtype.
+    `for_fp4` is a hint that only NVFP4 matmuls read that form. It changes only a kernel's speed.
     """
     del for_fp4
     if partials is not None:
-        residual = residual + sum_partials(partials)
+        added = sum_partials(partials).astype(jnp.float32)
+        residual = added if residual is None else residual + added
+    assert residual is not None
     normed = rms_norm(residual, norm_scale(weight, zero_centred), eps)
     return residual, round_to(normed, weight.dtype)

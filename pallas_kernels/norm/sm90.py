@@ -31,7 +31,7 @@ def _count_writers(rows: int, width: int) -> int:
 @functools.partial(jax.jit, static_argnames=("launch", "eps", "zero_centred", "for_fp4"))
 def add_norm(
     launch: Launcher,
-    residual: Array,
+    residual: Array | None,
     partials: Array | None,
     weight: Array,
     eps: float,
@@ -39,8 +39,7 @@ def add_norm(
     for_fp4: bool = False,
 ) -> tuple[Array, Array]:
     """See `pallas_kernels.norm.reference.add_norm`. The hidden size must be a multiple of 64."""
-    rows, width = residual.shape
-    assert partials is None or partials.shape[1:] == residual.shape
+    ((rows, width),) = {x.shape[-2:] for x in (residual, partials) if x is not None}
     out, writers = fp4_order.Output(rows, width, weight.dtype, for_fp4), _count_writers(rows, width)
     size = PIECE if out.reordered else width // writers
     count, whole, layout = width // writers // size, row_layout(width), row_layout(size)
@@ -51,9 +50,10 @@ def add_norm(
         indices = [writer * count + i for i in range(count)]
         columns = [pl.ds(pl.multiple_of(index * size, size), size) for index in indices]
         weights = [load(weight_ref.at[span], layout) for span in columns]
-        x = load(residual_ref.at[row], whole)
+        terms = [] if residual is None else [load(residual_ref.at[row], whole)]
         if partials is not None:
-            x += load_sum(partials_ref.at[:, row], whole)
+            terms.append(load_sum(partials_ref.at[:, row], whole).astype(jnp.float32))
+        x = sum(terms[1:], terms[0])
         pieces = [x]
         if size < width:
             staged[...] = x
@@ -69,7 +69,7 @@ def add_norm(
     total, written = launch(
         body,
         "add_norm",
-        out_type=(jax.ShapeDtypeStruct(residual.shape, jnp.float32), out.type),
+        out_type=(jax.ShapeDtypeStruct((rows, width), jnp.float32), out.type),
         grid=(writers, rows),
         grid_names=("writer", "row"),
         scratch_types=[plgpu.SMEM((width,), jnp.float32)],

@@ -8,13 +8,17 @@ ON_HOPPER = pallas_kernels.device_obstacle(jax.devices()[0]) is None
 needs_kernels = pytest.mark.skipif(not jax_has_kernels(), reason="the kernels need jax 0.11.2")
 
 
-def checked_pallas():
-    """The kernels on a Hopper GPU, or else in the interpreter with bounds and race checks."""
+def interpreter():
+    """None on a Hopper GPU, or else the interpreter's settings, with bounds and race checks."""
     if ON_HOPPER:
-        return pallas_kernels.pallas()
+        return None
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    return pallas_kernels.pallas(plgpu.InterpretGPUParams(detect_races=True))
+    return plgpu.InterpretGPUParams(detect_races=True)
+
+
+def checked_pallas():
+    return pallas_kernels.pallas(interpreter())
 
 
 @pytest.fixture(params=["xla", pytest.param("pallas", marks=needs_kernels)])

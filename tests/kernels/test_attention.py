@@ -70,6 +70,7 @@ def tree_inputs(lengths, parents, kv_heads, group, head, window=None):
         ([0, 121], PARENTS, 1, 3, 64, None),  # an empty cache, and a full one
         ([1118], [-1, 0, 1], 2, 4, 128, None),  # some splits take two blocks
         ([3200], [-1], 1, 1, 64, None),  # the pipeline refills
+        ([130], [-1], 4, 2, 64, None),  # each warp merges a head
         ([222], PARENTS, 1, 10, 256, 100),  # two tiles of queries, and a sliding window
         ([95], list(range(-1, 31)), 1, 1, 64, 5),  # the longest path, and a window inside it
         (

@@ -9,6 +9,8 @@ from pallas_kernels import XLA
 from pallas_kernels.batch_invariant import ordered_sum, sum_partials
 from pallas_kernels.qkv_rope.reference import Rotation
 from tests.kernels.arrays import assert_close, assert_same_bits, normal, wide
+from tests.kernels.conftest import ON_HOPPER, checked_pallas, interpreter, needs_kernels
+from tests.support import slow
 
 
 @pytest.mark.parametrize(
@@ -42,6 +44,35 @@ def test_gated_matmul(kernels, rows, n):
     x, gate, up = normal(0, rows, 320) / 16, normal(1, n, 320), normal(2, n, 320)
     g, u = wide(x) @ wide(gate).T, wide(x) @ wide(up).T
     assert_close(kernels.gated_matmul(x, gate, up), g / (1 + np.exp(-g)) * u, 4e-3)
+
+
+@needs_kernels
+@pytest.mark.parametrize(("gated", "panels"), [(False, 3), slow(True, 2)])
+def test_the_many_row_matmul_fills_every_tile(monkeypatch, capfd, gated, panels):
+    """Three thread blocks take several tiles each, and the last tile overlaps the one before it."""
+    from pallas_kernels.matmul import sm90_many_rows as kernel
+    from pallas_kernels.mosaic import Launcher
+
+    monkeypatch.setattr(kernel, "NUM_SMS", 3)
+    monkeypatch.setattr(kernel, "SHARED_BYTES", 100 * 1024)
+    x, weights = normal(0, 32, 256) / 16, [normal(seed, 384, 256) for seed in range(1, 2 + gated)]
+    tiles = kernel.WideTiles(8, 2 - gated, panels)
+    out = kernel.many_rows_matmul(Launcher(interpreter()), x, weights, 2 - gated, 64, tiles)
+    g, *u = (wide(x) @ wide(weight)[64:].T for weight in weights)
+    assert_close(sum_partials(out), g / (1 + np.exp(-g)) * u[0] if gated else g, 4e-3)
+    assert "RACE DETECTED" not in capfd.readouterr().out
+
+
+@pytest.mark.skipif(not ON_HOPPER, reason="only a GPU shows the order in which wgmma sums")
+@pytest.mark.parametrize(("rows", "n"), [(256, 6144), (224, 4096), (512, 12352)])
+def test_many_rows_get_the_bits_of_a_few(rows, n):
+    kernels, x, weight = checked_pallas(), normal(0, rows, 1024) / 32, normal(1, 2 * n, 1024)
+    for op in (
+        lambda x: sum_partials(kernels.matmul(x, weight[:n])),
+        lambda x: kernels.gated_matmul(x, weight, weight[::-1]),
+    ):
+        assert "many_rows" in str(jax.make_jaxpr(op)(x))
+        assert_same_bits(op(x), jnp.concatenate([op(x[i : i + 32]) for i in range(0, rows, 32)]))
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
@@ -83,6 +114,15 @@ def test_add_norm(kernels, width, parts, zero_centred):
         few_totals, few_normed = run(residual[start:], delta[:, start:])
         assert_same_bits(few_totals, total[start:])
         assert_same_bits(few_normed, normed[start:])
+
+
+def test_a_norm_takes_partial_sums_without_a_residual_and_in_bfloat16(kernels):
+    partials, weight = normal(0, 2, 3, 384, dtype=jnp.float32), normal(1, 384)
+    total, normed = kernels.add_norm(None, partials, weight, 1e-6)
+    assert_close(normed, rms(wide(partials).sum(0), weight), 4e-3)
+    assert_close(
+        kernels.add_norm(total, normed[None], weight, 1e-6)[0], wide(total) + wide(normed), 1e-6
+    )
 
 
 @pytest.mark.parametrize(("rows", "width"), [(2, 384), (33, 512), (2, 5120)])
