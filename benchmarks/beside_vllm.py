@@ -91,7 +91,7 @@ def start_jaxspec(setup, plans):
     """Give the process only the memory that it needs, since JAX never returns any."""
     weights = max(plan.weight_bytes for plan in plans.values())
     buffers = max(plan.buffer_bytes for plan in plans.values())
-    share = (1.05 * weights + buffers / POOL_SHARE + SPARE_BYTES) / memory_bytes()
+    share = (1.02 * weights + buffers / POOL_SHARE + SPARE_BYTES) / memory_bytes()
     memory = {
         "XLA_PYTHON_CLIENT_PREALLOCATE": "true",
         "XLA_PYTHON_CLIENT_MEM_FRACTION": f"{share:.3f}",
@@ -134,7 +134,7 @@ def main(args):
         "vocab_size": target.spec.vocab_size,
         "is_multimodal": "text_config" in target.meta.config,
         # The short prompts are left out, since a plan rounds them up far more than vLLM does.
-        "cache_bytes": SPARE_BYTES
+        "cache_bytes": SPARE_BYTES // 2
         + max(x.buffer_bytes for row, x in plans.items() if row.context == args.context),
     }
     ours = start_jaxspec(setup, plans)

@@ -58,7 +58,9 @@ def case(target, draft, work, **options):
 
 def print_times(cases):
     compile_all(cases.values())
-    print(f"Compiled. The device copies {format_bytes(copy_bandwidth())}/s.", flush=True)
+    print(
+        f"Compiled. The device copies {format_bytes(copy_bandwidth())}/s. Timing now.", flush=True
+    )
     rows = [("work", "ms", "limit", "share")]
     for name, (request, plan) in cases.items():
         m = measure(request, plan)
@@ -87,6 +89,7 @@ def prefill(_):
     lengths = [(CONTEXT, "pallas"), (PREFILL, "pallas"), (LONG, "pallas"), (PREFILL, "xla")]
     cases = [random_case(target, length, tokens=2, backend=name) for length, name in lengths]
     compile_all(cases)
+    print("Compiled. Timing now.", flush=True)
     for (length, name), (request, plan) in zip(lengths, cases, strict=True):
         speed = 1e3 * length / time_plan(request, plan, 3).first_token_ms
         print(f"{length:,} tokens, {name}: {speed:,.0f} tokens a second", flush=True)

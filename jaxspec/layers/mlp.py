@@ -3,6 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jax.sharding import Mesh
@@ -16,7 +17,7 @@ from jaxspec.parallel.weights import Parallelism
 from pallas_kernels import Kernels
 from pallas_kernels.batch_invariant import round_to
 from pallas_kernels.matmul.reference import swiglu
-from pallas_kernels.quantised import Matrix, is_fp4
+from pallas_kernels.quantised import Matrix, QuantisedMatrix, is_fp4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,6 +85,11 @@ class Mlp(nnx.Module):
         self, kernels: Kernels, x: Float[Array, "rows hidden"], live: int | None = None
     ) -> Float[Array, "k_splits rows hidden"]:
         """Apply the MLP. The rows after the first `live` are padding, which only experts care about."""
-        matrices = (weight.get_value() for weight in (self.gate, self.up, self.down))
-        biases = map(value, (self.gate_bias, self.up_bias, self.down_bias))
-        return MlpWeights(*matrices, *biases).apply(kernels, x, self.spec.activation)
+        gate, up, down = (weight.get_value() for weight in (self.gate, self.up, self.down))
+        spec, biases = self.spec, map(value, (self.gate_bias, self.up_bias, self.down_bias))
+        if spec.activation is swiglu or spec.bias or not (is_fp4(gate) and is_fp4(up)):
+            return MlpWeights(gate, up, down, *biases).apply(kernels, x, spec.activation)
+        # One launch for both projections fills the GPU more evenly than two.
+        both = QuantisedMatrix(gate.segments + up.segments, (2 * gate.shape[0], gate.shape[1]))
+        activated = spec.activation(*jnp.split(linear(kernels, x, both), 2, axis=1))
+        return kernels.matmul(round_to(activated, x.dtype), down)

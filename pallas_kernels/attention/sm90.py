@@ -82,22 +82,24 @@ class Schedule(NamedTuple):
     stages: int  # the depth of the pipeline that copies KV blocks into shared memory
 
 
-def _schedule(splits: int, tiles: int, capacity: int, head: int) -> Schedule:
-    """Choose the number of thread blocks for each tile of queries, and their pipeline depth.
+def _schedule(splits: int, tiles: int, queries: int, capacity: int, head: int) -> Schedule:
+    """Choose the number of thread blocks for each tile of `queries`, and their pipeline depth.
 
     In a small grid, each thread block gets a deep pipeline. In a large grid, the blocks on an SM
-    hide one another's memory latency, so each gets less shared memory. With many thread blocks and
-    at most four KV blocks in a split (a KV cache of 4,096 tokens over 16 splits), pipelining is
-    off. That frees shared memory for a third block on each SM. It is also off for heads 512 wide,
-    since two of their KV blocks do not fit.
+    hide one another's memory latency, so each gets less shared memory. If the pipelined blocks cannot
+    all run at once, and a split has at most four KV blocks (a KV cache of 4,096 tokens over 16 splits),
+    pipelining is off. That frees shared memory for more blocks on each SM. It is also off for heads 512
+    wide, since two of their KV blocks do not fit.
     """
     limit = max(1, 8 * NUM_SMS // tiles)
     workers = max(count for count in range(1, min(splits, limit) + 1) if splits % count == 0)
     smem_bytes = (96 if tiles * workers <= NUM_SMS else 64) * 1024
-    steps = pl.cdiv(capacity, KEY_BLOCK * splits)
-    unpipelined = tiles * workers > 3 * NUM_SMS and steps <= 4
-    block_bytes = 4 * KEY_BLOCK * head
-    stages = 1 if unpipelined else max(2, smem_bytes // block_bytes)
+    steps, block_bytes = pl.cdiv(capacity, KEY_BLOCK * splits), 4 * KEY_BLOCK * head
+    at_once = NUM_SMS * min(3, SMEM_BYTES // (2 * block_bytes))
+    if tiles * workers > at_once and steps <= 4:
+        # With a full tile, a loop over splits would take the registers of an SM's third block.
+        return Schedule(splits, splits if queries == MAX_QUERY_TILE else workers, 1)
+    stages = max(2, smem_bytes // block_bytes)
     return Schedule(splits, workers, min(stages, steps, SMEM_BYTES // block_bytes))
 
 
@@ -317,7 +319,7 @@ def _attend(
     batch, tiles, _, count = far.limits.shape
     capacity = capacity_of(cache, pages)
     splits = 1 if near is None else _count_splits(capacity)
-    schedule = _schedule(splits, batch * kv_heads * tiles, capacity, head)
+    schedule = _schedule(splits, batch * kv_heads * tiles, count, capacity, head)
     far_tasks = schedule.workers * tiles
     if queries.shape[1] < (rows := padded_query_rows(batch * nodes, group)):
         queries = pad_axis(queries, 1, rows)

@@ -6,12 +6,13 @@ from typing import Any
 import jax
 import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from pallas_kernels.batch_invariant import pad_axis
 from pallas_kernels.mosaic import Launcher, load_sum
 
-_LANES, _MAGNITUDE = 32, 2**31 - 1
+_LANES, _SIGN = 32, np.uint32(2**31)
 _IN_EACH_WARP = plgpu.Layout.TILED(
     plgpu.Tiling(((_LANES,), (1,))),
     warp_dims=(plgpu.Replicated(4),),
@@ -21,9 +22,15 @@ _IN_EACH_WARP = plgpu.Layout.TILED(
 """A register layout in which every warp holds the whole vector, so that a reduction needs no barrier."""
 
 
-def _ordered(bits: Array) -> Array:
-    """Map a float32's bits to an integer of the same order, or back. A warp's integer maximum is fast."""
-    return bits ^ ((bits >> 31) & _MAGNITUDE)
+def _to_key(x: Array) -> Array:
+    """Map a float32 to an unsigned integer of the same order, since a warp's integer maximum is fast."""
+    bits = lax.bitcast_convert_type(x, jnp.uint32)
+    return bits ^ ((bits >> np.uint32(31)) * (_SIGN - 1) | _SIGN)
+
+
+def _from_key(key: Array) -> Array:
+    bits = key ^ (((key ^ _SIGN) >> np.uint32(31)) * (_SIGN - 1) | _SIGN)
+    return lax.bitcast_convert_type(bits, jnp.float32)
 
 
 @functools.partial(jax.jit, static_argnames=("launch", "rows", "top_k", "renormalise"))
@@ -36,14 +43,14 @@ def route(
     def body(partials_ref: Any, experts_ref: Any, weights_ref: Any) -> None:
         row = lax.axis_index("row")
         logits = load_sum(partials_ref.at[:, row], _IN_EACH_WARP)
-        keys = _ordered(lax.bitcast_convert_type(logits, jnp.int32))
+        keys = _to_key(logits)
         columns = plgpu.broadcasted_iota(jnp.int32, logits.shape, 0, layout=_IN_EACH_WARP)
         best, experts = [], []
         for _ in range(top_k):
             best.append(keys.max())
             experts.append(jnp.minimum(jnp.where(keys == best[-1], columns, last).min(), last))
-            keys = jnp.where(columns == experts[-1], ~_MAGNITUDE, keys)
-        best = [lax.bitcast_convert_type(_ordered(key), jnp.float32) for key in best]
+            keys = jnp.where(columns == experts[-1], np.uint32(0), keys)
+        best = [_from_key(key) for key in best]
         shares = [jnp.exp(logit - best[0]) for logit in best]
         total = sum(shares[1:], shares[0]) if renormalise else jnp.exp(logits - best[0]).sum()
         for rank, (expert, share) in enumerate(zip(experts, shares, strict=True)):

@@ -75,13 +75,11 @@ def choose_tiles(rows: int, n: int, k: int, weights: int, k_splits: int) -> Tile
     return Tiles(row_tile, k_tile, min(stages, k // k_tile), panels)
 
 
-def choose_group_tiles(groups: Groups, n: int, k: int, weights: int) -> Tiles:
-    """Choose tiles for a grouped matmul. The fewer thread blocks there are, the deeper their pipelines."""
-    blocks_per_sm = min(pl.cdiv(len(groups.tiles) * n // TILE, NUM_SMS), 3)
+def choose_group_tiles(rows: int, k: int, weights: int) -> Tiles:
+    """Choose tiles for a grouped matmul whose row tiles are given."""
     k_tile = 128 if k % 128 == 0 else 64
-    step_bytes = 2 * k_tile * (weights * TILE + groups.size)
-    stages = max(3, SHARED_BYTES // blocks_per_sm // step_bytes)
-    return Tiles(groups.size, k_tile, min(stages, k // k_tile), 1)
+    stages = max(3, SHARED_BYTES // 3 // (2 * k_tile * (weights * TILE + rows)))
+    return Tiles(rows, k_tile, min(stages, k // k_tile), 1)
 
 
 def plain_matmul(
@@ -115,7 +113,7 @@ def plain_matmul(
         tiles = choose_tiles(rows, full_n, full_k // k_splits, len(weights), k_splits)
     else:
         assert n % TILE == 0
-        tiles = choose_group_tiles(groups, n, full_k, len(weights))
+        tiles = choose_group_tiles(groups.size, full_k, len(weights))
     x = pad_axis(pad_axis(x, 0, tiles.rows), 1, 64)
     steps = full_k // k_splits // tiles.k
     operands = len(weights) * tiles.panels

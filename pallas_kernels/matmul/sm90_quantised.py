@@ -26,18 +26,23 @@ from pallas_kernels.sm90.register_pipeline import STAGES, pipelined_product
 CODE_BYTES = 128
 """The number of bytes that one pipeline step reads from each row of the weight."""
 MAX_ROW_TILE = 64
-MAX_K_SPLITS = 4
+MAX_K_SPLITS = 6
 
 _SWIZZLED_BYTES = (plgpu.TilingTransform((8, CODE_BYTES)), plgpu.SwizzleTransform(128))
 
 
 def count_k_splits(panels: int, steps: int) -> int:
-    """Choose the number of splits of `k`, aiming at four to nine thread blocks on each SM.
+    """Choose the number of splits of `k` with which the busiest SM ends first.
 
-    It takes that many, because only other blocks' work hides the time that one spends dequantising.
+    An SM needs about four thread blocks, because only other blocks' work hides the time that one spends
+    dequantising. A block costs half a step more than its steps, and adding a split's result costs one.
     """
-    fits = (p for p in range(MAX_K_SPLITS, 1, -1) if panels * (p - 1) <= 4.5 * NUM_SMS)
-    return next((p for p in fits if steps % p == 0 and steps // p >= 2), 1)
+
+    def cost(splits: int) -> float:
+        return max(pl.cdiv(panels * splits, NUM_SMS), 4) * (steps / splits + 0.5) + splits
+
+    even = (p for p in range(2, MAX_K_SPLITS + 1) if steps % p == 0 and steps // p >= 2)
+    return min((1, *even), key=cost)
 
 
 def _padded(segment: Quantised, columns: int) -> Any:

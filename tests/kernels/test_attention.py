@@ -99,7 +99,7 @@ def test_a_crowded_grid_has_one_stage_and_the_same_bits(kernels, monkeypatch):
     queries, new_kv, cache, view = tree_inputs([1200], [-1, 0], 1, 4, 64)
     roomy = kernels.tree_attention(queries, new_kv, cache, LAYER, view, rows=2, scale=SCALE)
     monkeypatch.setattr(sm90, "NUM_SMS", 2)
-    assert sm90._schedule(16, 1, cache.shape[4], 64).stages == 1
+    assert sm90._schedule(16, 1, 8, cache.shape[4], 64).stages == 1
     crowded = kernels.tree_attention(
         queries, new_kv, cache, LAYER, view, rows=3, scale=SCALE
     )  # a new trace

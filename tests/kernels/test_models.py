@@ -34,6 +34,7 @@ from tests.support import (
     state_bits,
 )
 from tests.targets.families import EXPERTS, FAMILIES
+from tests.targets.test_families import assert_plain_bits
 from tests.test_examples import ROOT
 
 pytestmark = needs_kernels
@@ -48,6 +49,7 @@ KEYS = (
 
 
 NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+FP8 = {"quant_method": "modelopt", "quant_algo": "FP8"}
 MXFP4 = {"quant_method": "mxfp4"}
 SMALLEST = dict(zip(KEYS, (64, 64, 2, 1, 64), strict=True)) | {"num_hidden_layers": 1}
 WIDE_HEADS = {"num_hidden_layers": 2, "global_head_dim": 512, "num_global_key_value_heads": 2}
@@ -241,6 +243,33 @@ def test_a_tree_gives_the_plain_bits(capfd, changes):
     out = plain(target, ids, 4, draft=draft, tree=Tree(2, 2, 5), **options)
     assert (bits(out), out.num_rounds) == (bits(reference), 1)
     assert "RACE DETECTED" not in capfd.readouterr().out
+
+
+@pytest.mark.skipif(not ON_HOPPER, reason="the interpreter is too slow for it")
+@pytest.mark.parametrize(
+    "changes",
+    [
+        *({"model_type": name} for name in ("mistral", "phi3", "smollm3")),
+        {"model_type": "gemma3_text", "sliding_window": 20},
+        FAMILIES["qwen3_moe"] | {"moe_intermediate_size": 64},
+        FAMILIES["qwen3_5_moe"]
+        | DELTA
+        | {
+            "model_type": "qwen3_5_moe_text",
+            "moe_intermediate_size": 128,
+            "quantization_config": FP8,
+        },
+        FAMILIES["gemma4_moe"] | WIDE_HEADS | {"moe_intermediate_size": 64},
+        FAMILIES["gpt_oss"] | {"num_hidden_layers": 2, "quantization_config": MXFP4},
+    ],
+    ids=lambda changes: changes["model_type"],
+)
+def test_a_family_gives_the_plain_bits_in_a_batch_with_a_shared_prefix(changes):
+    sizes = SMALLEST | {"max_position_embeddings": 512} | changes
+    target = jaxspec.load_target(TINY | sizes, weights="random")
+    prompts = [prompt(260), prompt(260) + prompt(9), prompt(9) + prompt(260)]
+    for tree in (Tree(3), Tree(3, 2, 6)):
+        assert assert_plain_bits(target, tree, prompts, backend="pallas")[1].cached_tokens == 256
 
 
 @pytest.mark.skipif(not ON_HOPPER, reason="the interpreter is too slow for it")

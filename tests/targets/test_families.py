@@ -2,12 +2,15 @@
 
 import json
 
+import jax
 import numpy as np
 import pytest
 
 import jaxspec
 from jaxspec import CheckpointError, PlanError, Tree
 from jaxspec.layers.params import named_tensors, with_tensors
+from pallas_kernels import XLA
+from pallas_kernels.quantised import dequantised
 from tests.support import bits, exhaustive, mesh, plain, prompt, slow
 from tests.targets.families import FAMILIES, config_of, tiny_family
 
@@ -24,12 +27,12 @@ def similar_draft(target):
     )
 
 
-def assert_plain_bits(target, tree, **options):
+def assert_plain_bits(target, tree, prompts=PROMPTS, **options):
     """Sampled, because a tiny model with a tied embedding would otherwise repeat one token."""
     options |= {"sampling": jaxspec.Sampling(temperature=2.0), "stop_ids": ()}
     drafted = {"draft": similar_draft(target), "tree": tree, "seed": [7] * 3}
-    out = jaxspec.generate(target, PROMPTS, max_new_tokens=40, **drafted | options)
-    alone = [plain(target, ids, 40, seed=[7], **options) for ids in PROMPTS]
+    out = jaxspec.generate(target, prompts, max_new_tokens=40, **drafted | options)
+    alone = [plain(target, ids, 40, seed=[7], **options) for ids in prompts]
     assert list(map(bits, out)) == list(map(bits, alone))
     assert 1.2 < np.mean([c.accepted_length for c in out]) < tree.depth + 0.9
     return out
@@ -48,6 +51,17 @@ CASES = [(family, *setting) for family in FAMILIES for setting in SETTINGS]
 def test_a_draft_in_a_batch_with_a_shared_prefix_gives_the_plain_bits(family, tree, dtype):
     out = assert_plain_bits(tiny_family(family, dtype=dtype), tree)
     assert out[1].cached_tokens == 64
+
+
+def test_gemmas_mlp_in_nvfp4_gives_the_product_of_its_dequantised_weights():
+    config = config_of(
+        "gemma4", quantization_config={"quant_method": "modelopt", "quant_algo": "NVFP4"}
+    )
+    mlp = jaxspec.load_target(config, "float32", weights="random").stack.layers[0].mlp
+    gate, up, down = (dequantised(x.get_value()) for x in (mlp.gate, mlp.up, mlp.down))
+    x = np.random.default_rng(0).normal(size=(3, gate.shape[1])).astype(np.float32)
+    expected = (jax.nn.gelu(x @ gate.T) * (x @ up.T)) @ down.T
+    np.testing.assert_allclose(mlp(XLA, x)[0], expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,59 @@
+"""Equal bits at a released model's full size, on random weights.
+
+python benchmarks/full_size_bits.py TARGET [DRAFT ...] [--topk 4]
+
+Each model is a hub id, a folder or a config file, and a draft may also be `mtp` or `ngram`. Three prompts,
+two of which share a prefix, are decoded as one batch with each draft, and then plainly and alone.
+"""
+
+import argparse
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+from random_requests import random_prompts
+
+import jaxspec
+
+DEPTH, TOKENS = 3, 16
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("target")
+parser.add_argument("drafts", nargs="*", default=["ngram"])
+parser.add_argument("--topk", type=int, help="also decode with a tree of this topk")
+args = parser.parse_args()
+
+target = jaxspec.load_target(args.target, "bfloat16", weights="random", progress=False)
+first, second = random_prompts(target, 2, 400)
+prompts = [first, first[:300] + second[:50], second[:290]]
+trees = [jaxspec.Tree(DEPTH), *([jaxspec.Tree(DEPTH, args.topk, 8)] if args.topk else [])]
+options = {"sampling": jaxspec.Sampling(), "stop_ids": (), "max_new_tokens": TOKENS}
+
+
+def together(draft, tree):
+    return jaxspec.generate(target, prompts, draft=draft, tree=tree, seed=range(3), **options)
+
+
+def alone():
+    return [
+        jaxspec.generate(target, [x], seed=[seed], **options)[0] for seed, x in enumerate(prompts)
+    ]
+
+
+def bits(completions):
+    assert all(len(c.tokens) == TOKENS for c in completions), "the logits turned non-finite"
+    return [(c.tokens, c.logprobs) for c in completions]
+
+
+plan = jaxspec.make_plan(target, batch=1, max_context=1)
+print(f"{args.target}: {jax.devices()[0].device_kind}, the {plan.backend} backend", flush=True)
+with ThreadPoolExecutor(3) as pool:
+    plain, runs = pool.submit(alone), {}
+    for source in args.drafts:
+        draft = jaxspec.load_draft(source, target, weights="random", progress=False)
+        runs |= {(source, tree): pool.submit(together, draft, tree) for tree in trees}
+    equal = {case: bits(run.result()) == bits(plain.result()) for case, run in runs.items()}
+for (source, tree), run in runs.items():
+    reused = run.result()[1].cached_tokens
+    print(f"{source}, {tree}, {reused} tokens reused: equal to plain: {equal[source, tree]}")
+sys.exit(not all(equal.values()))
