@@ -40,7 +40,7 @@ from jaxspec.runtime.devices import default_device
 from jaxspec.runtime.program import Program
 from jaxspec.sampling import automata
 from jaxspec.sampling.logit_bias import bias_table
-from jaxspec.sampling.parameters import to_words
+from jaxspec.sampling.parameters import needs_sampler, to_words
 from jaxspec.specs import Arrays
 
 
@@ -195,7 +195,7 @@ class Runner:
                     "budget": settings.budget,
                     "seed": settings.seed,
                     "settings": to_words(settings.sampling),
-                    "sampled": settings.needs_sampler,
+                    "sampled": needs_sampler(settings.sampling),
                     "wants_top": bool(settings.top_logprobs),
                     "forced": settings.forced is not None,
                     "copies": job.copies or 0,

@@ -50,14 +50,6 @@ class Settings:
         return "shared" if self.sampling is None else self.sampling.rule
 
     @property
-    def needs_sampler(self) -> bool:
-        """Whether the next token can be any other than the likeliest that the constraint allows."""
-        if (s := self.sampling) is None:
-            return False
-        penalties = s.repetition_penalty != 1, s.presence_penalty, s.frequency_penalty
-        return any((s.temperature, *penalties, s.min_new_tokens, s.logit_bias is not None))
-
-    @property
     def is_plain_greedy(self) -> bool:
         """Whether the sequence can run on a cache that is planned without the sampler's arrays."""
         is_free = self.forced is None and self.automaton is None

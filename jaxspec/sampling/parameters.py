@@ -110,6 +110,12 @@ class Sampling:
 _GREEDY = Sampling(temperature=0)
 
 
+def needs_sampler(sampling: Sampling | None) -> bool:
+    """Return whether these settings can choose a token other than the likeliest. No filter can."""
+    names = [name for name in (*_RANGES, "logit_bias") if name not in FILTERS]
+    return sampling is not None and any(getattr(sampling, x) != getattr(_GREEDY, x) for x in names)
+
+
 def with_fixed_dtypes(sampling: Sampling) -> Sampling:
     """Convert the settings to arrays of fixed dtypes, and leave out the bias, which goes as a table.
 

@@ -1,22 +1,44 @@
 """More prompts than slots."""
 
 import dataclasses
+import time
 
 import jax.numpy as jnp
 import pytest
 from flax import nnx
 
 import jaxspec
-from jaxspec import PlanError, Sampling, Tree, generate
+from jaxspec import PlanError, Sampling, Tree, generate, make_plan
 from jaxspec.engine import calls
+from jaxspec.engine import scheduler as scheduling
+from jaxspec.engine.request import Request
 from jaxspec.protocols import BufferSpec, DraftSpec, Proposal
-from tests.support import any_draft, bits, exhaustive, plain, prompt, tiny_hybrid, tiny_target
+from tests.support import (
+    any_draft,
+    bits,
+    exhaustive,
+    plain,
+    prompt,
+    state_bits,
+    tiny_hybrid,
+    tiny_target,
+)
 
 PROMPTS = [prompt(length) for length in (70, 1, 9, 130, 64, 2, 33, 5, 65, 12, 3)]
 
 
 def whole(completion):
     return dataclasses.asdict(completion) | {"timings": None, "cached_tokens": None}
+
+
+def interactive_scheduler(prompts):
+    request = Request(tiny_target(), None, prompts, 40, stop_ids=())
+    call = calls.Call.of(request, request.plan(2))
+    scheduler, wait = calls.start_scheduler(call._plan, request.target, None, ["shared"], True)
+    wait()
+    for sequence in call.sequences:
+        scheduler.add(sequence)
+    return scheduler, call.sequences
 
 
 @pytest.mark.parametrize(
@@ -80,6 +102,40 @@ def test_each_prompt_has_its_own_sampling_and_stops():
         assert completion == plain(target, ids, 12, sampling=sampling, stop_ids=stop_ids, seed=3)
     assert out[2].tokens == [5] * 12
     assert len({tuple(c.tokens) for c in out}) == 4
+
+
+def test_greedy_settings_skip_the_sampler_only_if_they_change_nothing():
+    """The functional core always runs the sampler."""
+    target, ids = tiny_target(), prompt(9)
+    plan, greedy = make_plan(target, batch=1, max_context=64), plain(target, ids, 20).tokens
+    changing = {"repetition_penalty": 0.01, "presence_penalty": -9, "frequency_penalty": -9}
+    changing |= {"min_new_tokens": 20, "logit_bias": {greedy[1]: -99}}
+    for name, value in (changing | {"top_k": 2, "top_p": 0.5, "min_p": 0.5}).items():
+        options = {"sampling": Sampling(temperature=0, **{name: value}), "stop_ids": greedy[9:10]}
+        state = jaxspec.prefill(plan, target, None, [ids], [len(ids)], **options)
+        (out,) = generate(target, [ids], max_new_tokens=20, **options)
+        assert bits(out) == state_bits(jaxspec.decode(plan, target, None, state, 20), 0)
+        assert (out.tokens != greedy[: greedy.index(greedy[9]) + 1]) == (name in changing)
+
+
+@pytest.mark.parametrize("is_watched", [False, True])
+def test_rounds_run_between_a_prefills_chunks_only_for_a_watched_sequence(monkeypatch, is_watched):
+    monkeypatch.setattr(scheduling, "PREFILL_SECONDS", 1e-9)
+    scheduler, (first, second) = interactive_scheduler([prompt(3), prompt(200)])
+    first.is_watched = is_watched
+    while not second.tokens:
+        scheduler.step()
+    assert (len(first.tokens) > 2) == is_watched
+
+
+def test_a_slow_host_gets_longer_stretches(monkeypatch):
+    wanted = []
+    monkeypatch.setattr(scheduling, "_steps", lambda seconds, *_: wanted.append(seconds) or 1)
+    scheduler, _ = interactive_scheduler([prompt(3)])
+    for _ in range(10):
+        time.sleep(scheduling.HOST_BOUND_SECONDS)
+        scheduler.step()
+    assert wanted[1] < wanted[-1] == scheduling.HOST_BOUND_SECONDS
 
 
 def test_samples_share_one_prefill_and_each_repeats_alone():
