@@ -431,7 +431,10 @@ class Plan:
         if self.draft:
             block = f" (block_size={self.draft.block_size}, {self.draft.layout})"
             draft = f"{self.draft.name}{block if self.draft.block_size else ''}, {self.tree}"
-        return f"Plan for {draft}, on the {self.backend} backend"
+        in_xla = " and ".join(self.target.without_kernel) if self.backend == "pallas" else ""
+        return (
+            f"Plan for {draft}, on the {self.backend} backend{in_xla and f', with {in_xla} in XLA'}"
+        )
 
     def _totals(self) -> str:
         totals = (self.buffer_bytes, self.weight_bytes, self.buffer_bytes + self.weight_bytes)

@@ -76,6 +76,8 @@ class TargetSpec:
     """How to get a longer context than `max_context`, if there is a way."""
     embedding_scale: float = 1.0
     """The factor by which the model multiplies the rows of its embedding."""
+    without_kernel: tuple[str, ...] = ()
+    """The operations for which the Pallas backend takes the batch-invariant reference, in XLA."""
 
     def advice_beyond(self, limit: int) -> str:
         """Return what to append to an error about a context of more than `limit` tokens."""

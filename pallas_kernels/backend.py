@@ -24,8 +24,8 @@ from pallas_kernels.norm import reference as norm
 from pallas_kernels.qkv_rope import reference as qkv_rope
 from pallas_kernels.topk import reference as topk
 
-MAX_GROUP = {64: 64, 128: 64, 256: 64, 512: 16}
-"""For each `head_dim` that the attention kernel supports, the most query heads for each KV head."""
+HEAD_DIMS, MAX_GROUP = (64, 128, 256, 512), 64
+"""The widths of head that the attention kernel supports, and the most query heads for each KV head."""
 MIN_JAX = (0, 11, 2)
 
 
@@ -146,13 +146,11 @@ def model_obstacle(dtype: DTypeLike, hidden: int) -> str | None:
     return None
 
 
-def attention_obstacle(head_dim: int, rotary_dim: int, group: int) -> str | None:
-    if head_dim not in MAX_GROUP:
-        return f"they need a head_dim in {tuple(MAX_GROUP)}, not {head_dim}"
-    if rotary_dim % 64:
-        return f"they need RoPE to rotate a multiple of 64 of a head's elements, not {rotary_dim}"
-    if group > (most := MAX_GROUP[head_dim]):
-        return f"they take at most {most} query heads for each KV head, not {group}"
+def attention_obstacle(head_dim: int, group: int) -> str | None:
+    if head_dim not in HEAD_DIMS:
+        return f"they need a head_dim in {HEAD_DIMS}, not {head_dim}"
+    if group > MAX_GROUP:
+        return f"they take at most {MAX_GROUP} query heads for each KV head, not {group}"
     return None
 
 

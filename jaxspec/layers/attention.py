@@ -20,9 +20,9 @@ from jaxspec.parallel.mesh import shard_size
 from jaxspec.specs import AttentionShape
 from pallas_kernels import Kernels
 from pallas_kernels.backend import attention_obstacle
-from pallas_kernels.batch_invariant import no_fma, ordered_sum, round_to, sum_partials
+from pallas_kernels.batch_invariant import no_fma, ordered_sum, pad_axis, round_to, sum_partials
 from pallas_kernels.norm.reference import norm_scale
-from pallas_kernels.qkv_rope.reference import Rotation
+from pallas_kernels.qkv_rope.reference import Rotation, has_rope_kernel
 from pallas_kernels.quantised import is_fp4
 
 Rotations = Callable[[Rope], Rotation]
@@ -65,20 +65,32 @@ class AttentionSpec:
     """Whether each head has an attention sink: a learned score that only takes weight from the keys."""
 
     @property
+    def padded_head_dim(self) -> int:
+        """The width of a head in attention and in the KV cache.
+
+        A head such as Phi-3-mini's, which is 96 wide, gets zeros up to a width that the kernels take.
+        """
+        return 128 if 64 < self.head_dim < 128 else self.head_dim
+
+    @property
     def cache(self) -> KVCache:
-        return KVCache(self.kv_heads, self.head_dim, self.window)
+        return KVCache(self.kv_heads, self.padded_head_dim, self.window)
 
     @property
     def shape(self) -> AttentionShape:
-        return AttentionShape(self.kv_heads, self.heads // self.kv_heads, self.head_dim)
+        return AttentionShape(self.kv_heads, self.heads // self.kv_heads, self.padded_head_dim)
 
     @property
     def query_width(self) -> int:
         """The output width of the query projection, including the output gates if there are any."""
         return self.heads * (1 + self.output_gate) * self.head_dim
 
+    @property
+    def has_rope_kernel(self) -> bool:
+        return has_rope_kernel(self.head_dim, self.rope.rotary_dim)
+
     def kernel_obstacle(self) -> str | None:
-        return attention_obstacle(self.head_dim, self.rope.rotary_dim, self.shape.group)
+        return attention_obstacle(self.padded_head_dim, self.shape.group)
 
     def per_device(self, mesh: Mesh | None) -> "AttentionSpec":
         kv_heads = shard_size("num_key_value_heads", self.kv_heads, mesh)
@@ -173,7 +185,9 @@ class Attention(nnx.Module):
             partials = self._with_values(sum_partials(partials))[None]
         unrotated = spec.head_dim - spec.rope.rotary_dim
         sizes = {"kv_heads": spec.kv_heads, "pass_through_dims": unrotated}
-        return kernels.qkv_rope(partials, bias, norms, rotation, eps=eps, dtype=dtype, **sizes)
+        heads = kernels.qkv_rope(partials, bias, norms, rotation, eps=eps, dtype=dtype, **sizes)
+        queries, new_kv = (pad_axis(x, -1, spec.padded_head_dim) for x in heads)
+        return queries, new_kv
 
     def _with_values(self, projected: Array) -> Array:
         """Complete the QKV projection: copy the keys as values, and normalise those, as the spec says."""
@@ -190,6 +204,9 @@ class Attention(nnx.Module):
 
     def output(self, kernels: Kernels, attended: Array, gate: Array | None) -> Array:
         """Apply the gate, if any, and the output projection. Returns split-K partial sums."""
+        if (spec := self.spec).padded_head_dim > spec.head_dim:
+            heads = attended.reshape(len(attended), spec.heads, -1)[..., : spec.head_dim]
+            attended = heads.reshape(len(attended), -1)
         if gate is not None:
             attended = round_to(attended.astype(jnp.float32) * jax.nn.sigmoid(gate), attended.dtype)
         return add_bias(kernels.matmul(attended, self.out.get_value()), self.out_bias)

@@ -74,6 +74,11 @@ class StackSpec:
         layers = [layer for layer in self.layers if isinstance(layer.mixer, AttentionSpec)]
         return max(layers, key=lambda layer: math.prod(layer.attention.shape))
 
+    @property
+    def without_kernel(self) -> tuple[str, ...]:
+        mixers = [layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionSpec)]
+        return () if all(mixer.has_rope_kernel for mixer in mixers) else ("RoPE",)
+
     def kernel_obstacle(self, dtype: str) -> str | None:
         """Why the Pallas kernels cannot run this stack, or None if they can."""
         obstacles = [layer.mixer.kernel_obstacle() for layer in self.layers]

@@ -268,5 +268,5 @@ def _kernel_obstacle(model: Any, shapes: Sequence[AttentionShape]) -> str | None
     nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Linear))
     matrices = [model.embed, *(node for node in nodes if isinstance(node, Linear))]
     obstacles = [model_obstacle(x.weight.dtype, model.embed.weight.shape[1]) for x in matrices]
-    obstacles += [attention_obstacle(x.head_dim, x.head_dim, x.group) for x in shapes]
+    obstacles += [attention_obstacle(x.head_dim, x.group) for x in shapes]
     return next(filter(None, obstacles), None)

@@ -74,6 +74,7 @@ class Transformer(BaseTarget):
             mesh=weights.mesh,
             pass_bytes=self.stack.pass_bytes + array_bytes(self.head),
             kernel_obstacle=stack.kernel_obstacle(dtype),
+            without_kernel=stack.without_kernel,
             context_advice=config.context_advice,
             # The scale is rounded to the model's dtype, as it was when the model was trained.
             embedding_scale=float(jnp.dtype(dtype).type(config.embedding_scale)),

@@ -47,9 +47,8 @@ def _layer_defaults(target: Target) -> _LayerDefaults:
         return _LayerDefaults(3 * target.spec.hidden_size, 10_000.0, 1e-6, target.spec.attention)
     layer = next(x for x in target.stack.spec.layers if isinstance(x.mixer, AttentionSpec))
     width = layer.mlp.width + (layer.side_experts.width if layer.side_experts else 0)
-    return _LayerDefaults(
-        width, layer.attention.rope.theta, layer.input_norm.eps, layer.attention.shape
-    )
+    heads = layer.attention.shape._replace(head_dim=layer.attention.head_dim)  # without padding
+    return _LayerDefaults(width, layer.attention.rope.theta, layer.input_norm.eps, heads)
 
 
 def _default_taps(kind: str, layers: int) -> list[int]:

@@ -55,8 +55,8 @@ MAX_QUERY_TILE, MAX_TILE_ELEMENTS = 32, 32 * 256
 MAX_COPY_WIDTH = 256
 """The most elements that TMA copies along one axis."""
 SMEM_BYTES = 227 * 1024
-MAX_WIDE_PATH = 25
-"""The longest path that fits in shared memory beside more than eight query heads 512 wide."""
+MAX_WIDE_QUERIES = ROWS
+"""The most queries 512 wide that fit in shared memory beside a node's window and its longest path."""
 
 
 class Far(NamedTuple):
@@ -227,7 +227,8 @@ def _attend_near(
     """
     start, first, last, committed = (near.spans[node, field] for field in range(4))
     path = [near.path[node, step] for step in range(near.path.shape[1])]
-    count, head = out.results.shape[-2:]
+    queries, head = out.results.shape[-2:]
+    count = MAX_WIDE_QUERIES if head > MAX_COPY_WIDTH else queries
     pieces = _head_pieces(head)
     width = head // len(pieces)
 
@@ -240,7 +241,8 @@ def _attend_near(
                 place = buffer.at[lax.rem(committed, ROWS) + step]
                 source = near.new_kv.at[:, block.kv_head, row, piece]
                 plgpu.copy_gmem_to_smem(source, place, gathered)
-        softmax.take_queries(block.queries.at[block.kv_head], node * group)
+        source = block.queries.at[block.kv_head]
+        softmax.take_queries(source, node * group)
         plgpu.barrier_wait(gathered)
 
         @pl.loop(lowest, lax.div(last, ROWS) + 1)
@@ -254,8 +256,11 @@ def _attend_near(
 
         zero_unused(kv.at[1], last + 1)
         plgpu.commit_smem()
-        state = softmax.fold(softmax.begin(), kv, first, last)
-        softmax.finish(state, *(ref.at[block.kv_head, node] for ref in out))
+        for done in range(0, queries, count):
+            if done:
+                softmax.take_queries(source, node * group + done)
+            state = softmax.fold(softmax.begin(), kv, first, last)
+            softmax.finish(state, *(ref.at[block.kv_head, node, pl.ds(done, count)] for ref in out))
 
     path_kv = plgpu.SMEM((round_up(len(path) + ROWS - 1, ROWS), 2, width), block.cache.dtype)
     block.with_softmax(count, 1, work, *[path_kv] * len(pieces))
@@ -388,12 +393,7 @@ def tree_attention(
     """See `pallas_kernels.attention.reference.tree_attention`."""
     batch, nodes, depth = view.path.shape
     check_attention(cache, depth)
-    group, head = queries.shape[2:]
-    if head == 512 and group > ROWS and depth > MAX_WIDE_PATH:
-        raise ValueError(
-            f"A path of {depth} nodes does not fit in shared memory beside {group} query heads "
-            f"{head} wide. Use a tree of depth {MAX_WIDE_PATH - 1} or less."
-        )
+    group = queries.shape[2]
     start = jnp.maximum(view.last // MAX_PATH - 1, 0) * MAX_PATH
     splits = _count_splits(capacity_of(cache, pages))
     far = _far_tables(queries, splits, jnp.arange(batch), view.first, start - 1)

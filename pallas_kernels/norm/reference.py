@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from pallas_kernels.batch_invariant import ordered_sum, round_to, sum_partials
+from pallas_kernels.batch_invariant import no_fma, ordered_sum, round_to, sum_partials
 from pallas_kernels.device import on_cpu
 
 
@@ -16,12 +16,16 @@ def norm_scale(weight: Array, zero_centred: bool) -> Array:
     return weight.astype(jnp.float32) + 1 if zero_centred else weight
 
 
-def rms_norm(x: Array, weight: Array, eps: float) -> Array:
-    """Normalise the last axis of a float32 array and scale it by `weight`."""
-    squares = x * x
-    # Off the CPU, XLA's matmuls already depend on the row count, so a fixed order buys nothing.
-    total = ordered_sum(squares) if on_cpu() else squares.sum(-1)
-    scale = lax.rsqrt(total / x.shape[-1] + eps)
+def rms_norm(x: Array, weight: Array, eps: float, ordered: bool = False) -> Array:
+    """Normalise the last axis of a float32 array and scale it by `weight`.
+
+    Off the CPU, this is batch-invariant only if `ordered` is set, since XLA's matmuls there are not.
+    """
+    if on_cpu():
+        mean = ordered_sum(x * x) / x.shape[-1]
+    else:
+        mean = no_fma(ordered_sum(no_fma(x * x)) / x.shape[-1]) if ordered else (x * x).mean(-1)
+    scale = lax.rsqrt(mean + eps)
     return x * scale[..., None] * lax.expand_dims(weight.astype(jnp.float32), range(x.ndim - 1))
 
 

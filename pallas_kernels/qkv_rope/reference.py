@@ -18,6 +18,11 @@ class Rotation(NamedTuple):
     sin: Float[Array, "rows half"]
 
 
+def has_rope_kernel(head_dim: int, rotary_dim: int) -> bool:
+    """Return whether the Pallas backend has a kernel for these widths. If not, it takes `qkv_rope` below."""
+    return head_dim % 64 == rotary_dim % 64 == 0
+
+
 def qkv_rope(
     partials: Float[Array, "k_splits rows width"],
     bias: Float[Array, " width"] | None,
@@ -49,7 +54,7 @@ def qkv_rope(
 
     def rotate(heads: Array, which: int) -> Array:
         if norms is not None:
-            heads = rms_norm(heads, norms[which], eps)
+            heads = rms_norm(heads, norms[which], eps, ordered=True)
         low, high, rest = jnp.split(heads, [half, 2 * half], axis=-1)
         first = no_fma(low * cos) - no_fma(high * sin)
         second = no_fma(high * cos) + no_fma(low * sin)

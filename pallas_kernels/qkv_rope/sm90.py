@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.batch_invariant import pad_axis
 from pallas_kernels.mosaic import Launcher, broadcast, load, store
+from pallas_kernels.qkv_rope import reference
 from pallas_kernels.qkv_rope.reference import Rotation
 from pallas_kernels.sm90.layouts import BY_ROW, ROWS, padded_query_rows
 
@@ -37,10 +38,13 @@ def qkv_rope(
     from any row.
     """
     live_rows, half = rotation.cos.shape
+    head = 2 * half + pass_through_dims
+    if not reference.has_rope_kernel(head, 2 * half):
+        options: Any = {"kv_heads": kv_heads, "eps": eps, "pass_through_dims": pass_through_dims}
+        return reference.qkv_rope(partials, bias, norms, rotation, dtype=dtype, **options)
     partials = pad_axis(partials, 1, ROWS)
     rotation = Rotation(*(pad_axis(factor, 0, ROWS) for factor in rotation))
     count, rows, width = partials.shape
-    head = 2 * half + pass_through_dims
     # The start and width of a head's pieces: the two halves that RoPE rotates, and any rest.
     pieces = [(0, half), (half, half), (2 * half, pass_through_dims)][: 2 + bool(pass_through_dims)]
     query_heads = width // head - 2 * kv_heads

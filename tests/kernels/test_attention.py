@@ -236,7 +236,7 @@ def test_pages_change_no_bit(kernels):
 
 
 @needs_kernels
-def test_the_widest_heads_fit_in_shared_memory_or_are_refused():
+def test_the_widest_heads_fit_in_shared_memory():
     def lower(group, nodes):
         *arrays, view = tree_inputs([2000], list(range(-1, nodes - 1)), 1, group, 512)
         attend = jax.jit(functools.partial(pallas().tree_attention, rows=nodes, scale=SCALE))
@@ -244,10 +244,7 @@ def test_the_widest_heads_fit_in_shared_memory_or_are_refused():
         export = jax.export.export(attend, platforms=["cuda"], disabled_checks=unchecked)
         return export(*arrays, LAYER, view).mlir_module()  # Mosaic checks the size as it lowers
 
-    assert "mosaic_gpu_v2" in lower(8, 32)
-    assert "mosaic_gpu_v2" in lower(16, 25)
-    with pytest.raises(ValueError, match="depth 24 or less"):
-        lower(16, 26)
+    assert "mosaic_gpu_v2" in lower(16, 32)
 
 
 def test_refuses_what_it_cannot_keep_exact(kernels):

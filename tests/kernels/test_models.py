@@ -53,6 +53,8 @@ FP8 = {"quant_method": "modelopt", "quant_algo": "FP8"}
 MXFP4 = {"quant_method": "mxfp4"}
 SMALLEST = dict(zip(KEYS, (64, 64, 2, 1, 64), strict=True)) | {"num_hidden_layers": 1}
 WIDE_HEADS = {"num_hidden_layers": 2, "global_head_dim": 512, "num_global_key_value_heads": 2}
+PHI3_MINI = {"model_type": "phi3", "head_dim": 96}
+PHI4_MINI = {"model_type": "phi3", "head_dim": 128, "partial_rotary_factor": 0.75}
 DELTA = HYBRID | {
     "num_hidden_layers": 2,
     "layer_types": ["linear_attention", "full_attention"],
@@ -194,13 +196,21 @@ def test_auto_takes_the_kernels_wherever_they_can_run(monkeypatch):
     for changes, obstacle in (
         (narrow, "128 wide, not 64 and 128"),
         (FAMILIES["gemma4"], "head_dim .* not 16"),
-        (FAMILIES["gemma4"] | WIDE_HEADS | {"num_attention_heads": 64}, "at most 16 query heads"),
+        ({"num_attention_heads": 65}, "at most 64 query heads"),
     ):
         target = jaxspec.load_target(
             TINY | SMALLEST | {"num_hidden_layers": 2} | changes, weights="abstract"
         )
         with pytest.raises(jaxspec.PlanError, match=obstacle):
             jaxspec.make_plan(target, batch=1, max_context=8, backend="pallas")
+
+
+@pytest.mark.parametrize("changes", [PHI3_MINI, PHI4_MINI, {"model_type": "phi3"}])
+def test_the_plan_names_an_operation_that_takes_its_reference(monkeypatch, changes):
+    monkeypatch.setattr(pallas_kernels, "device_obstacle", lambda _: None)
+    target = jaxspec.load_target(TINY | SMALLEST | changes, weights="abstract")
+    title = str(jaxspec.make_plan(target, batch=1, max_context=8)).splitlines()[0]
+    assert title.endswith("pallas backend" + ", with RoPE in XLA" * ("head_dim" in changes))
 
 
 def test_more_rows_than_a_grids_short_axes_hold_can_be_launched():
@@ -226,6 +236,8 @@ def test_more_rows_than_a_grids_short_axes_hold_can_be_launched():
             | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
         ),
         exhaustive({"model_type": "gemma3_text", "sliding_window": 20}),
+        slow(PHI3_MINI),
+        exhaustive(PHI4_MINI),
         exhaustive(FAMILIES["gemma4"] | WIDE_HEADS),
         exhaustive(
             FAMILIES["gpt_oss"]
@@ -250,6 +262,8 @@ def test_a_tree_gives_the_plain_bits(capfd, changes):
     "changes",
     [
         *({"model_type": name} for name in ("mistral", "phi3", "smollm3")),
+        PHI3_MINI,
+        PHI4_MINI,
         {"model_type": "gemma3_text", "sliding_window": 20},
         FAMILIES["qwen3_moe"] | {"moe_intermediate_size": 64},
         FAMILIES["qwen3_5_moe"]

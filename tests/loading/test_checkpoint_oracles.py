@@ -68,6 +68,7 @@ VARIANTS = {  # the model to create, and what to write over its saved config
         {},
     ),
     "Phi-4": ({"model_type": "phi3"}, {"rms_norm_eps": None, "rope_parameters": None}),
+    "Phi-3 with heads 96 wide": ({"model_type": "phi3", "head_dim": 96}, {}),
     "Phi-3 in its first spelling": (
         PHI,
         {"rope_parameters": None, "rope_scaling": OLD_PHI, "partial_rotary_factor": 0.75},
