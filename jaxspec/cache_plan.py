@@ -20,6 +20,8 @@ WORKING_SNAPSHOT = 0
 """The snapshot that carries a prefill's state from chunk to chunk, where that is not to be kept."""
 MAX_STRETCH = 32
 """The most rounds in one call to the device."""
+SLAB = 8
+"""In a packed prefill, each prompt begins at a multiple of this many rows, as attention's tiles need."""
 MAX_TOP_LOGPROBS = 20
 MAX_AUTOMATA, MAX_TRANSITIONS = 32, 2**22
 """The most different constraints that run at once, and the room for each one's table."""
@@ -95,6 +97,8 @@ class CachePlan:
     """Whether the slots hold what sampling, `top_logprobs` and scoring need."""
     automata: int = 0
     """How many different constraints the store holds. Every replica has them all."""
+    packs_tails: bool = False
+    """Whether several prompts' last chunks may share a pass. See `jaxspec.decoding.packing`."""
 
     def __post_init__(self) -> None:
         if self.pages < self.pages_for(self.max_context):
@@ -155,6 +159,10 @@ class CachePlan:
             "table": (capacity // self.page_size, "capacity / chunk"),
             "pools": (len(self.windows), "one for each sliding window, and for none"),
             "stretch": (MAX_STRETCH, "the most rounds in one call"),
+            "slabs": (
+                self.page_size // SLAB * self.packs_tails,
+                f"chunk / {SLAB}, if prefill is packed",
+            ),
             "top": (min(MAX_TOP_LOGPROBS, vocab), "the most top_logprobs"),
             "automata": (self.automata, "the most different constraints at once"),
             "transitions": (MAX_TRANSITIONS, "the most in one constraint's automaton"),
@@ -172,6 +180,7 @@ class CachePlan:
 
         The pools, `slots` and `snapshots` stay on the device. A round's own per-sequence arrays are
         copies of its slots' rows. `swap` is one page of each pool, on its way to or from the host.
+        `tails` holds the target's activations from a packed prefill.
         """
         models = {group: dense[group] for group in ("target", "draft")}
         loop = tuple(
@@ -188,6 +197,10 @@ class CachePlan:
             return tuple(_renamed(spec, f"{group}.", batch=axis) for group, spec in unpaged)
 
         hidden = BufferSpec("hidden", ("snapshots", target.hidden_size), target.dtype)
+        tails = (
+            BufferSpec("hidden", ("chunk", target.hidden_size), target.dtype),
+            *dense["prefill"],
+        )
         pools = [(group, spec) for group in models for spec in models[group] if spec.paged]
         replicas = size("slots") // self.slots
         swap = [_renamed(spec, f"{group}.", capacity="chunk") for group, spec in pools]
@@ -198,6 +211,7 @@ class CachePlan:
             "sampler": sampler,
             "slots": rows(kept | models, "slots"),
             "snapshots": (hidden, *rows(models, "snapshots")),
+            "tails": tails * self.packs_tails,
             "swap": tuple(swap) * (size("batch") == replicas),
             **(_AUTOMATA if self.automata else {}),
             **self._messages(size, trace),
@@ -221,6 +235,8 @@ class CachePlan:
             record += _per_row("float32", proposal_logprobs=("nodes",), target_logprobs=("nodes",))
         words = sum(math.prod(size(str(axis)) for axis in spec.axes[1:]) for spec in record)
         top = _per_row(top=("stretch", "path", 2, "top")) * self.sampled
+        packed = _per_row(sequence=("slabs",), start=("slabs",), count=("slabs",))
+        packed += _per_row(tokens=("chunk",), tables=("slabs", *tables))
         return {
             "chunk_order": _per_row(
                 start=(),
@@ -228,9 +244,11 @@ class CachePlan:
                 ends_prompt=(),
                 source=(),
                 keep=(),
+                packed_at=(),
                 tokens=("chunk",),
                 tables=tables,
             ),
+            "tails_order": packed * self.packs_tails,
             "start_order": (
                 *_per_row(slot=(), snapshot=(), length=(), budget=(), copies=("pools", 2)),
                 *_per_row(sampled=(), wants_top=(), forced=(), settings=(SETTINGS,)),

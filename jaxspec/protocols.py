@@ -51,6 +51,27 @@ class Chunk:
         return self.start + jnp.minimum(rows, jnp.maximum(self.count - 1, 0))
 
 
+@dataclasses.dataclass(frozen=True)
+class Tails:
+    """The last chunks of several prompts, packed into the rows of one. See `TargetSpec.packs_tails`.
+
+    The rows are divided into equal *slabs*. Slab `i` holds `count[i]` tokens of sequence `sequence[i]`,
+    from position `start[i]` on. The sequences are numbered from 0, in the order of their slabs.
+    """
+
+    sequence: Int[Array, " slabs"]
+    start: Int[Array, " slabs"]
+    count: Int[Array, " slabs"]
+    tokens: Int[Array, " chunk"]
+
+    @property
+    def positions(self) -> Int[Array, " chunk"]:
+        """Each row's position. As in a `Chunk`, padding repeats the last real one."""
+        rows = jnp.arange(len(self.tokens) // len(self.start))[None]
+        last = jnp.maximum(self.count - 1, 0)[:, None]
+        return (self.start[:, None] + jnp.minimum(rows, last)).reshape(-1)
+
+
 class Nodes(NamedTuple):
     """The tree nodes that one forward pass runs, with one row for each node.
 

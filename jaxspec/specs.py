@@ -78,6 +78,8 @@ class TargetSpec:
     """The factor by which the model multiplies the rows of its embedding."""
     without_kernel: tuple[str, ...] = ()
     """The operations for which the Pallas backend takes the batch-invariant reference, in XLA."""
+    packs_tails: bool = False
+    """Whether `prefill` also takes `Tails` in place of a chunk. Every buffer of `cache` must be paged."""
 
     def advice_beyond(self, limit: int) -> str:
         """Return what to append to an error about a context of more than `limit` tokens."""

@@ -1,5 +1,6 @@
 """Tiny models, checkpoints on disk, and a draft that says what it is told."""
 
+import dataclasses
 import functools
 import json
 import shutil
@@ -165,9 +166,14 @@ def checked_decode(plan, target, draft, prompts, count=None):
     return checked(plan, target, draft, count)(*padded(prompts))
 
 
+def packing(plan):
+    """An engine's plan with packed prefill, which a CPU otherwise does without."""
+    return dataclasses.replace(plan, cache=dataclasses.replace(plan.cache, packs_tails=True))
+
+
 def abstract_store(plan):
     """The shapes of an engine's arrays on the device, for tracing its programs."""
-    names = stored_names(plan, "slots", "snapshots", "automata", "log")
+    names = stored_names(plan, "slots", "snapshots", "automata", "log", "tails")
     return {name: jax.ShapeDtypeStruct(*plan.buffers[name][:2]) for name in names}
 
 

@@ -28,6 +28,17 @@ from jaxspec.specs import Arrays
 _POOL_AXIS = 2
 
 
+def read_chunk_order(
+    plan: Plan, store: Arrays, words: Array
+) -> tuple[Arrays, Chunk, tuple[Arrays, Arrays]]:
+    """Return a `chunk_order`'s fields, its chunk, and the states of the two models before that chunk."""
+    # The barrier keeps the layers from reading the message itself, whose address changes.
+    order = lax.optimization_barrier(messages.unpack(plan, "chunk_order", words))
+    rows = read_rows(plan, store, "snapshots", order["source"])
+    chunk = Chunk(jnp.int32(0), order["start"][0], order["count"][0], order["tokens"][0])
+    return order, chunk, model_states(plan, store, rows, order["tables"])
+
+
 def prefill_chunk(
     plan: Plan, target: Target, draft: Draft | None, store: Arrays, words: Array
 ) -> Arrays:
@@ -36,11 +47,7 @@ def prefill_chunk(
     A prompt's first chunk has an idle source, and so starts from zeros. The order's `count` is returned
     too, for the host to wait on.
     """
-    # The barrier keeps the layers from reading the message itself, whose address changes.
-    order = lax.optimization_barrier(messages.unpack(plan, "chunk_order", words))
-    rows = read_rows(plan, store, "snapshots", order["source"])
-    states = model_states(plan, store, rows, order["tables"])
-    chunk = Chunk(jnp.int32(0), order["start"][0], order["count"][0], order["tokens"][0])
+    order, chunk, states = read_chunk_order(plan, store, words)
     hidden, cache, state = run_chunk(
         plan, target, draft, states, chunk, order["ends_prompt"][0] > 0
     )

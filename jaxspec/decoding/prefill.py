@@ -70,16 +70,29 @@ def run_chunk(
 ) -> _Carry:
     """Run one chunk through both models. `states` holds the KV cache and the draft's state."""
     out, cache = target.prefill(plan.kernels, states[0], chunk, plan.taps)
-    plan.check("prefill.features", out.features)
     plan.check_group("target", cache)
-    draft_state = states[1]
+    draft_state = commit_chunk(plan, target, draft, states[1], chunk, out.features, ends_prompt)
+    return out.hidden[chunk.count - 1], cache, draft_state
+
+
+def commit_chunk(
+    plan: Plan,
+    target: Target,
+    draft: Draft | None,
+    state: Arrays,
+    chunk: Chunk,
+    features: Array,
+    ends_prompt: Array,
+) -> Arrays:
+    """Pass a chunk and the target's features for it to the draft, and return the draft's new state."""
+    plan.check("prefill.features", features)
     if draft is not None:
         entry = (x[None] for x in (chunk.sequence, chunk.start, chunk.count, chunk.tokens))
         sequences, start, count, tokens = entry
-        rows = Committed(sequences, start, count, tokens, out.features[None], None, ends_prompt)
-        draft_state = draft.commit(plan, target, draft_state, rows)
-        plan.check_group("draft", draft_state)
-    return out.hidden[chunk.count - 1], cache, draft_state
+        rows = Committed(sequences, start, count, tokens, features[None], None, ends_prompt)
+        state = draft.commit(plan, target, state, rows)
+        plan.check_group("draft", state)
+    return state
 
 
 def run_prompts(

@@ -1,8 +1,10 @@
 """The store: the arrays that an engine keeps on the device, keyed by their names in the plan.
 
-It holds the pools of KV pages, a row for each slot (`slots.*`), and the prefix cache's snapshots
-(`snapshots.*`). A program copies the rows that it works on out of the store, and writes them back at
-its end. So a sequence that sits out a call is left exactly as it was.
+It holds the pools of KV pages, a row for each slot (`slots.*`), the prefix cache's snapshots
+(`snapshots.*`), and the latest packed prefill's activations (`tails.*`).
+
+A program copies the rows that it works on out of the store, and writes them back at its end. So a
+sequence that sits out a call is left exactly as it was.
 """
 
 from collections.abc import Iterator

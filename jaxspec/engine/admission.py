@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxspec.decoding import admission
+from jaxspec.decoding import admission, packing
 from jaxspec.decoding.messages import blank
 from jaxspec.decoding.store import pools, stored_names
 from jaxspec.engine.plans import with_extras
@@ -16,7 +16,7 @@ from jaxspec.parallel.mesh import DATA, axis_size
 from jaxspec.plan import Plan
 from jaxspec.specs import Arrays
 
-_KEPT = ("slots", "snapshots", "automata")
+_KEPT = ("slots", "snapshots", "automata", "tails")
 
 
 def _shapes(plan: Plan, group: str) -> dict[str, jax.ShapeDtypeStruct]:
@@ -64,6 +64,14 @@ class AdmissionPrograms:
         self.empty = compile_program(_empty_store, plan, (), [], adds=tuple(everything))
         self._all = [self.chunk, self.start, self.empty]
         assert plan.cache is not None
+        if plan.cache.packs_tails:
+            names, orders = stored_names(plan, "snapshots", "tails"), ("tails_order", "chunk_order")
+            packed, single = (blank(plan, order)[0] for order in orders)
+            self.tails = compile_program(packing.prefill_tails, plan, (target,), names, packed)
+            self.finish_tail = compile_program(
+                packing.finish_tail, plan, (target, draft), names, single
+            )
+            self._all += [self.tails, self.finish_tail]
         if plan.cache.can_run_short:
             arguments = plan, (), list(pools(plan)), blank(plan, "swap_order")[0]
             pages = _shapes(plan, "swap")

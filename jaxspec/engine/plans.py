@@ -64,12 +64,18 @@ class PoolOptions(NamedTuple):
     """How many different constraints there may be."""
 
 
+def _packs_tails(plan: Plan) -> bool:
+    """Packing costs two more compilations, which a CPU's short chunks would seldom repay."""
+    can_pack = plan.target.packs_tails and plan.mesh is None
+    return can_pack and plan.batch > 1 and not devices.on_cpu()
+
+
 def _with_pool(plan: Plan, options: PoolOptions, pages: int) -> Plan:
     windows = tuple(dict.fromkeys(spec.window for _, spec in model_specs(plan) if spec.paged))
     slots = plan.batch // axis_size(plan.mesh, DATA)
     headroom = MAX_HEADROOM if options.any_tree else plan.headroom
     shape = slots, plan.max_context, headroom, plan.chunk, pages, windows
-    extras = options.sampled, min(options.constraints, plan.batch, MAX_AUTOMATA)
+    extras = options.sampled, min(options.constraints, plan.batch, MAX_AUTOMATA), _packs_tails(plan)
     paged = dataclasses.replace(plan, cache=CachePlan(*shape, pages, *extras))
     snapshot = sum(buffer.row_bytes for buffer in paged.group("snapshots").values())
     page = sum(paged.buffers[name].row_bytes for name in pools(paged))

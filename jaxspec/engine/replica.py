@@ -6,14 +6,17 @@ output's keys and values again would change their bits.
 """
 
 import heapq
+import math
 from typing import NamedTuple
 
 import numpy as np
 
+from jaxspec.cache_plan import SLAB
 from jaxspec.engine.cache_manager import CacheManager, ChunkJob, Prefill
 from jaxspec.engine.runner import Runner, StartJob
 from jaxspec.engine.sequence import Sequence
 from jaxspec.specs import Arrays
+from pallas_kernels.batch_invariant import round_up
 
 
 class _Swapped(NamedTuple):
@@ -50,8 +53,11 @@ class Replica:
         self.cache.release(slot)
         heapq.heappush(self.free_slots, slot)
 
-    def next_chunk(self) -> ChunkJob | None:
-        """Return the next chunk to prefill, or None if there is none, or no room for it."""
+    def next_chunk(self, most: float = math.inf) -> ChunkJob | None:
+        """Return the next chunk to prefill, or None if there is none, or no room for it.
+
+        It is also None if its prompt has more than `most` tokens left.
+        """
         if not self.queued or self.swapped:
             return None
         sequence, slot = next(iter(self.queued.items()))
@@ -61,9 +67,17 @@ class Replica:
             self._admitted = self.cache.admit(slot, self._prefill, sequence.final_length)
             if self._admitted and not sequence.was_preempted:  # else it finds its own chunks
                 sequence.cached_tokens = self._prefill.done
-        if not self._admitted or self._prefill.done == len(sequence.prompt):
+        if not self._admitted or not 0 < len(sequence.prompt) - self._prefill.done <= most:
             return None
         return self.cache.next_chunk(slot, self._prefill)
+
+    def next_tails(self) -> list[tuple[ChunkJob, StartJob]]:
+        """Take the next chunks and their starts, while each ends its prompt and all fit in one pass."""
+        tails, room = [], self._runner.plan.size("slabs") * SLAB
+        while room and (job := self.next_chunk(room)) and (start := self.next_start()):
+            tails.append((job, start))
+            room -= round_up(len(job.tokens), SLAB)
+        return tails
 
     def next_start(self) -> StartJob | None:
         """Count the first queued sequence as running if its prompt is in the cache, and return its start."""

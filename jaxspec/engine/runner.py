@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxspec.cache_plan import SLAB
 from jaxspec.constraints.token_automaton import TokenAutomaton
 from jaxspec.decoding import messages
 from jaxspec.decoding.loop import FORCED
@@ -165,19 +166,37 @@ class Runner:
         self._store |= {name: results.pop(name) for name in program.names if name in self._store}
         return results
 
-    def prefill(self, jobs: list[ChunkJob | None]) -> Array:
-        """Prefill one chunk on each replica that has a job. The result is only for waiting on."""
+    def _chunk_order(self, jobs: list[ChunkJob | None], packed_at: int = 0) -> np.ndarray:
         words, order = messages.blank(self._row, "chunk_order")
         order["source"][:] = order["keep"][:] = IDLE
+        order["packed_at"][:] = packed_at
         for row, job in enumerate(jobs):
             if job is not None:
                 order["count"][row] = count = len(job.tokens)
                 order["tokens"][row, :count] = job.tokens
                 for name in ("start", "ends_prompt", "source", "keep", "tables"):
                     order[name][row] = getattr(job, name)
-        return self._run(self.programs.chunk, (self.target, self._draft), words)[
-            "chunk_order.count"
-        ]
+        return words
+
+    def prefill(self, jobs: list[ChunkJob | None]) -> Array:
+        """Prefill one chunk on each replica that has a job. The result is only for waiting on."""
+        models, words = (self.target, self._draft), self._chunk_order(jobs)
+        return self._run(self.programs.chunk, models, words)["chunk_order.count"]
+
+    def prefill_tails(self, tails: list[tuple[ChunkJob, StartJob]]) -> list[Log]:
+        """Prefill the last chunks of some prompts in one pass, and start their sequences."""
+        if len(tails) == 1:
+            self.prefill([tails[0][0]])
+            return [self.start([tails[0][1]])]
+        words, first_rows = _tails_order(self._row, [job for job, _ in tails])
+        self._run(self.programs.tails, (self.target,), words)
+        logs = []
+        for (job, start), row in zip(tails, first_rows, strict=True):
+            self._run(
+                self.programs.finish_tail, (self.target, self._draft), self._chunk_order([job], row)
+            )
+            logs.append(self.start([start]))
+        return logs
 
     def start(self, jobs: list[StartJob | None]) -> Log:
         """Start one sequence on each replica that has a job. The log has their first tokens."""
@@ -254,6 +273,23 @@ class Runner:
 
 
 _FORCED_DRAFT = flatten(ForcedDraft(), None)
+
+
+def _tails_order(plan: Plan, jobs: list[ChunkJob]) -> tuple[np.ndarray, list[int]]:
+    """Pack chunks into a `tails_order`, and also return the row at which each one begins."""
+    words, order = messages.blank(plan, "tails_order")
+    order, first_rows, row = {name: x[0] for name, x in order.items()}, [], 0
+    order["sequence"][:] = len(jobs)  # an idle slab's table has only null pages
+    for sequence, job in enumerate(jobs):
+        offsets = np.arange(0, len(job.tokens), SLAB)
+        slabs = (row + offsets) // SLAB
+        order["sequence"][slabs], order["start"][slabs] = sequence, job.start + offsets
+        order["count"][slabs] = np.minimum(len(job.tokens) - offsets, SLAB)
+        order["tokens"][row : row + len(job.tokens)] = job.tokens
+        order["tables"][sequence] = job.tables
+        first_rows.append(row)
+        row += len(slabs) * SLAB
+    return words, first_rows
 
 
 def _vocabulary_tables(

@@ -144,6 +144,10 @@ class Scheduler:
         limit = _steps(seconds, self.runner.programs.chunk.seconds, MAX_CHUNKS)
         chunks, logs, last, sent = 0, list[Log](), None, time.perf_counter()
         while chunks < limit and len(logs) < MAX_CHUNKS:
+            if tails := self.replicas[0].next_tails():  # a cache that packs has one replica
+                logs += self.runner.prefill_tails(tails)
+                chunks, last = chunks + 1, logs[-1].records
+                continue
             jobs = [replica.next_chunk() for replica in self.replicas]
             if any(jobs):
                 chunks, last = chunks + 1, self.runner.prefill(jobs)
@@ -154,7 +158,7 @@ class Scheduler:
                 break
         if last is not None:
             self._send(_Flight(None, chunks, logs, last, sent))
-        return (chunks == limit or len(logs) == MAX_CHUNKS) and any(r.queued for r in self.replicas)
+        return (chunks == limit or len(logs) >= MAX_CHUNKS) and any(r.queued for r in self.replicas)
 
     def _send_stretches(self, prefill_remains: bool) -> None:
         """Send one stretch for each acceptance rule that a running sequence has.

@@ -11,7 +11,7 @@ from jaxspec.cache_plan import NULL_PAGE
 from jaxspec.layers.linear import unflatten_rows
 from jaxspec.layers.training_attention import causal_attention
 from jaxspec.layers.tree_attention import TreeAttention, first_visible
-from jaxspec.protocols import Chunk, Earlier, Nodes
+from jaxspec.protocols import Chunk, Earlier, Nodes, Tails
 from jaxspec.runtime.devices import cache_dtype, on_cpu
 from jaxspec.specs import Arrays, BufferSpec
 from pallas_kernels import Kernels
@@ -46,7 +46,9 @@ class KVCache:
             queries, unflatten_rows(new_kv, shape), window, scale, **sinks
         )
 
-    def prefill_pass(self, kernels: Kernels, cache: Arrays, chunk: Chunk) -> "PrefillAttention":
+    def prefill_pass(
+        self, kernels: Kernels, cache: Arrays, chunk: Chunk | Tails
+    ) -> "PrefillAttention":
         return PrefillAttention(kernels, cache, chunk)
 
     def verify_pass(
@@ -71,12 +73,12 @@ class KVCache:
 
 
 class PrefillAttention:
-    """The prefill pass of attention layers, for one chunk of a prompt.
+    """The prefill pass of attention layers, for one chunk of a prompt or the tails of several.
 
     Each call writes one layer's new keys and values to the KV cache, and then attends to the cache.
     """
 
-    def __init__(self, kernels: Kernels, cache: Arrays, chunk: Chunk) -> None:
+    def __init__(self, kernels: Kernels, cache: Arrays, chunk: Chunk | Tails) -> None:
         self._kernels, self._cache, self._chunk, self._last = kernels, cache, chunk, chunk.positions
 
     def __call__(
@@ -89,8 +91,8 @@ class PrefillAttention:
         **sinks: Array,
     ) -> Array:
         sequence, start = self._chunk.sequence, self._chunk.start
-        entries = new_kv[None, :, :, None]
-        kv = append(self._cache, entries, sequence[None], start[None], layer)
+        entries = unflatten_rows(new_kv, (start.size, new_kv.shape[2] // start.size))[None]
+        kv = append(self._cache, entries, sequence.reshape(-1), start.reshape(-1), layer)
         self._cache, pages = self._cache | {"kv": kv}, self._cache.get("kv_pages")
         view = PromptView(sequence, first_visible(self._last, window), self._last)
         options = {"scale": scale, "pages": pages, **sinks}

@@ -58,10 +58,11 @@ class PromptView(NamedTuple):
     """The attention mask of a prefill chunk.
 
     Each row attends to the positions `first` to `last`, both included, of sequence `sequence` in
-    the KV cache.
+    the KV cache. In a packed prefill, the rows are divided into equal slabs, and `sequence` has an
+    entry for each. A row's result is the same as in a chunk of its own sequence alone.
     """
 
-    sequence: Int[Array, ""]
+    sequence: Int[Array, "*slabs"]
     first: Int[Array, " rows"]
     last: Int[Array, " rows"]
 
@@ -152,6 +153,22 @@ def prompt_attention(
     """Compute attention for a prefill chunk whose own keys and values are already in the cache."""
     check_attention(cache)
     kv_heads, rows, group, head = queries.shape
+    if view.sequence.ndim:
+        owner = view.sequence.repeat(rows // len(view.sequence))
+
+        def add_sequence(sequence: Array, out: Array) -> Array:
+            """The products keep the shapes of a lone chunk, on which XLA's order of summation depends."""
+            own = owner == sequence
+            alone = PromptView(
+                sequence, jnp.where(own, view.first, 2**30), jnp.where(own, view.last, -1)
+            )
+            result = prompt_attention(
+                queries, cache, layer, alone, scale=scale, pages=pages, sinks=sinks
+            )
+            return jnp.where(own[:, None], result, out)
+
+        zeros = jnp.zeros((rows, kv_heads * group * head), queries.dtype)
+        return lax.fori_loop(0, owner.max() + 1, add_sequence, zeros)
     first, last = jnp.repeat(view.first, group), jnp.repeat(view.last, group)
 
     def read_step(block: Array) -> tuple[Array, Array]:

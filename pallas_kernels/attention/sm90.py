@@ -376,9 +376,10 @@ def prompt_attention(
     """
     check_attention(cache)
     (kv_heads, _, group, _), rows = queries.shape, view.last.size
-    far = _far_tables(queries, 1, view.sequence[None], view.first[None], view.last[None])
-    (partial,) = _attend(launch, queries, cache, pages, layer, far, None, rows, scale)
-    results, lse = (x[0, :, 0, : rows * group].reshape(kv_heads, rows, group, -1) for x in partial)
+    first, last = (x.reshape(view.sequence.size, -1) for x in (view.first, view.last))
+    far, slab = _far_tables(queries, 1, view.sequence.reshape(-1), first, last), first.shape[1]
+    (partial,) = _attend(launch, queries, cache, pages, layer, far, None, slab, scale)
+    results, lse = (x[0, :, :, : slab * group].reshape(kv_heads, rows, group, -1) for x in partial)
     if sinks is not None:  # the share of the softmax that the sink leaves
         share = jax.nn.sigmoid(lse * math.log(2) - sinks[:, None, :, None])
         results = round_to(results.astype(jnp.float32) * share, results.dtype)

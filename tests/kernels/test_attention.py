@@ -10,7 +10,7 @@ import pytest
 from pallas_kernels import XLA, pallas
 from pallas_kernels.attention.reference import PromptView, TreeView, dense_tree_attention
 from tests.kernels.arrays import assert_close, assert_same_bits, normal, wide
-from tests.kernels.conftest import needs_kernels
+from tests.kernels.conftest import ON_HOPPER, needs_kernels
 
 LAYER, SCALE = jnp.int32(1), 0.11  # not any head's default
 PARENTS = [-1, 0, 0, 2, 1, 3, 5]
@@ -233,6 +233,22 @@ def test_pages_change_no_bit(kernels):
         kernels.prompt_attention(queries, pool, LAYER, chunk, scale=SCALE, pages=pages),
         kernels.prompt_attention(queries, cache, LAYER, chunk, scale=SCALE),
     )
+
+
+def test_packed_slabs_attend_as_their_own_sequences_do_alone(kernels):
+    """Three query heads for each KV head do not fill a tile, which then reaches into the next slab."""
+    queries, _, cache, _ = tree_inputs([8, 90], [-1] * 12, 1, 3, 64)
+    last, sequences = jnp.r_[0:8, 64:80], jnp.array([0, 1, 1])
+    first, options = jnp.maximum(last - 69, 0), {"scale": SCALE}
+    packed = kernels.prompt_attention(
+        queries, cache, LAYER, PromptView(sequences, first, last), **options
+    )
+    for sequence, rows in enumerate((slice(0, 8), slice(8, 24))):
+        view = PromptView(jnp.int32(sequence), first[rows], last[rows])
+        alone = kernels.prompt_attention(queries[:, rows], cache, LAYER, view, **options)
+        assert_close(packed[rows], wide(alone), 1e-2)
+        if kernels is XLA or ON_HOPPER:  # the interpreter's order of summation depends on the shape
+            assert_same_bits(packed[rows], alone)
 
 
 @needs_kernels

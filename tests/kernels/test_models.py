@@ -13,6 +13,7 @@ import pallas_kernels
 from jaxspec import Tree
 from jaxspec.decoding.admission import prefill_chunk
 from jaxspec.decoding.messages import blank
+from jaxspec.decoding.packing import prefill_tails
 from jaxspec.decoding.stretch import run_stretch
 from jaxspec.engine.plans import EXTRAS, PoolOptions, paged_plan, with_extras
 from tests.engine.test_state_machine import SLIDING
@@ -27,6 +28,7 @@ from tests.support import (
     block_draft,
     exhaustive,
     mesh,
+    packing,
     padded,
     plain,
     prompt,
@@ -127,12 +129,12 @@ def test_an_engines_programs_lower_for_cuda():
     dense = jaxspec.make_plan(
         target, draft, batch=1, max_context=256, backend=pallas_kernels.pallas()
     )
-    plan = with_extras(
-        paged_plan(dense, PoolOptions(True, True, 1, constraints=1), 0, 1e12), EXTRAS
-    )
+    plan = paged_plan(dense, PoolOptions(True, True, 1, constraints=1), 0, 1e12)
+    plan = with_extras(packing(plan), EXTRAS)
     unchecked = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
     for function, order in (
         (prefill_chunk, "chunk_order"),
+        (lambda plan, target, _, *rest: prefill_tails(plan, target, *rest), "tails_order"),
         (functools.partial(run_stretch, rule="shared"), "stretch_order"),
     ):
         run = jax.jit(functools.partial(function, plan))
