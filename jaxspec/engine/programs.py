@@ -99,9 +99,12 @@ class StoreProgram(Program):
         return statistics.median_low(self.recent) if self.recent else None
 
     @property
-    def least_seconds(self) -> float | None:
-        """The time of the fastest recent step, which leaves out any delay on the host."""
-        return min(self.recent, default=None)
+    def fast_seconds(self) -> float | None:
+        """The time of a step that the host did not delay, which is the second lowest of the last five.
+
+        The lowest can be too low, if the host was late in noticing that the step before it had ended.
+        """
+        return sorted(self.recent)[len(self.recent) // 5] if self.recent else None
 
 
 def compile_program(

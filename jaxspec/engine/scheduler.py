@@ -52,8 +52,8 @@ class Scheduler:
     """Runs sequences through a runner's slots, in the order of their arrival. It is not thread-safe.
 
     With `interactive`, requests may arrive or be read at any time, so stretches are short. They alternate
-    with prefill while somebody watches a running sequence. Otherwise prefill goes first, which fills the
-    batch soonest.
+    with prefill while somebody watches a running sequence. Otherwise prefill goes first, for as long as
+    that fills the batch.
     """
 
     def __init__(self, runner: Runner, variants: list[Variant], interactive: bool) -> None:
@@ -69,6 +69,8 @@ class Scheduler:
         self._flights, self._device_free_at = deque[_Flight](), 0.0
         self._host_seconds, self._host_busy_since = deque([0.0], maxlen=5), 0.0
         """The host's time between its latest waits for the device, other threads' turns included."""
+        self._may_never_fill = False
+        """Whether a sequence has freed its slot without a round since the last stretch."""
         self._due = 0
         """How many flights to collect before more is sent: all but those that were sent last."""
         self._updates: list[Update] = []
@@ -99,6 +101,7 @@ class Scheduler:
             self._waiting.pop(update.sequence, None)
             if replica := self._placed.pop(update.sequence, None):
                 replica.remove(update.sequence)
+                self._may_never_fill |= not update.completion.num_rounds
                 if automaton := update.sequence.settings.automaton:
                     self.runner.automata.release(automaton)
 
@@ -111,8 +114,10 @@ class Scheduler:
             # A closed call waits for its first prefill, so that its timings tell the two phases apart.
             is_first = self.decoding_since is None and bool(self._flights)
             waits = prefill_remains or (is_first and not self._interactive)
-            if not waits or any(x.is_watched for r in self.replicas for x in r.running):
+            is_watched = any(x.is_watched for replica in self.replicas for x in replica.running)
+            if not waits or is_watched or (self._interactive and self._may_never_fill):
                 self._send_stretches(prefill_remains)
+                self._may_never_fill = False
             self._due = earlier
         if self._due:
             self._due -= 1
@@ -185,7 +190,7 @@ class Scheduler:
             seconds = max(host, STRETCH_SECONDS + HOST_SECONDS_PER_ROW * len(everyone))
         most = min(most, max(sequence.rounds_left for sequence in everyone))
         rounds, width = (
-            _steps(seconds, variant.program.least_seconds, most),
+            _steps(seconds, variant.program.fast_seconds, most),
             plan.batch // len(groups),
         )
         rows = {}

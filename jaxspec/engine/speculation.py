@@ -70,7 +70,7 @@ class Speculation:
             return untried[0]
         best = max(variants, key=self._speed)
         other = min((v for v in variants if v is not best), key=self._last_run.__getitem__)
-        cost = self._last_rounds[other] * (other.program.least_seconds or 0)
+        cost = self._last_rounds[other] * (other.program.fast_seconds or 0)
         if (self._clock - self._last_probe) * PROBE_SHARE < cost:
             return best
         self._last_probe = self._clock
@@ -78,7 +78,7 @@ class Speculation:
 
     def _speed(self, variant: Variant) -> float:
         tokens, rounds = self._accepted[variant.plan.tree]
-        return tokens / rounds / (variant.program.least_seconds or 1)
+        return tokens / rounds / (variant.program.fast_seconds or 1)
 
     def record(
         self, variant: Variant, seconds: float, rounds: int, sequence_rounds: int, tokens: int

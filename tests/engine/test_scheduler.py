@@ -31,9 +31,9 @@ def whole(completion):
     return dataclasses.asdict(completion) | {"timings": None, "cached_tokens": None}
 
 
-def interactive_scheduler(prompts):
-    request = Request(tiny_target(), None, prompts, 40, stop_ids=())
-    call = calls.Call.of(request, request.plan(2))
+def interactive_scheduler(prompts, budgets=40):
+    request = Request(tiny_target(), None, prompts, budgets, stop_ids=())
+    call = calls.Call.of(request, request.plan(8))
     scheduler, wait = calls.start_scheduler(call._plan, request.target, None, ["shared"], True)
     wait()
     for sequence in call.sequences:
@@ -126,6 +126,14 @@ def test_rounds_run_between_a_prefills_chunks_only_for_a_watched_sequence(monkey
     while not second.tokens:
         scheduler.step()
     assert (len(first.tokens) > 2) == is_watched
+
+
+def test_prompts_that_end_at_their_first_token_do_not_hold_up_a_running_sequence(monkeypatch):
+    monkeypatch.setattr(scheduling, "PREFILL_SECONDS", 1e-9)
+    scheduler, (first, *others) = interactive_scheduler([prompt(3)] * 61, [20] + [1] * 60)
+    while first.completion is None:
+        scheduler.step()
+    assert others[-1].completion is None
 
 
 def test_a_slow_host_gets_longer_stretches(monkeypatch):

@@ -67,6 +67,15 @@ def test_slow_first_calls_do_not_decide_the_choice(speculation):
     assert favourite(speculation, 8, 0, delay)[0][1].depth == 0
 
 
+def test_one_time_that_is_too_low_does_not_decide_the_choice(speculation):
+    favourite(speculation, 8, 0)
+    slowest = next(
+        v for v in speculation.variants if (v.plan.batch, v.plan.nodes, v.greedy) == (8, 32, False)
+    )
+    speculation.record(slowest, 1e-4, 2, 16, 16)
+    assert speculation.choose("shared", 8) is not slowest
+
+
 def test_a_paused_draft_is_taken_up_again_when_the_text_changes(speculation):
     assert favourite(speculation, 8, 0)[0][1].depth == 0
     assert favourite(speculation, 8, 0.9)[0][1].depth == 7
