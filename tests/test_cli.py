@@ -1,10 +1,12 @@
 import dataclasses
 import io
 import json
+import math
 import os
 import subprocess
 import sys
 
+import jax
 import pytest
 
 import jaxspec
@@ -120,6 +122,23 @@ def test_check_passes_and_can_fail(command, tiny, monkeypatch):
     assert (first["prompt"], first["position"]) == (0, 1)
     assert first["top_two_gap"] > 0
     assert "the bits differ from position 1" in command(*arguments, status=1)
+
+
+@pytest.mark.slow
+def test_check_finds_a_kernel_that_is_always_wrong(command, tiny, monkeypatch):
+    """The output has equal bits all the same."""
+    exact = pallas_kernels.XLA
+    faults = {
+        "add_norm": lambda *x: jax.tree.map(lambda y: y * 1.125, exact.add_norm(*x)),
+        "topk_logprobs": lambda x, k: exact.topk_logprobs(x * (1 + 1e-4 * len(x)), k=k),
+        "gated_norm": lambda *x, **options: exact.gated_norm(*x, **options) * math.nan,
+    }
+    monkeypatch.setattr(pallas_kernels, "XLA", dataclasses.replace(exact, name="faulty", **faults))
+    report = command("check", "w7", *tiny, status=1)
+    assert report.startswith("Identical")
+    failed = [line.split()[0] for line in report.splitlines() if line.endswith("FAILED")]
+    assert failed == ["norm", "top-k", "DeltaNet"]
+    assert f"jax {jax.__version__}" in report.splitlines()[-1]
 
 
 @pytest.mark.slow

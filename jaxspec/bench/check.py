@@ -1,8 +1,10 @@
 """`jaxspec check`: a test that speculation and batching leave the output bit-identical."""
 
 import dataclasses
+import importlib.metadata
 from collections.abc import Sequence
 
+import jax
 import numpy as np
 
 from jaxspec.bench.timing import mean_accepted_length
@@ -15,6 +17,8 @@ from jaxspec.errors import PlanError, whole_number
 from jaxspec.plan import Plan, Tree
 from jaxspec.protocols import Target
 from jaxspec.runtime import xla_options
+from jaxspec.runtime.devices import default_device
+from pallas_kernels.self_check import Finding, check_kernels
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,10 +53,14 @@ class Check:
     mismatches: list[Mismatch]
     errors: list[int]
     """The prompts whose logits turned non-finite, and so could not be compared to the end."""
+    kernels: list[Finding]
+    """How each kernel compares with its reference. The XLA backend is the references, and has none."""
+    environment: str
+    """The versions and the device, for a bug report."""
 
     @property
     def passed(self) -> bool:
-        return not self.mismatches and not self.errors
+        return not self.mismatches and not self.errors and all(x.passed for x in self.kernels)
 
 
 def next_logits(plan: Plan, target: Target, ids: list[int]) -> np.ndarray:
@@ -82,11 +90,18 @@ def _compare(
     return Mismatch(index, position, token, float(best - second))
 
 
+def _environment() -> str:
+    device, version = default_device(), importlib.metadata.version("jaxspec-decoding")
+    capability = getattr(device, "compute_capability", None)
+    details = f" (compute capability {capability})" if capability else ""
+    return f"jaxspec {version}, jax {jax.__version__}, {device.device_kind}{details}"
+
+
 def check(request: Request, tree: Tree | None = None, batch: int = 4) -> Check:
     """Compare speculative decoding with plain decoding, bit for bit.
 
     Each prompt is decoded alone with no draft, and then with the draft in batches of `batch`. Both
-    the tokens and their log-probabilities must be equal.
+    the tokens and their log-probabilities must be equal. The backend's kernels are then checked one by one.
     """
     if request.sampling is not None and request.sampling.rule == "rejection":
         raise PlanError("The rejection rule does not keep the tokens. Check with rule='shared'.")
@@ -107,4 +122,6 @@ def check(request: Request, tree: Tree | None = None, batch: int = 4) -> Check:
         accepted_length=mean_accepted_length(drafted),
         mismatches=[mismatch for mismatch in mismatches if mismatch],
         errors=[index for index, c in enumerate(plain) if c.finish_reason == "error"],
+        kernels=[] if plan.backend == "xla" else check_kernels(plan.kernels),
+        environment=_environment(),
     )

@@ -33,6 +33,7 @@ from jaxspec.text.prompt_files import read_prompts
 from jaxspec.text.prompts import encode_prompts, labelled
 from jaxspec.text.records import LabelledPrompt
 from jaxspec.training.init import KINDS
+from pallas_kernels.self_check import Finding
 
 _SAMPLE_PROMPTS = (
     "Write a Python function that merges two sorted lists, and explain how it works.",
@@ -201,8 +202,9 @@ def check(args: Namespace) -> Report:
     if args.draft == "none":
         raise ValueError("check compares a draft with plain decoding. Pass one as --draft.")
     result = checking.check(_prepare(args, _given_prompts(args)), chosen_tree(args), args.batch)
+    is_identical = not result.mismatches and not result.errors
     lines = [
-        f"{'Identical' if result.passed else 'NOT identical'}: {result.tokens:,} tokens and "
+        f"{'Identical' if is_identical else 'NOT identical'}: {result.tokens:,} tokens and "
         f"log-probabilities of {result.prompts} prompts, on the {result.backend} backend.",
         f"Accepted length {result.accepted_length:.2f} with {result.tree}{_caveat(args)}.",
     ]
@@ -213,8 +215,31 @@ def check(args: Namespace) -> Report:
             f"{tokens}. The top two logits there are {m.top_two_gap:.3g} apart."
         )
     lines += [f"Prompt {index}: the logits turned non-finite." for index in result.errors]
-    extra = {"passed": result.passed, "random_weights": args.random_weights}
+    lines += [*_kernel_lines(result.kernels), result.environment]
+    extra: dict[str, Any] = {"passed": result.passed, "random_weights": args.random_weights}
+    extra["kernels"] = [
+        x._asdict() | {"error": x.error if math.isfinite(x.error) else None} for x in result.kernels
+    ]
     return Report(dataclasses.asdict(result) | extra, "\n".join(lines), not result.passed)
+
+
+def _kernel_lines(findings: list[Finding]) -> list[str]:
+    if not findings:
+        return []
+    rows = [
+        (
+            x.kernel,
+            f"{x.error:.1e}",
+            "yes" if x.is_batch_invariant else "NO",
+            "" if x.passed else "FAILED",
+        )
+        for x in findings
+    ]
+    return [
+        "",
+        format_table([("kernel", "relative error", "batch-invariant", ""), *rows], "<><<"),
+        "",
+    ]
 
 
 def _caveat(args: Namespace) -> str:

@@ -1,0 +1,178 @@
+"""A check of a backend's kernels on the device at hand, which takes no model.
+
+Equal bits alone would not show a kernel that is always wrong in the same way. So each kernel is compared
+with its reference, and its first row alone is compared with that row among many.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pallas_kernels.attention.reference import PromptView, TreeView
+from pallas_kernels.backend import XLA, Kernels
+from pallas_kernels.deltanet.reference import WIDTH, DeltaSteps
+from pallas_kernels.deltanet.rowwise_reference import ConvWeights
+from pallas_kernels.qkv_rope.reference import Rotation
+from pallas_kernels.quantised import FP4_GROUP, MXFP4_GROUP, Fp4, Fp8, Mxfp4, QuantisedMatrix
+
+TOLERANCE = 0.02
+"""The largest error of a row, relative to its norm. Rounding to bfloat16 gives about a tenth of this."""
+ROWS, MANY_ROWS, K = 16, 256, 1024
+
+Run = Callable[[Kernels, int], Any]
+"""Runs one operation on its first rows or sequences. They are the first axis of each result."""
+
+
+class Finding(NamedTuple):
+    kernel: str
+    error: float
+    """The largest relative error of a row. It is NaN if the kernel's result is not finite."""
+    is_batch_invariant: bool
+
+    @property
+    def passed(self) -> bool:
+        return self.error < TOLERANCE and self.is_batch_invariant
+
+
+def _normal(seed: int, *shape: int, dtype: Any = jnp.bfloat16) -> Any:
+    return np.random.default_rng(seed).standard_normal(shape, np.float32).astype(dtype)
+
+
+def _floats(seed: int, *shape: int) -> Any:
+    return _normal(seed, *shape, dtype=np.float32)
+
+
+def _ints(values: Any) -> Array:
+    return jnp.asarray(np.array(values, np.int32))
+
+
+def _quantised(kind: type, n: int) -> QuantisedMatrix:
+    random, fp8 = np.random.default_rng(0), jnp.float8_e4m3fn
+    codes, scales = (
+        random.integers(256, size=(n, K // 2), dtype=np.uint8),
+        random.uniform(1, 4, (n, K)),
+    )
+    arrays = {
+        Fp4: (codes, scales[:, : K // FP4_GROUP].astype(fp8), np.float32(0.01)),
+        Mxfp4: (codes, (120 + scales[:, : K // MXFP4_GROUP]).astype(np.uint8)),
+        Fp8: (_normal(1, n, K, dtype=fp8), scales[:, :1].astype(np.float32)),
+    }
+    return QuantisedMatrix((jax.device_put(kind(*arrays[kind])),), (n, K))
+
+
+def _matmul(weight: Any, kernels: Kernels, rows: int) -> Any:
+    return np.asarray(kernels.matmul(_normal(0, MANY_ROWS, K)[:rows], weight)).sum(0)
+
+
+def _gated_matmul(n: int, kernels: Kernels, rows: int) -> Any:
+    x = (_floats(0, MANY_ROWS, K)[:rows] / 32).astype(jnp.bfloat16)
+    return kernels.gated_matmul(x, _normal(1, n, K), _normal(2, n, K))
+
+
+def _grouped_matmul(weight: Any, kernels: Kernels, rows: int) -> Any:
+    groups = {"tiles": _ints([2]), "size": max(rows, 8), "count": 3}
+    return kernels.grouped_matmul(_normal(0, ROWS, K)[: groups["size"]], weight, **groups)[0]
+
+
+def _route(kernels: Kernels, rows: int) -> Any:
+    return kernels.route(_floats(0, 1, ROWS, 128), rows=rows, top_k=8, renormalise=True)
+
+
+def _add_norm(kernels: Kernels, rows: int) -> Any:
+    residual, partials = _floats(0, MANY_ROWS, K)[:rows], _floats(1, 2, MANY_ROWS, K)[:, :rows]
+    return kernels.add_norm(residual, partials, _normal(2, K), 1e-6)
+
+
+def _qkv_rope(kernels: Kernels, rows: int) -> Any:
+    angles = _floats(0, ROWS, 64)[:rows]
+    inputs = _floats(1, 2, ROWS, 512)[:, :rows], _normal(2, 512), _normal(3, 2, 128)
+    rotation = Rotation(np.cos(angles), np.sin(angles))
+    queries, new_kv = kernels.qkv_rope(*inputs, rotation, kv_heads=1, eps=1e-6, dtype=jnp.bfloat16)
+    return np.asarray(queries)[0, :rows], np.moveaxis(np.asarray(new_kv), 2, 0)
+
+
+def _paged_cache() -> tuple[np.ndarray, dict[str, Any]]:
+    """One sequence of 256 positions with four KV heads, whose pages are out of order."""
+    return _normal(0, 1, 2, 5, 4, 64, 128), {"pages": _ints([[3, 1, 4, 2]]), "scale": 0.1}
+
+
+def _prompt_attention(kernels: Kernels, rows: int) -> Any:
+    (cache, options), last = _paged_cache(), _ints(range(184, 184 + rows))
+    queries, view = _normal(1, 4, ROWS, 2, 128)[:, :rows], PromptView(_ints(0), 0 * last, last)
+    return kernels.prompt_attention(queries, cache, _ints(0), view, **options)
+
+
+def _tree_attention(kernels: Kernels, nodes: int) -> Any:
+    (cache, options), depth = _paged_cache(), _ints([range(nodes)])
+    view = TreeView(_ints([184]), 0 * depth, 184 + depth, jnp.minimum(depth, depth.T)[None])
+    queries, new_kv = (
+        _normal(1, 4, ROWS, 2, 128)[:, :nodes],
+        _normal(2, 2, 4, ROWS, 128)[:, :, :nodes],
+    )
+    return kernels.tree_attention(queries, new_kv, cache, _ints(0), view, rows=nodes, **options)
+
+
+def _topk(kernels: Kernels, rows: int) -> Any:
+    return kernels.topk_logprobs(_floats(0, ROWS, 5000)[:rows], k=4)
+
+
+def _deltanet(kernels: Kernels, batch: int) -> Any:
+    """One token of each sequence through all four of a DeltaNet layer's kernels."""
+    channels, zeros, rows = 4 * WIDTH, _ints([[0]] * batch), max(batch, 8)
+    rates = (_floats(0, 4, K) / 32).astype(jnp.bfloat16)
+    conv = ConvWeights(_normal(1, channels, 4), rates, _normal(2, 2, 2))
+    partials = _floats(3, 2, ROWS, channels + 2 * WIDTH)[:, :rows]
+    places = _ints([[[-3, -2, -1, row]] for row in range(batch)])
+    history = _normal(4, ROWS, K)[:rows], partials, _normal(5, ROWS, 1, 3, channels)[:batch]
+    _, queries, steps = kernels.delta_steps(
+        conv, *history, _ints(0), places, key_heads=1, key=WIDTH
+    )
+    states, ones = jnp.asarray(_floats(6, ROWS, 1, 2, WIDTH, WIDTH)[:batch]), zeros[:, 0] + 1
+    read = kernels.delta_verify(states, _ints(0), ones, queries, steps, zeros[..., None], zeros)
+    records = DeltaSteps(*(x[:, :, None] for x in steps))
+    out = kernels.gated_norm(read[:, 0], partials, _normal(7, WIDTH), eps=1e-6)
+    return out[:batch], kernels.delta_commit(states, ones, records, zeros, ones)
+
+
+def _cases() -> Iterator[tuple[str, Run, int]]:
+    """Yield each kernel's name, how to run it, and its rows. The sizes decide which kernel is chosen."""
+    bind = functools.partial
+    yield "matmul", bind(_matmul, _normal(1, 192, K)), ROWS
+    yield "matmul for many rows", bind(_matmul, _normal(1, 4096, K)), MANY_ROWS
+    yield "gated matmul", bind(_gated_matmul, 192), ROWS
+    yield "gated matmul for many rows", bind(_gated_matmul, 8192), MANY_ROWS
+    yield "FP8 matmul", bind(_matmul, _quantised(Fp8, 192)), ROWS
+    yield "NVFP4 matmul", bind(_matmul, _quantised(Fp4, 192)), ROWS
+    yield "grouped matmul", bind(_grouped_matmul, _normal(1, 192, K)), ROWS
+    yield "grouped MXFP4 matmul", bind(_grouped_matmul, _quantised(Mxfp4, 192)), ROWS
+    yield "routing", _route, ROWS
+    yield "norm", _add_norm, 40
+    yield "QK norm and RoPE", _qkv_rope, ROWS
+    yield "prompt attention", _prompt_attention, ROWS
+    yield "tree attention", _tree_attention, ROWS
+    yield "top-k", _topk, ROWS
+    yield "DeltaNet", _deltanet, 2
+
+
+def _by_row(results: Any) -> list[np.ndarray]:
+    return [np.asarray(x).astype(np.float64).reshape(len(x), -1) for x in jax.tree.leaves(results)]
+
+
+def _error(actual: np.ndarray, expected: np.ndarray) -> float:
+    return (np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)).max()
+
+
+def check_kernels(kernels: Kernels) -> list[Finding]:
+    """Run every kernel on random inputs, and report its error and whether it is batch-invariant."""
+    findings = []
+    for name, run, rows in _cases():
+        many, expected, one = map(_by_row, (run(kernels, rows), run(XLA, rows), run(kernels, 1)))
+        error = np.max(list(map(_error, many, expected)))
+        is_equal = all(np.array_equal(a[0], b[0]) for a, b in zip(many, one, strict=True))
+        findings.append(Finding(name, float(error), is_equal))
+    return findings
