@@ -32,6 +32,7 @@ def test_the_server_answers_on_loopback_and_drains_on_sigterm(tmp_path):
             address = next(line for line in server.stderr if "serving" in line).split()[-1]
             assert address.startswith("http://127.0.0.1:")
             body = {"prompt": "the", "max_tokens": 2000, "ignore_eos": True, "stream": True}
+            body["stream_options"] = {"include_usage": True}
             headers = {"Content-Type": "application/json"}
             request = urllib.request.Request(
                 f"{address}/completions", json.dumps(body).encode(), headers
@@ -41,7 +42,8 @@ def test_the_server_answers_on_loopback_and_drains_on_sigterm(tmp_path):
             ) as reply:
                 server.send_signal(signal.SIGTERM)
                 events = reply.read().decode().split("data: ")[1:]
-            assert (len(events), events[-1].strip()) == (2001, "[DONE]")
+            assert events[-1].strip() == "[DONE]"
+            assert json.loads(events[-2])["usage"]["completion_tokens"] == 2000
             assert server.wait(120) == 0
         finally:
             server.kill()
