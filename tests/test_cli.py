@@ -1,4 +1,5 @@
 import dataclasses
+import importlib.metadata
 import io
 import json
 import math
@@ -122,6 +123,15 @@ def test_check_passes_and_can_fail(command, tiny, monkeypatch):
     assert (first["prompt"], first["position"]) == (0, 1)
     assert first["top_two_gap"] > 0
     assert "the bits differ from position 1" in command(*arguments, status=1)
+
+
+@pytest.mark.slow
+def test_check_runs_in_a_checkout_that_is_not_installed(command, tiny, monkeypatch):
+    version = importlib.metadata.version
+    monkeypatch.setattr(
+        importlib.metadata, "version", lambda name: version(name.replace("jaxspec", "missing"))
+    )
+    assert "jaxspec (not installed), jax" in command("check", "w7", *tiny)
 
 
 @pytest.mark.slow

@@ -91,7 +91,13 @@ def _compare(
 
 
 def _environment() -> str:
-    device, version = default_device(), importlib.metadata.version("jaxspec-decoding")
+    try:
+        version = importlib.metadata.version("jaxspec-decoding")
+    except (
+        importlib.metadata.PackageNotFoundError
+    ):  # `python -m jaxspec` also runs in a bare checkout
+        version = "(not installed)"
+    device = default_device()
     capability = getattr(device, "compute_capability", None)
     details = f" (compute capability {capability})" if capability else ""
     return f"jaxspec {version}, jax {jax.__version__}, {device.device_kind}{details}"
