@@ -21,7 +21,7 @@ WORKING_SNAPSHOT = 0
 MAX_STRETCH = 32
 """The most rounds in one call to the device."""
 SLAB = 8
-"""In a packed prefill, each prompt begins at a multiple of this many rows, as attention's tiles need."""
+"""The rows in a slab of a packed `Chunk`. A slab belongs to one prompt, as attention's tiles need."""
 MAX_TOP_LOGPROBS = 20
 MAX_AUTOMATA, MAX_TRANSITIONS = 32, 2**22
 """The most different constraints that run at once, and the room for each one's table."""

@@ -431,10 +431,10 @@ class Plan:
         if self.draft:
             block = f" (block_size={self.draft.block_size}, {self.draft.layout})"
             draft = f"{self.draft.name}{block if self.draft.block_size else ''}, {self.tree}"
-        in_xla = " and ".join(self.target.without_kernel) if self.backend == "pallas" else ""
-        return (
-            f"Plan for {draft}, on the {self.backend} backend{in_xla and f', with {in_xla} in XLA'}"
-        )
+        title = f"Plan for {draft}, on the {self.backend} backend"
+        if self.backend == "pallas" and self.target.without_kernel:
+            title += f", with {' and '.join(self.target.without_kernel)} in XLA"
+        return title
 
     def _totals(self) -> str:
         totals = (self.buffer_bytes, self.weight_bytes, self.buffer_bytes + self.weight_bytes)

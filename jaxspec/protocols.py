@@ -37,39 +37,23 @@ class Chunk:
     """One chunk of a prefill: `count` tokens of the prompt in slot `sequence`, from `start` on.
 
     `tokens` is padded to the plan's chunk size.
+
+    Only a target whose spec says `packs_tails` also gets *packed* chunks, which hold the ends of several
+    prompts. Their rows are divided into equal groups, called slabs, and the first three fields have an
+    entry for each slab. The sequences are numbered from 0, in the order of their slabs.
     """
 
-    sequence: Int[Array, ""]
-    start: Int[Array, ""]
-    count: Int[Array, ""]
+    sequence: Int[Array, "*slabs"]
+    start: Int[Array, "*slabs"]
+    count: Int[Array, "*slabs"]
     tokens: Int[Array, " chunk"]
 
     @property
     def positions(self) -> Int[Array, " chunk"]:
         """Each row's position. Padding repeats the last real one, so no row attends to padding."""
-        rows = jnp.arange(len(self.tokens))
-        return self.start + jnp.minimum(rows, jnp.maximum(self.count - 1, 0))
-
-
-@dataclasses.dataclass(frozen=True)
-class Tails:
-    """The last chunks of several prompts, packed into the rows of one. See `TargetSpec.packs_tails`.
-
-    The rows are divided into equal *slabs*. Slab `i` holds `count[i]` tokens of sequence `sequence[i]`,
-    from position `start[i]` on. The sequences are numbered from 0, in the order of their slabs.
-    """
-
-    sequence: Int[Array, " slabs"]
-    start: Int[Array, " slabs"]
-    count: Int[Array, " slabs"]
-    tokens: Int[Array, " chunk"]
-
-    @property
-    def positions(self) -> Int[Array, " chunk"]:
-        """Each row's position. As in a `Chunk`, padding repeats the last real one."""
-        rows = jnp.arange(len(self.tokens) // len(self.start))[None]
-        last = jnp.maximum(self.count - 1, 0)[:, None]
-        return (self.start[:, None] + jnp.minimum(rows, last)).reshape(-1)
+        start, count = (jnp.reshape(x, (-1, 1)) for x in (self.start, self.count))
+        rows = jnp.arange(len(self.tokens) // len(start))[None]
+        return (start + jnp.minimum(rows, jnp.maximum(count - 1, 0))).reshape(-1)
 
 
 class Nodes(NamedTuple):

@@ -79,7 +79,7 @@ class TargetSpec:
     without_kernel: tuple[str, ...] = ()
     """The operations for which the Pallas backend takes the batch-invariant reference, in XLA."""
     packs_tails: bool = False
-    """Whether `prefill` also takes `Tails` in place of a chunk. Every buffer of `cache` must be paged."""
+    """Whether `prefill` also takes a packed `Chunk`. Every buffer of `cache` must then be paged."""
 
     def advice_beyond(self, limit: int) -> str:
         """Return what to append to an error about a context of more than `limit` tokens."""

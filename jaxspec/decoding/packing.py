@@ -15,7 +15,7 @@ from jaxspec.decoding.prefill import commit_chunk
 from jaxspec.decoding.store import named, pools, write_rows
 from jaxspec.decoding.weight_dtypes import explains_cast_weights
 from jaxspec.plan import Plan
-from jaxspec.protocols import Draft, Tails, Target
+from jaxspec.protocols import Chunk, Draft, Target
 from jaxspec.specs import Arrays
 
 
@@ -28,8 +28,8 @@ def prefill_tails(plan: Plan, target: Target, store: Arrays, words: Array) -> Ar
     for spec in plan.target.cache:
         name = f"target.{spec.name}"
         cache |= {spec.name: store[name], spec.table: order["tables"][:, pools(plan)[name]]}
-    tails = Tails(order["sequence"], order["start"], order["count"], order["tokens"])
-    out, cache = target.prefill(plan.kernels, cache, tails, plan.taps)  # type: ignore[arg-type]
+    tails = Chunk(order["sequence"], order["start"], order["count"], order["tokens"])
+    out, cache = target.prefill(plan.kernels, cache, tails, plan.taps)
     results = named(target=cache, tails=out._asdict())
     for name in store.keys() & results.keys():
         plan.check(name, results[name])

@@ -113,8 +113,7 @@ class BlockDraft(nnx.Module):
         spec = self.config.stack
         rotation = spec.layers[0].attention.rope.rotation(flatten_rows(kernels, positions, 2))
         partials = kernels.matmul(flatten_rows(kernels, features, 2), self.fc.get_value())
-        no_residual = jnp.zeros_like(partials[0])
-        _, x = spec.final_norm.add_norm(kernels, self.context_norm, no_residual, partials)
+        _, x = spec.final_norm.add_norm(kernels, self.context_norm, None, partials)
         new_kv = [layer.mixer.project_kv(kernels, x, rotation) for layer in self.stack.layers]
         return unflatten_rows(jnp.stack(new_kv), positions.shape)
 

@@ -65,8 +65,8 @@ class MtpDraft(StepwiseDraft):
         token = self._normed(kernels, self.token_norm, lookup(target.embedding, tokens))
         state = self._normed(kernels, self.state_norm, states)
         partials = kernels.matmul(jnp.concatenate([token, state], axis=-1), self.fc.get_value())
-        norm, zeros = self.layer.spec.input_norm, jnp.zeros_like(partials[0])
-        residual, x = norm.add_norm(kernels, self.layer.input_norm, zeros, partials)
+        norm = self.layer.spec.input_norm
+        residual, x = norm.add_norm(kernels, self.layer.input_norm, None, partials)
         return Projected(residual, self._project_qkv(kernels, x, positions))
 
     def finish(

@@ -102,7 +102,8 @@ class StoreProgram(Program):
     def fast_seconds(self) -> float | None:
         """The time of a step that the host did not delay, which is the second lowest of the last five.
 
-        The lowest can be too low, if the host was late in noticing that the step before it had ended.
+        The lowest can be too low, if the host was late in noticing that the step before it had ended. It
+        is used all the same until there are five, since the first few are slow.
         """
         return sorted(self.recent)[len(self.recent) // 5] if self.recent else None
 

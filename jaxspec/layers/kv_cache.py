@@ -11,7 +11,7 @@ from jaxspec.cache_plan import NULL_PAGE
 from jaxspec.layers.linear import unflatten_rows
 from jaxspec.layers.training_attention import causal_attention
 from jaxspec.layers.tree_attention import TreeAttention, first_visible
-from jaxspec.protocols import Chunk, Earlier, Nodes, Tails
+from jaxspec.protocols import Chunk, Earlier, Nodes
 from jaxspec.runtime.devices import cache_dtype, on_cpu
 from jaxspec.specs import Arrays, BufferSpec
 from pallas_kernels import Kernels
@@ -46,9 +46,7 @@ class KVCache:
             queries, unflatten_rows(new_kv, shape), window, scale, **sinks
         )
 
-    def prefill_pass(
-        self, kernels: Kernels, cache: Arrays, chunk: Chunk | Tails
-    ) -> "PrefillAttention":
+    def prefill_pass(self, kernels: Kernels, cache: Arrays, chunk: Chunk) -> "PrefillAttention":
         return PrefillAttention(kernels, cache, chunk)
 
     def verify_pass(
@@ -78,7 +76,7 @@ class PrefillAttention:
     Each call writes one layer's new keys and values to the KV cache, and then attends to the cache.
     """
 
-    def __init__(self, kernels: Kernels, cache: Arrays, chunk: Chunk | Tails) -> None:
+    def __init__(self, kernels: Kernels, cache: Arrays, chunk: Chunk) -> None:
         self._kernels, self._cache, self._chunk, self._last = kernels, cache, chunk, chunk.positions
 
     def __call__(

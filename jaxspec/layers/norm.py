@@ -23,8 +23,8 @@ class NormSpec:
     ) -> tuple[Array, Array]:
         """Add a matmul's split-K partial sums, if any, to the float32 residual, then apply RMSNorm.
 
-        Returns the new residual and its normalised value. `for_fp4` says that only NVFP4 matmuls
-        read the normalised value, so a kernel may write it in the order that they need.
+        The residual may be None too. Returns the new one and its normalised value. `for_fp4` says that
+        only NVFP4 matmuls read the normalised value, so a kernel may write it in their order.
         """
         scale = weight[...]
         return kernels.add_norm(residual, partials, scale, self.eps, self.zero_centred, for_fp4)

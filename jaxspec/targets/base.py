@@ -8,7 +8,7 @@ from flax import nnx
 from jax import Array
 
 from jaxspec.layers.cache_groups import CacheGroup
-from jaxspec.protocols import Activations, Chunk, Earlier, Nodes, Tails, Taps
+from jaxspec.protocols import Activations, Chunk, Earlier, Nodes, Taps
 from jaxspec.specs import Arrays
 from jaxspec.text.hugging_face import as_tokenizer
 from jaxspec.text.tokenizer import Tokenizer
@@ -48,9 +48,8 @@ class BaseTarget(nnx.Module):
         return self._forward(kernels, tokens, positions, passes, taps)
 
     def prefill(
-        self, kernels: Kernels, cache: Arrays, chunk: Any, taps: Taps = ()
+        self, kernels: Kernels, cache: Arrays, chunk: Chunk, taps: Taps = ()
     ) -> tuple[Activations, Arrays]:
-        """As in `Target`. If the spec says `packs_tails`, the chunk may also be `Tails`."""
         passes = [g.cache.prefill_pass(kernels, g.own(cache), chunk) for g in self._groups]
         out, written = self._run(kernels, chunk, passes, taps)
         return out, cache | written
@@ -70,7 +69,7 @@ class BaseTarget(nnx.Module):
         return self._run(kernels, nodes, passes, taps)
 
     def _run(
-        self, kernels: Kernels, rows: Chunk | Tails | Nodes, passes: Sequence[Any], taps: Taps
+        self, kernels: Kernels, rows: Chunk | Nodes, passes: Sequence[Any], taps: Taps
     ) -> tuple[Activations, Arrays]:
         """Run the model, and merge every group's results: the new cache, or a verify's records."""
         out = self._forward(kernels, rows.tokens, rows.positions, passes, taps)
