@@ -351,7 +351,7 @@ class Plan:
 
     @property
     def backend(self) -> str:
-        """The name of the chosen kernels: `"pallas"` or `"xla"`."""
+        """The name of the chosen kernels: `"pallas"` for Hopper's, `"portable"` or `"xla"`."""
         return self.kernels.name
 
     @property
@@ -432,7 +432,7 @@ class Plan:
             block = f" (block_size={self.draft.block_size}, {self.draft.layout})"
             draft = f"{self.draft.name}{block if self.draft.block_size else ''}, {self.tree}"
         title = f"Plan for {draft}, on the {self.backend} backend"
-        if self.backend == "pallas" and self.target.without_kernel:
+        if self.backend != "xla" and self.target.without_kernel:
             title += f", with {' and '.join(self.target.without_kernel)} in XLA"
         return title
 
@@ -609,8 +609,9 @@ def make_plan(
         tree: The shape of each round's proposal. The default suits the device.
         batch: The number of sequences. On a mesh, it must be a multiple of the `"data"` axis.
         max_context: The most tokens, prompt and output together, that a sequence may reach.
-        backend: The kernels to use. `"pallas"` and `"xla"` raise if they cannot run, and `"auto"`
-            takes Pallas where it can run and XLA elsewhere.
+        backend: The kernels to use. `"pallas"` takes the set of kernels that suits the GPU, and
+            `"portable"` the set that runs on any GPU from Ampere on. Both raise if they cannot
+            run. `"auto"` is `"pallas"` where that can run, and `"xla"` elsewhere.
         trace: Whether the state records every round's tree.
         memory_limit: The most bytes that the weights and buffers may take on each device. The
             default is the device's memory.

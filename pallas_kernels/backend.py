@@ -19,6 +19,7 @@ from pallas_kernels.attention import reference as attention
 from pallas_kernels.deltanet import reference as deltanet
 from pallas_kernels.deltanet import rowwise_reference as deltanet_rows
 from pallas_kernels.experts import reference as experts
+from pallas_kernels.instruction_sets import AMPERE, HOPPER_SET, InstructionSet, compute_capability
 from pallas_kernels.matmul import reference as matmul
 from pallas_kernels.norm import reference as norm
 from pallas_kernels.qkv_rope import reference as qkv_rope
@@ -26,6 +27,8 @@ from pallas_kernels.topk import reference as topk
 
 HEAD_DIMS, MAX_GROUP = (64, 128, 256, 512), 64
 """The widths of head that the attention kernel supports, and the most query heads for each KV head."""
+MAX_PORTABLE_HEAD = 256
+"""A block of wider keys and values does not fit in the portable kernels' shared memory."""
 MIN_JAX = (0, 11, 2)
 
 
@@ -81,31 +84,36 @@ XLA = Kernels(
 
 
 @functools.cache
-def pallas(interpret: Any = None, wrap: Callable[..., Any] = lambda kernel: kernel) -> Kernels:
-    """Return the backend of Mosaic GPU kernels for Hopper.
+def pallas(
+    interpret: Any = None,
+    wrap: Callable[..., Any] = lambda kernel: kernel,
+    instructions: InstructionSet = HOPPER_SET,
+) -> Kernels:
+    """Return the backend of Mosaic GPU kernels.
 
     Args:
         interpret: With `plgpu.InterpretGPUParams`, the kernels are interpreted on the CPU.
         wrap: A decorator for each kernel, such as a cache of lowerings. It receives the kernel as a
             `functools.partial`.
+        instructions: The default gives Hopper's kernels, and `portable_set` gives the portable ones.
     """
-    from pallas_kernels.attention import sm90 as attention
-    from pallas_kernels.deltanet import rowwise_sm90 as deltanet_rows
-    from pallas_kernels.deltanet import sm90 as deltanet
-    from pallas_kernels.experts import sm90 as experts
-    from pallas_kernels.experts.sm90_route import route
-    from pallas_kernels.matmul import sm90 as matmul
+    from pallas_kernels.attention import kernel as attention
+    from pallas_kernels.deltanet import kernel as deltanet
+    from pallas_kernels.deltanet import rowwise_kernel as deltanet_rows
+    from pallas_kernels.experts import kernel as experts
+    from pallas_kernels.experts.route_kernel import route
+    from pallas_kernels.gpu.layouts import ROWS
+    from pallas_kernels.matmul import kernel as matmul
     from pallas_kernels.mosaic import Launcher
-    from pallas_kernels.norm import sm90 as norm
-    from pallas_kernels.qkv_rope import sm90 as qkv_rope
-    from pallas_kernels.sm90.layouts import ROWS
-    from pallas_kernels.topk import sm90 as topk
+    from pallas_kernels.norm import kernel as norm
+    from pallas_kernels.qkv_rope import kernel as qkv_rope
+    from pallas_kernels.topk import kernel as topk
 
     def bind(kernel: Callable[..., Any]) -> Any:
-        return wrap(functools.partial(kernel, Launcher(interpret)))
+        return wrap(functools.partial(kernel, Launcher(interpret, instructions)))
 
     return Kernels(
-        name="pallas",
+        name="pallas" if instructions.wgmma else "portable",
         row_multiple=ROWS,
         matmul=bind(matmul.matmul),
         gated_matmul=bind(matmul.gated_matmul),
@@ -130,9 +138,9 @@ def jax_has_kernels() -> bool:
 
 
 def device_obstacle(device: Any) -> str | None:
-    """Return why the Hopper kernels cannot run on this device, or None if they can."""
-    if device.platform != "gpu" or getattr(device, "compute_capability", None) != "9.0":
-        return f"they need a Hopper GPU (H100 or H200), and the device is {device.device_kind}"
+    """Return why no kernels can run on this device, or None if some can."""
+    if (compute_capability(device) or (0, 0)) < AMPERE:
+        return f"they need an NVIDIA GPU from Ampere on, and the device is {device.device_kind}"
     if not jax_has_kernels():
         return f"they need jax 0.11.2 or later (Python 3.12), and this is jax {jax.__version__}"
     return None
@@ -151,6 +159,12 @@ def attention_obstacle(head_dim: int, group: int) -> str | None:
         return f"they need a head_dim in {HEAD_DIMS}, not {head_dim}"
     if group > MAX_GROUP:
         return f"they take at most {MAX_GROUP} query heads for each KV head, not {group}"
+    return None
+
+
+def portable_obstacle(head_dim: int) -> str | None:
+    if head_dim > MAX_PORTABLE_HEAD:
+        return f"the portable ones need a head_dim of at most {MAX_PORTABLE_HEAD}, not {head_dim}"
     return None
 
 

@@ -9,6 +9,8 @@ import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.instruction_sets import HOPPER_SET, InstructionSet
+
 
 def row_layout(width: int) -> Any:
     """Return the register layout for a vector of `width` elements, which is a multiple of 64."""
@@ -46,6 +48,7 @@ class Launcher:
     """Launches kernels on the GPU or, given `plgpu.InterpretGPUParams`, in the CPU interpreter."""
 
     interpret: Any = None
+    instructions: InstructionSet = HOPPER_SET
 
     def __call__(
         self,

@@ -5,7 +5,10 @@ with its reference, and its first row alone is compared with that row among many
 """
 
 import functools
+import math
+import textwrap
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +20,7 @@ from pallas_kernels.attention.reference import PromptView, TreeView
 from pallas_kernels.backend import XLA, Kernels
 from pallas_kernels.deltanet.reference import WIDTH, DeltaSteps
 from pallas_kernels.deltanet.rowwise_reference import ConvWeights
+from pallas_kernels.device import default_device, on_cpu
 from pallas_kernels.qkv_rope.reference import Rotation
 from pallas_kernels.quantised import FP4_GROUP, MXFP4_GROUP, Fp4, Fp8, Mxfp4, QuantisedMatrix
 
@@ -33,10 +37,20 @@ class Finding(NamedTuple):
     error: float
     """The largest relative error of a row. It is NaN if the kernel's result is not finite."""
     is_batch_invariant: bool
+    raised: str = ""
+    """The error that the kernel raised, if it could not be compiled or run."""
+
+    @property
+    def fault(self) -> str | None:
+        if self.raised:
+            return f"raised {self.raised}"
+        if not self.error < TOLERANCE:
+            return f"has a relative error of {self.error:.1e}"
+        return None if self.is_batch_invariant else "is not batch-invariant"
 
     @property
     def passed(self) -> bool:
-        return self.error < TOLERANCE and self.is_batch_invariant
+        return self.fault is None
 
 
 def _normal(seed: int, *shape: int, dtype: Any = jnp.bfloat16) -> Any:
@@ -62,7 +76,7 @@ def _quantised(kind: type, n: int) -> QuantisedMatrix:
         Mxfp4: (codes, (120 + scales[:, : K // MXFP4_GROUP]).astype(np.uint8)),
         Fp8: (_normal(1, n, K, dtype=fp8), scales[:, :1].astype(np.float32)),
     }
-    return QuantisedMatrix((jax.device_put(kind(*arrays[kind])),), (n, K))
+    return QuantisedMatrix((kind(*arrays[kind]),), (n, K))
 
 
 def _matmul(weight: Any, kernels: Kernels, rows: int) -> Any:
@@ -167,12 +181,24 @@ def _error(actual: np.ndarray, expected: np.ndarray) -> float:
     return (np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)).max()
 
 
+def _check(kernels: Kernels, device: Any, name: str, run: Run, rows: int) -> Finding:
+    try:
+        with jax.default_device(device):
+            many, expected, one = map(
+                _by_row, (run(kernels, rows), run(XLA, rows), run(kernels, 1))
+            )
+    except Exception as error:  # whatever a compiler raises is a finding
+        message = textwrap.shorten(str(error), 200)
+        return Finding(name, math.nan, False, f"{type(error).__name__}: {message}")
+    is_equal = all(np.array_equal(a[0], b[0]) for a, b in zip(many, one, strict=True))
+    return Finding(name, float(np.max(list(map(_error, many, expected)))), is_equal)
+
+
 def check_kernels(kernels: Kernels) -> list[Finding]:
-    """Run every kernel on random inputs, and report its error and whether it is batch-invariant."""
-    findings = []
-    for name, run, rows in _cases():
-        many, expected, one = map(_by_row, (run(kernels, rows), run(XLA, rows), run(kernels, 1)))
-        error = np.max(list(map(_error, many, expected)))
-        is_equal = all(np.array_equal(a[0], b[0]) for a, b in zip(many, one, strict=True))
-        findings.append(Finding(name, float(error), is_equal))
-    return findings
+    """Run every kernel on random inputs, and report its error and whether it is batch-invariant.
+
+    The work is done in other threads, so it may be called while a function is being traced.
+    """
+    check = functools.partial(_check, kernels, default_device())
+    with ThreadPoolExecutor(1 if on_cpu() else 8) as pool:  # the interpreter is not thread-safe
+        return list(pool.map(lambda case: check(*case), _cases()))

@@ -75,7 +75,7 @@ def bench(request: Request, tree: Tree | None = None, repeats: int = 3) -> dict[
     whole_number("repeats", repeats, 1)
     request, batch = request.replace(stop_ids=()), len(request.prompts)
     plan, backends = timed_plan(request, batch, tree), ["xla"]
-    if plan.backend == "pallas" or not pallas_obstacle(request.target.spec):
+    if plan.backend != "xla" or not pallas_obstacle(request.target.spec):
         backends.insert(0, "pallas")
     plains = [request.replace(draft=None, backend=name) for name in backends]
     measured = [measure(plain, timed_plan(plain, batch), repeats) for plain in plains]

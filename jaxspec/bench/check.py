@@ -17,7 +17,9 @@ from jaxspec.errors import PlanError, whole_number
 from jaxspec.plan import Plan, Tree
 from jaxspec.protocols import Target
 from jaxspec.runtime import xla_options
+from jaxspec.runtime.backends import device_kernels
 from jaxspec.runtime.devices import default_device
+from pallas_kernels import Kernels
 from pallas_kernels.self_check import Finding, check_kernels
 
 
@@ -103,6 +105,14 @@ def _environment() -> str:
     return f"jaxspec {version}, jax {jax.__version__}, {device.device_kind}{details}"
 
 
+def _kernel_findings(backend: str | Kernels, plan: Plan) -> list[Finding]:
+    """Check the plan's kernels or, if `"auto"` took XLA, the device's, which may be why it did."""
+    if plan.backend != "xla":
+        return check_kernels(plan.kernels)
+    kernels = device_kernels() if backend == "auto" else None
+    return check_kernels(kernels) if kernels else []
+
+
 def check(request: Request, tree: Tree | None = None, batch: int = 4) -> Check:
     """Compare speculative decoding with plain decoding, bit for bit.
 
@@ -128,6 +138,6 @@ def check(request: Request, tree: Tree | None = None, batch: int = 4) -> Check:
         accepted_length=mean_accepted_length(drafted),
         mismatches=[mismatch for mismatch in mismatches if mismatch],
         errors=[index for index, c in enumerate(plain) if c.finish_reason == "error"],
-        kernels=[] if plan.backend == "xla" else check_kernels(plan.kernels),
+        kernels=_kernel_findings(request.backend, plan),
         environment=_environment(),
     )

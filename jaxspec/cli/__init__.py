@@ -6,11 +6,11 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 
 import jax
 
 from jaxspec.cli.arguments import parser
+from jaxspec.runtime.files import cache_folder
 
 CACHE_BYTES = 2 * 10**9
 
@@ -51,8 +51,7 @@ def _enable_compilation_cache() -> None:
     """Turn on JAX's persistent compilation cache, unless the user set its folder or disabled it."""
     settings = jax.config.values
     if settings["jax_compilation_cache_dir"] is None and settings["jax_enable_compilation_cache"]:
-        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        jax.config.update("jax_compilation_cache_dir", str(Path(home, "jaxspec", "compiled")))
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
         if settings["jax_compilation_cache_max_size"] == -1:
             jax.config.update("jax_compilation_cache_max_size", CACHE_BYTES)
 

@@ -231,7 +231,7 @@ def _kernel_lines(findings: list[Finding]) -> list[str]:
             x.kernel,
             f"{x.error:.1e}",
             "yes" if x.is_batch_invariant else "NO",
-            "" if x.passed else "FAILED",
+            "" if x.passed else f"FAILED: it {x.fault}",
         )
         for x in findings
     ]

@@ -8,8 +8,7 @@ from jax import Array
 from jaxtyping import Bool, Float
 
 from jaxspec.layers.tree_attention import first_visible
-from jaxspec.runtime.devices import default_device
-from pallas_kernels import device_obstacle
+from jaxspec.runtime.devices import on_hopper
 from pallas_kernels.attention.reference import MASKED_SCORE, Queries, Sinks
 from pallas_kernels.mixed_precision import product
 
@@ -75,7 +74,7 @@ def causal_attention(
     """
     batch, time, head = entries.shape[2:]
     suits_cudnn = window is None and queries.dtype == jnp.bfloat16 and head in (64, 128)
-    if suits_cudnn and sinks is None and device_obstacle(default_device()) is None:
+    if suits_cudnn and sinks is None and on_hopper():
         out = jax.nn.dot_product_attention(
             queries.swapaxes(0, 1).reshape(batch, time, -1, head),
             *jnp.moveaxis(entries, 1, 3),

@@ -5,20 +5,42 @@ import warnings
 import pallas_kernels
 from jaxspec.errors import PlanError
 from jaxspec.runtime.devices import default_device, on_cpu
+from jaxspec.runtime.first_use import check_obstacle
 from jaxspec.runtime.lowering_cache import with_lowering_cache
 from jaxspec.specs import DraftSpec, TargetSpec
 from pallas_kernels import Kernels
+from pallas_kernels.backend import portable_obstacle
+from pallas_kernels.instruction_sets import HOPPER, HOPPER_SET, compute_capability, portable_set
 
-BACKENDS = ("auto", "pallas", "xla")
+BACKENDS = ("auto", "pallas", "portable", "xla")
 
 
-def pallas_obstacle(target: TargetSpec, draft: DraftSpec | None = None) -> str | None:
-    """Return why the Pallas kernels cannot run these models here, or None if they can."""
-    return (
-        pallas_kernels.device_obstacle(default_device())
-        or target.kernel_obstacle
-        or (draft.kernel_obstacle if draft else None)
-    )
+def device_kernels(backend: str | Kernels = "pallas") -> Kernels | None:
+    """Return the Pallas kernels for the default device, if it has any. They may be unchecked."""
+    device = default_device()
+    if (capability := compute_capability(device)) is None or pallas_kernels.device_obstacle(device):
+        return None
+    is_portable = backend == "portable" or capability != HOPPER
+    instructions = portable_set(capability) if is_portable else HOPPER_SET
+    return pallas_kernels.pallas(wrap=with_lowering_cache, instructions=instructions)
+
+
+def pallas_obstacle(
+    target: TargetSpec, draft: DraftSpec | None = None, backend: str = "pallas"
+) -> str | None:
+    """Return why the Pallas kernels cannot run these models here, or None if they can.
+
+    On a GPU other than Hopper, the first call that finds no other obstacle checks the kernels.
+    """
+    if (kernels := device_kernels(backend)) is None:
+        return pallas_kernels.device_obstacle(default_device())
+    obstacles = [target.kernel_obstacle, draft and draft.kernel_obstacle]
+    if kernels.name == "portable":
+        buffers = (*target.cache, *(draft.state if draft else ()))
+        obstacles += [portable_obstacle(int(x.axes[-1])) for x in buffers if x.paged]
+    if obstacle := next(filter(None, obstacles), None):
+        return obstacle
+    return None if compute_capability(default_device()) == HOPPER else check_obstacle(kernels)
 
 
 def choose_kernels(backend: str | Kernels, target: TargetSpec, draft: DraftSpec | None) -> Kernels:
@@ -34,9 +56,11 @@ def choose_kernels(backend: str | Kernels, target: TargetSpec, draft: DraftSpec 
         raise PlanError(f"backend={backend!r} is unknown. Pass one of {BACKENDS}.")
     if backend == "xla" or (backend == "auto" and pallas_obstacle(target)):
         return pallas_kernels.XLA
-    if obstacle := pallas_obstacle(target, draft):
+    if obstacle := pallas_obstacle(target, draft, backend):
         raise PlanError(f"The Pallas kernels cannot run here: {obstacle}. Pass backend='xla'.")
-    return pallas_kernels.pallas(wrap=with_lowering_cache)
+    kernels = device_kernels(backend)
+    assert kernels is not None
+    return kernels
 
 
 def has_equal_bits(kernels: Kernels) -> bool:

@@ -7,9 +7,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels.backend import jax_has_kernels
 from pallas_kernels.device import default_device as default_device
 from pallas_kernels.device import on_cpu as on_cpu
 from pallas_kernels.device import widens_slices as widens_slices
+from pallas_kernels.instruction_sets import HOPPER, compute_capability
+
+
+def on_hopper() -> bool:
+    """Return whether this is the one setup that jaxspec has run on: an H100 or H200, with its kernels."""
+    return compute_capability(default_device()) == HOPPER and jax_has_kernels()
 
 
 def prefill_chunk() -> int:

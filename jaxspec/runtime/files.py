@@ -41,6 +41,11 @@ def writing_to(folder: Path) -> Iterator[None]:
         ) from None
 
 
+def cache_folder(name: str) -> Path:
+    """Return one of jaxspec's folders in the user's cache."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "jaxspec", name)
+
+
 def write_bytes(
     path: Path,
     content: bytes,

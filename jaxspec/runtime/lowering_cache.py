@@ -46,7 +46,7 @@ _AT_IMPORT = _source_digest()
 
 
 @functools.cache
-def _code_version() -> tuple[str, ...]:
+def code_version() -> tuple[str, ...]:
     """Return the source hashes and library versions that determine a kernel's code.
 
     The references are imported with jaxspec and the kernels only on first use. A file may be edited
@@ -122,7 +122,7 @@ def _loaded(
 
     run.__name__ = name = operation.func.__name__
     module, device = operation.func.__module__, default_device().device_kind
-    key = repr((_code_version(), module, device, settings, structure, leaves))
+    key = repr((code_version(), module, device, operation.args, settings, structure, leaves))
     path = folder / f"{name}-{hashlib.sha256(key.encode()).hexdigest()}"
     if (content := _read(path)) is None:
         content = bytes(jax.export.export(jax.jit(run), platforms=["cuda"])(*shapes).serialize())
@@ -146,7 +146,7 @@ def with_lowering_cache(operation: functools.partial[Any]) -> Callable[..., Any]
     must show all that they hold.
     """
 
-    _code_version()  # hashes the sources just after the kernels are imported
+    code_version()  # hashes the sources just after the kernels are imported
 
     def is_array(leaf: Any) -> bool:
         return isinstance(leaf, jax.Array | np.ndarray)

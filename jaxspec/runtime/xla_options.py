@@ -17,8 +17,8 @@ from typing import Any
 import jax
 import jax.extend.core
 
-from jaxspec.runtime.devices import default_device
-from pallas_kernels import device_obstacle
+from jaxspec.runtime.devices import default_device, on_hopper
+from pallas_kernels.instruction_sets import HOPPER, compute_capability
 
 _PDL = "xla_gpu_enable_pdl"
 _COMMAND_BUFFER = "xla_gpu_enable_command_buffer"
@@ -32,9 +32,7 @@ _LOOP_OPTIONS = {
 
 def _launches_early() -> bool:
     """Return whether XLA uses PDL by default on this device."""
-    device = default_device()
-    major = getattr(device, "compute_capability", "").partition(".")[0]  # a name on AMD's GPUs
-    return device.platform == "gpu" and major.isdigit() and int(major) >= 9
+    return (compute_capability(default_device()) or (0, 0)) >= HOPPER
 
 
 def compiler_options() -> dict[str, Any]:
@@ -52,12 +50,12 @@ def compiler_options() -> dict[str, Any]:
 def loop_options() -> dict[str, Any]:
     """Return the options that put a `while_loop` into the CUDA graph.
 
-    They are empty where the Pallas kernels cannot run, or if `XLA_FLAGS` already sets that option.
+    They have been tried only on Hopper, and are empty elsewhere, or if `XLA_FLAGS` sets that option.
 
     In such a loop, the condition must launch a kernel. If it only reads a flag from the carry, XLA
     orders that read after nothing, and on a busy GPU the loop can be skipped.
     """
-    if device_obstacle(default_device()) or _in_xla_flags(_COMMAND_BUFFER):
+    if not on_hopper() or _in_xla_flags(_COMMAND_BUFFER):
         return {}
     return _LOOP_OPTIONS
 

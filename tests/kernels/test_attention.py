@@ -84,6 +84,8 @@ def tree_inputs(lengths, parents, kv_heads, group, head, window=None):
     ],
 )
 def test_tree_attention(kernels, lengths, parents, kv_heads, group, head, window):
+    if kernels.name == "portable" and head > 256:
+        pytest.skip("the portable kernels refuse such heads")
     queries, new_kv, cache, view = tree_inputs(lengths, parents, kv_heads, group, head, window)
     rows = queries.shape[1]
     out = kernels.tree_attention(queries, new_kv, cache, LAYER, view, rows=rows + 1, scale=SCALE)
@@ -94,12 +96,12 @@ def test_tree_attention(kernels, lengths, parents, kv_heads, group, head, window
 def test_a_crowded_grid_has_one_stage_and_the_same_bits(kernels, monkeypatch):
     if kernels is XLA:
         pytest.skip("only the kernel has a pipeline")
-    from pallas_kernels.attention import sm90
+    from pallas_kernels.attention import kernel
 
     queries, new_kv, cache, view = tree_inputs([1200], [-1, 0], 1, 4, 64)
     roomy = kernels.tree_attention(queries, new_kv, cache, LAYER, view, rows=2, scale=SCALE)
-    monkeypatch.setattr(sm90, "NUM_SMS", 2)
-    assert sm90._schedule(16, 1, 8, cache.shape[4], 64).stages == 1
+    monkeypatch.setattr(kernel, "NUM_SMS", 2)
+    assert kernel._schedule(16, 1, 8, cache.shape[4], 64, 227 * 1024).stages == 1
     crowded = kernels.tree_attention(
         queries, new_kv, cache, LAYER, view, rows=3, scale=SCALE
     )  # a new trace

@@ -16,8 +16,9 @@ from jaxspec.decoding.messages import blank
 from jaxspec.decoding.packing import prefill_tails
 from jaxspec.decoding.stretch import run_stretch
 from jaxspec.engine.plans import EXTRAS, PoolOptions, paged_plan, with_extras
+from jaxspec.runtime import backends
 from tests.engine.test_state_machine import SLIDING
-from tests.kernels.conftest import ON_HOPPER, checked_pallas, needs_kernels
+from tests.kernels.conftest import ON_HOPPER, checked_pallas, fake_gpu, needs_kernels
 from tests.support import (
     HYBRID,
     TINY,
@@ -189,7 +190,7 @@ def test_other_families_lower_for_cuda_with_no_matmul_of_xlas(changes):
 
 
 def test_auto_takes_the_kernels_wherever_they_can_run(monkeypatch):
-    monkeypatch.setattr(pallas_kernels, "device_obstacle", lambda _: None)
+    monkeypatch.setattr(backends, "default_device", lambda: fake_gpu("9.0"))
     narrow = DELTA | {"linear_key_head_dim": 64}
     for changes in ({}, {"quantization_config": NVFP4}, DELTA, narrow):
         target = jaxspec.load_target(TINY | SMALLEST | changes, weights="abstract")
@@ -207,9 +208,31 @@ def test_auto_takes_the_kernels_wherever_they_can_run(monkeypatch):
             jaxspec.make_plan(target, batch=1, max_context=8, backend="pallas")
 
 
+def test_the_device_chooses_the_set_of_kernels(monkeypatch):
+    monkeypatch.setattr(backends, "check_obstacle", lambda _: None)
+    narrow, wide = (
+        jaxspec.load_target(TINY | SMALLEST | changes, weights="abstract")
+        for changes in ({}, FAMILIES["gemma4"] | WIDE_HEADS)
+    )
+    for capability, target, asked, chosen in (
+        ("9.0", wide, "auto", "pallas"),
+        ("9.0", narrow, "portable", "portable"),
+        ("8.0", narrow, "auto", "portable"),
+        ("12.0", narrow, "pallas", "portable"),
+        ("12.0", wide, "auto", "xla"),
+        ("7.5", narrow, "auto", "xla"),
+        ("gfx942", narrow, "auto", "xla"),
+    ):
+        monkeypatch.setattr(backends, "default_device", functools.partial(fake_gpu, capability))
+        assert jaxspec.make_plan(target, batch=1, max_context=8, backend=asked).backend == chosen
+    monkeypatch.setattr(backends, "default_device", lambda: fake_gpu("9.0"))
+    with pytest.raises(jaxspec.PlanError, match="head_dim of at most 256, not 512"):
+        jaxspec.make_plan(wide, batch=1, max_context=8, backend="portable")
+
+
 @pytest.mark.parametrize("changes", [PHI3_MINI, PHI4_MINI, {"model_type": "phi3"}])
 def test_the_plan_names_an_operation_that_takes_its_reference(monkeypatch, changes):
-    monkeypatch.setattr(pallas_kernels, "device_obstacle", lambda _: None)
+    monkeypatch.setattr(backends, "default_device", lambda: fake_gpu("9.0"))
     target = jaxspec.load_target(TINY | SMALLEST | changes, weights="abstract")
     title = str(jaxspec.make_plan(target, batch=1, max_context=8)).splitlines()[0]
     assert title.endswith("pallas backend" + ", with RoPE in XLA" * ("head_dim" in changes))

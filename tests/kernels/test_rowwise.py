@@ -50,7 +50,7 @@ def test_gated_matmul(kernels, rows, n):
 @pytest.mark.parametrize(("gated", "panels"), [(False, 3), slow(True, 2)])
 def test_the_many_row_matmul_fills_every_tile(monkeypatch, capfd, gated, panels):
     """Three thread blocks take several tiles each, and the last tile overlaps the one before it."""
-    from pallas_kernels.matmul import sm90_many_rows as kernel
+    from pallas_kernels.matmul import many_rows_kernel as kernel
     from pallas_kernels.mosaic import Launcher
 
     monkeypatch.setattr(kernel, "NUM_SMS", 3)

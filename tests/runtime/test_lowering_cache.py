@@ -66,7 +66,7 @@ def test_a_new_process_gets_the_cached_kernel_until_the_kernel_is_edited(tmp_pat
         )
 
     cold, warm = run(), run()
-    kernel = copy / "norm" / "sm90.py"
+    kernel = copy / "norm" / "kernel.py"
     kernel.write_text(kernel.read_text().replace('"add_norm"', '"edited_norm"'))
     edited = run()
     assert (cold[0], warm[0], edited[0]) == ("miss", "hit", "miss")
@@ -97,7 +97,7 @@ def test_whatever_makes_a_kernel_is_in_its_key(folder, monkeypatch):
     assert len(texts) == len(list(folder.iterdir())) == 3
     with jax.default_matmul_precision("highest"):
         lowered(anew=False)
-    monkeypatch.setattr(lowering_cache, "_code_version", lambda: "edited")
+    monkeypatch.setattr(lowering_cache, "code_version", lambda: "edited")
     lowered()
     assert len(list(folder.iterdir())) == 5
 

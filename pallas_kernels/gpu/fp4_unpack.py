@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pallas_kernels.gpu.bitcast import QUARTERS, by_quarters, to_pairs, to_words, widen_fp8
 from pallas_kernels.mosaic import Launcher, load
-from pallas_kernels.sm90.bitcast import QUARTERS, by_quarters, to_pairs, to_words
 
 
 def load_quarters(ref: Any) -> Array:
@@ -54,7 +54,7 @@ def _decode(launch: Launcher, codes: Array) -> Iterator[Array]:
 
 def unpack_nvfp4(launch: Launcher, codes: Array, scales: Array) -> Array:
     """Dequantise a tile to `code * scale / 256`, which bfloat16 holds exactly."""
-    codes, scales = to_words(launch, codes), to_words(launch, scales.astype(jnp.float32) * 2.0**118)
+    codes, scales = to_words(launch, codes), to_words(launch, widen_fp8(launch, scales) * 2.0**118)
     scales |= scales >> np.uint32(16)  # the low half was empty
     scales = _for_each_word(launch, scales, codes)
     return jnp.concatenate([_scale(launch, x, scales) for x in _decode(launch, codes)], axis=1)

@@ -1,4 +1,4 @@
-"""The grouped matmul for gpt-oss's MXFP4 experts on Hopper, which dequantises them in registers.
+"""The grouped matmul for gpt-oss's MXFP4 experts, which dequantises them in registers.
 
 A row of 2,880 weights is not a whole number of pipeline steps, and padding it would copy every expert
 at each call. So the last step ends at the row's end, and overlaps the step before it. The activations
@@ -14,13 +14,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.batch_invariant import pad_axis
+from pallas_kernels.gpu.bitcast import by_quarters
+from pallas_kernels.gpu.fp4_order import RUN, to_fp4_order
+from pallas_kernels.gpu.fp4_unpack import load_quarters, unpack_mxfp4
+from pallas_kernels.gpu.groups import Groups, launch_tiles, tile_rows
+from pallas_kernels.gpu.layouts import SWIZZLED, TILE, store_transposed
+from pallas_kernels.gpu.pipeline import Pipeline
+from pallas_kernels.gpu.tensor_cores import pipelined_products
+from pallas_kernels.matmul.quantised_kernel import STAGES
 from pallas_kernels.mosaic import Launcher
 from pallas_kernels.quantised import MXFP4_GROUP, Mxfp4
-from pallas_kernels.sm90.fp4_order import RUN, to_fp4_order
-from pallas_kernels.sm90.fp4_unpack import load_quarters, unpack_mxfp4
-from pallas_kernels.sm90.groups import Groups, launch_tiles, tile_rows
-from pallas_kernels.sm90.layouts import SWIZZLED, TILE, store_transposed
-from pallas_kernels.sm90.register_pipeline import STAGES, pipelined_product
 
 
 def _with_overlap(x: Array) -> Array:
@@ -40,10 +43,11 @@ def mxfp4_matmul(launch: Launcher, x: Array, weight: Mxfp4, groups: Groups) -> A
     assert n % TILE == k % TILE == 0
     row_tile, steps = groups.size, pl.cdiv(k, RUN)
     stages = min(STAGES, steps)
+    ring = Pipeline(launch, stages, copies=0, others=2)
 
     def body(expert: Array, x_ref: Any, weight_ref: Mxfp4, out_ref: Any, *scratch: Any) -> None:
         codes_smem, x_smem, ready = scratch
-        top = lax.axis_index("n") * TILE
+        top, pipeline = lax.axis_index("n") * TILE, ring.bind(ready)
         panel = pl.ds(pl.multiple_of(expert * n + top, TILE), TILE)
         x_rows = tile_rows(x_ref, row_tile)
 
@@ -55,16 +59,16 @@ def mxfp4_matmul(launch: Launcher, x: Array, weight: Mxfp4, groups: Groups) -> A
 
         def fetch(step: Any, slot: Any) -> None:
             codes, columns = window(weight_ref.codes, step, 2), pl.ds(step * RUN, RUN)
-            plgpu.copy_gmem_to_smem(codes, codes_smem.at[slot], ready.at[slot])
-            plgpu.copy_gmem_to_smem(x_ref.at[x_rows, columns], x_smem.at[slot], ready.at[slot])
+            pipeline.copy_any(codes, codes_smem.at[slot], slot, by_quarters(RUN // 2))
+            pipeline.copy_activations(x_ref.at[x_rows, columns], x_smem.at[slot], slot)
 
-        def unpack(step: Array, slot: Array) -> Array:
+        def unpack(step: Array, slot: Array) -> list[Array]:
             # The exponents skip shared memory, since TMA needs rows of a multiple of 16 bytes.
             exponents = load_quarters(window(weight_ref.exponents, step, MXFP4_GROUP))
-            plgpu.barrier_wait(ready.at[slot])
-            return unpack_mxfp4(launch, load_quarters(codes_smem.at[slot]), exponents)
+            pipeline.wait(slot, step, steps)
+            return [unpack_mxfp4(launch, load_quarters(codes_smem.at[slot]), exponents)]
 
-        result = pipelined_product(launch, steps, x_smem, fetch, unpack)
+        (result,) = pipelined_products(pipeline, steps, x_smem, fetch, unpack)
         store_transposed(out_ref.at[tile_rows(out_ref, row_tile), pl.ds(top, TILE)], result)
 
     return launch_tiles(
@@ -78,6 +82,6 @@ def mxfp4_matmul(launch: Launcher, x: Array, weight: Mxfp4, groups: Groups) -> A
         scratch_types=[
             plgpu.SMEM((stages, TILE, RUN // 2), jnp.uint8),  # a swizzle needs aligned steps
             plgpu.SMEM((stages, row_tile, RUN), x.dtype, transforms=SWIZZLED),
-            plgpu.Barrier(num_arrivals=2, num_barriers=stages),
+            ring.barriers,
         ],
     )(to_fp4_order(_with_overlap(x)), weight)[None]

@@ -1,4 +1,4 @@
-"""The router's choice of experts for Hopper, in one launch. A thread block takes one row."""
+"""The router's choice of experts, in one launch. A thread block takes one row."""
 
 import functools
 from typing import Any

@@ -1,4 +1,4 @@
-"""The top-k log-probabilities for Hopper, in two kernels.
+"""The top-k log-probabilities, in two kernels.
 
 The first finds the top-k and the log-sum-exp of each *run*, a chunk of up to 4,096 columns of a
 row. The second merges the runs.

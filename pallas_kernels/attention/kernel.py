@@ -1,4 +1,4 @@
-"""Split-KV attention for Hopper, which reads only the filled part of the KV cache.
+"""Split-KV attention, which reads only the filled part of the KV cache.
 
 For batch invariance, a query's keys are split by their absolute positions. A tree node then adds
 the same numbers in the same order as plain decoding does at the node's position.
@@ -25,6 +25,14 @@ import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.attention.ancestors import CopiedAncestors, LoadedAncestors
+from pallas_kernels.attention.merge_kernel import Partial, merge_splits
+from pallas_kernels.attention.online_softmax import (
+    BY_QUERY,
+    Softmax,
+    SoftmaxState,
+    zero_unused,
+)
 from pallas_kernels.attention.reference import (
     KEY_BLOCK,
     MAX_PATH,
@@ -36,27 +44,16 @@ from pallas_kernels.attention.reference import (
     check_attention,
     locate,
 )
-from pallas_kernels.attention.sm90_merge import Partial, merge_splits
-from pallas_kernels.attention.sm90_softmax import (
-    BY_QUERY,
-    Softmax,
-    SoftmaxState,
-    slab_rows,
-    slab_slots,
-    zero_unused,
-)
 from pallas_kernels.batch_invariant import pad_axis, round_to, round_up
+from pallas_kernels.gpu.layouts import NUM_SMS, ROWS, SWIZZLED, padded_query_rows
+from pallas_kernels.gpu.pipeline import Pipeline, commit_smem
 from pallas_kernels.mosaic import Launcher, load
-from pallas_kernels.sm90.layouts import NUM_SMS, ROWS, SLAB, SWIZZLED, padded_query_rows
 
 SPLITS = 16
 MAX_QUERY_TILE, MAX_TILE_ELEMENTS = 32, 32 * 256
 """The most queries in one tile, and the most elements. More running sums would spill from the registers."""
-MAX_COPY_WIDTH = 256
-"""The most elements that TMA copies along one axis."""
-SMEM_BYTES = 227 * 1024
-MAX_WIDE_QUERIES = ROWS
-"""The most queries 512 wide that fit in shared memory beside a node's window and its longest path."""
+QUERY_BYTES = 26 * 1024
+"""The shared memory that is kept for a tile's queries, its softmax weights and its reductions."""
 
 
 class Far(NamedTuple):
@@ -82,25 +79,27 @@ class Schedule(NamedTuple):
     stages: int  # the depth of the pipeline that copies KV blocks into shared memory
 
 
-def _schedule(splits: int, tiles: int, queries: int, capacity: int, head: int) -> Schedule:
+def _schedule(
+    splits: int, tiles: int, queries: int, capacity: int, head: int, most_bytes: int
+) -> Schedule:
     """Choose the number of thread blocks for each tile of `queries`, and their pipeline depth.
 
     In a small grid, each thread block gets a deep pipeline. In a large grid, the blocks on an SM
     hide one another's memory latency, so each gets less shared memory. If the pipelined blocks cannot
     all run at once, and a split has at most four KV blocks (a KV cache of 4,096 tokens over 16 splits),
-    pipelining is off. That frees shared memory for more blocks on each SM. It is also off for heads 512
-    wide, since two of their KV blocks do not fit.
+    pipelining is off. That frees shared memory for more blocks on each SM. It is also off if two KV
+    blocks do not fit in the `most_bytes` of one thread block.
     """
     limit = max(1, 8 * NUM_SMS // tiles)
     workers = max(count for count in range(1, min(splits, limit) + 1) if splits % count == 0)
     smem_bytes = (96 if tiles * workers <= NUM_SMS else 64) * 1024
     steps, block_bytes = pl.cdiv(capacity, KEY_BLOCK * splits), 4 * KEY_BLOCK * head
-    at_once = NUM_SMS * min(3, SMEM_BYTES // (2 * block_bytes))
+    at_once = NUM_SMS * min(3, most_bytes // (2 * block_bytes))
     if tiles * workers > at_once and steps <= 4:
         # With a full tile, a loop over splits would take the registers of an SM's third block.
         return Schedule(splits, splits if queries == MAX_QUERY_TILE else workers, 1)
     stages = max(2, smem_bytes // block_bytes)
-    return Schedule(splits, workers, min(stages, steps, SMEM_BYTES // block_bytes))
+    return Schedule(splits, workers, min(stages, steps, (most_bytes - QUERY_BYTES) // block_bytes))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,23 +109,25 @@ class _Block:
     queries: Any
     cache: Any
     pages: Any
-    ready: Any
+    launch: Launcher
     layer: Array
     kv_head: Array
     batch: Array
     scale: float
 
-    def fetch(self, sequence: Array, start: Array, pair: Any, barrier: Any) -> None:
+    def fetch(
+        self, sequence: Array, start: Array, pair: Any, pipeline: Pipeline, stage: Any
+    ) -> None:
         """Start copying keys and values from position `start` on, until `pair` is full.
 
-        They must lie within one page. `barrier` gets two arrivals.
+        They must lie within one page. This makes two copies for that stage of the pipeline.
         """
         count = pair.shape[1]
         page, slot = locate(self.cache, self.pages, sequence, start)
         for which in range(2):
             source = self.cache.at[self.layer, which, page, self.kv_head]
             rows = source.at[pl.ds(pl.multiple_of(slot, count), count)]
-            plgpu.copy_gmem_to_smem(rows, pair.at[which], barrier)
+            pipeline.copy(rows, pair.at[which], stage)
 
     def with_softmax(self, count: int, stages: int, work: Callable[..., None], *more: Any) -> None:
         """Allocate shared memory for `count` queries, and call `work`.
@@ -137,7 +138,7 @@ class _Block:
         head = self.cache.shape[-1]
 
         def scoped(queries: Any, weights: Any, *rest: Any) -> None:
-            work(Softmax(queries, weights, self.scale), *rest)
+            work(Softmax(self.launch, queries, weights, self.scale), *rest)
 
         shapes = ((count, head), (count, KEY_BLOCK), (stages, 2, KEY_BLOCK, head))
         buffers = [plgpu.SMEM(shape, self.cache.dtype, transforms=SWIZZLED) for shape in shapes]
@@ -145,7 +146,13 @@ class _Block:
 
 
 def _attend_far(
-    block: _Block, far: Far, out: Partial, schedule: Schedule, task: Array, queries: int
+    block: _Block,
+    far: Far,
+    out: Partial,
+    schedule: Schedule,
+    pipeline: Pipeline,
+    task: Array,
+    queries: int,
 ) -> None:
     """Attend one tile of queries to the far keys, in each split that falls to this thread block.
 
@@ -172,8 +179,8 @@ def _attend_far(
 
     def work(softmax: Softmax, kv_smem: Any) -> None:
         def fetch(lowest: Array, step: Array) -> None:
-            slot, start = lax.rem(step, stages), (lowest + step * splits) * KEY_BLOCK
-            block.fetch(sequence, start, kv_smem.at[slot], block.ready.at[slot])
+            slot, start = pipeline.slot(step), (lowest + step * splits) * KEY_BLOCK
+            block.fetch(sequence, start, kv_smem.at[slot], pipeline, slot)
 
         def fill_pipeline(split: Array) -> None:
             lowest, steps = blocks_of(split)
@@ -190,12 +197,13 @@ def _attend_far(
             )
 
             def add_block(step: Array, state: SoftmaxState) -> SoftmaxState:
-                slot, start = lax.rem(step, stages), (lowest + step * splits) * KEY_BLOCK
+                slot, start = pipeline.slot(step), (lowest + step * splits) * KEY_BLOCK
                 first, last = limits or read_limits()
-                plgpu.barrier_wait(block.ready.at[slot])
+                pipeline.wait(slot, step, steps)
                 zero_unused(kv_smem.at[slot, 1], end - start)  # `softmax.fold` commits this write
                 state = softmax.fold(state, kv_smem.at[slot], first - start, last - start)
-                pl.when(step + stages < steps)(lambda: fetch(lowest, step + stages))
+                loaded = not block.launch.instructions.wgmma
+                pipeline.refill(step, steps, functools.partial(fetch, lowest), loaded)
                 return state
 
             state = lax.fori_loop(0, steps, add_block, softmax.begin())
@@ -211,59 +219,43 @@ def _attend_far(
     block.with_softmax(count, stages, work)
 
 
-def _head_pieces(head: int) -> list[Any]:
-    """Return the slices in which an ancestor's keys and values are copied."""
-    width = min(head, MAX_COPY_WIDTH)
-    return [pl.ds(start, width) for start in range(0, head, width)]
+def _ancestors(launch: Launcher) -> type[CopiedAncestors | LoadedAncestors]:
+    return CopiedAncestors if launch.instructions.wgmma else LoadedAncestors
 
 
 def _attend_near(
-    block: _Block, near: Near, out: Partial, gathered: Any, node: Array, group: int
+    block: _Block, near: Near, out: Partial, pipeline: Pipeline, node: Array, group: int
 ) -> None:
     """Attend one node's queries to its near keys.
 
     The node's window is copied from the KV cache, and its uncommitted slots are overwritten with
-    the keys and values on the node's path. `gathered` is the barrier for all these copies.
+    the keys and values on the node's path. `pipeline` has a single stage, for all these copies.
     """
     start, first, last, committed = (near.spans[node, field] for field in range(4))
-    path = [near.path[node, step] for step in range(near.path.shape[1])]
+    ancestors = _ancestors(block.launch)(near.new_kv, block.kv_head, near.path.at[node], committed)
     queries, head = out.results.shape[-2:]
-    count = MAX_WIDE_QUERIES if head > MAX_COPY_WIDTH else queries
-    pieces = _head_pieces(head)
-    width = head // len(pieces)
+    # If a KV block takes most of the shared memory, the queries go eight at a time.
+    count = ROWS if 8 * KEY_BLOCK * head > block.launch.instructions.smem_bytes else queries
 
-    def work(softmax: Softmax, kv_smem: Any, *path_kv: Any) -> None:
-        kv, lowest = kv_smem.at[0], lax.div(committed, ROWS)
+    def work(softmax: Softmax, kv_smem: Any, *buffers: Any) -> None:
+        kv = kv_smem.at[0]
         for half in (0, MAX_PATH):  # the window may span two pages
-            block.fetch(block.batch, start + half, kv.at[:, pl.ds(half, MAX_PATH)], gathered)
-        for piece, buffer in zip(pieces, path_kv, strict=True):
-            for step, row in enumerate(path):
-                place = buffer.at[lax.rem(committed, ROWS) + step]
-                source = near.new_kv.at[:, block.kv_head, row, piece]
-                plgpu.copy_gmem_to_smem(source, place, gathered)
+            block.fetch(block.batch, start + half, kv.at[:, pl.ds(half, MAX_PATH)], pipeline, 0)
+        ancestors.fetch(pipeline, buffers)
         source = block.queries.at[block.kv_head]
         softmax.take_queries(source, node * group)
-        plgpu.barrier_wait(gathered)
-
-        @pl.loop(lowest, lax.div(last, ROWS) + 1)
-        def _(slab: Array) -> None:
-            for piece, buffer in zip(pieces, path_kv, strict=True):
-                for which in range(2):
-                    rows = kv.at[which, slab_rows(slab), piece]
-                    new_kv = load(buffer.at[slab_rows(slab - lowest), which], SLAB)
-                    is_cached = slab_slots(slab, width) < committed
-                    rows[...] = jnp.where(is_cached, load(rows, SLAB), new_kv)
-
+        pipeline.wait(0, step=0, steps=1)
+        slabs = ancestors.lowest, lax.div(last, ROWS) + 1
+        pl.loop(*slabs)(lambda slab: ancestors.place(kv, slab, buffers))
         zero_unused(kv.at[1], last + 1)
-        plgpu.commit_smem()
+        commit_smem(block.launch)
         for done in range(0, queries, count):
             if done:
                 softmax.take_queries(source, node * group + done)
             state = softmax.fold(softmax.begin(), kv, first, last)
             softmax.finish(state, *(ref.at[block.kv_head, node, pl.ds(done, count)] for ref in out))
 
-    path_kv = plgpu.SMEM((round_up(len(path) + ROWS - 1, ROWS), 2, width), block.cache.dtype)
-    block.with_softmax(count, 1, work, *[path_kv] * len(pieces))
+    block.with_softmax(count, 1, work, *ancestors.scratch)
 
 
 def _count_splits(capacity: int) -> int:
@@ -324,31 +316,34 @@ def _attend(
     batch, tiles, _, count = far.limits.shape
     capacity = capacity_of(cache, pages)
     splits = 1 if near is None else _count_splits(capacity)
-    schedule = _schedule(splits, batch * kv_heads * tiles, count, capacity, head)
+    schedule = _schedule(
+        splits, batch * kv_heads * tiles, count, capacity, head, launch.instructions.smem_bytes
+    )
     far_tasks = schedule.workers * tiles
     if queries.shape[1] < (rows := padded_query_rows(batch * nodes, group)):
         queries = pad_axis(queries, 1, rows)
     far_type, near_type = _partial_types(batch, nodes, kv_heads, group, head, splits)
     partials = [far_type] if near is None else [far_type, near_type]
-    gathers = 1 if near is None else 4 + near.path.shape[1] * len(_head_pieces(head))
+    gathers = 1 if near is None else 4 + _ancestors(launch).count_copies(near.path.shape[1], head)
+    rings = Pipeline(launch, schedule.stages, copies=2), Pipeline(launch, 1, gathers)
 
     def body(
         q_ref: Any, cache_ref: Any, pages_ref: Any, layer_ref: Any, far: Far, near: Near | None,
         out: Any, ready: Any, gathered: Any,
     ) -> None:  # fmt: skip
         task, sequence, kv_head = map(lax.axis_index, ("task", "batch", "kv_head"))
-        block = _Block(q_ref, cache_ref, pages_ref, ready, layer_ref[0], kv_head, sequence, scale)
+        block = _Block(q_ref, cache_ref, pages_ref, launch, layer_ref[0], kv_head, sequence, scale)
 
         @pl.when(task < far_tasks)
         def _() -> None:
-            _attend_far(block, far, out[0], schedule, task, nodes * group)
+            _attend_far(block, far, out[0], schedule, rings[0].bind(ready), task, nodes * group)
 
         if near is not None:
 
             @pl.when(task >= far_tasks)
             def _() -> None:
                 node = sequence * nodes + task - far_tasks
-                _attend_near(block, near, out[1], gathered, node, group)
+                _attend_near(block, near, out[1], rings[1].bind(gathered), node, group)
 
     return launch(
         body,
@@ -358,10 +353,7 @@ def _attend(
         out_type=(partials,),
         grid=(batch, far_tasks + (0 if near is None else nodes), kv_heads),
         grid_names=("batch", "task", "kv_head"),
-        scratch_types=[
-            plgpu.Barrier(num_arrivals=2, num_barriers=schedule.stages),
-            plgpu.Barrier(num_arrivals=gathers),
-        ],
+        scratch_types=[ring.barriers for ring in rings],
     )(queries.reshape(kv_heads, -1, head), cache, pages, layer.reshape(1), far, near)[0]
 
 

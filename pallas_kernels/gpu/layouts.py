@@ -1,7 +1,8 @@
-"""Hopper's tile sizes, and the register and shared-memory layouts that wgmma needs.
+"""The tile sizes, and the register and shared-memory layouts, that the tensor cores need.
 
 wgmma is Hopper's tensor-core matmul instruction. Its left, or wide, operand has 64 rows. Its right,
-or narrow, operand may have as few as 8 columns, so the kernels put the tokens on that side.
+or narrow, operand may have as few as 8 columns, so the kernels put the tokens on that side. On other
+GPUs, four warps of `mma.sync` have the same shapes and layouts.
 """
 
 from typing import Any

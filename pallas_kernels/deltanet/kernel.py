@@ -1,4 +1,4 @@
-"""The gated delta rule for Hopper.
+"""The kernels for the gated delta rule.
 
 A thread block keeps 32 value columns of one head's state in registers. The columns are independent
 of one another, and each lies within one warp, so a step needs no barrier between warps. Verify and

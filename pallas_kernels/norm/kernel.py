@@ -1,4 +1,4 @@
-"""The fused residual add and RMSNorm for Hopper.
+"""The kernel for the fused residual add and RMSNorm.
 
 A thread block always sums a whole row, whatever the row count, so the kernel is batch invariant.
 """
@@ -13,10 +13,10 @@ import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.gpu import fp4_order
+from pallas_kernels.gpu.fp4_order import PIECE
 from pallas_kernels.mosaic import Launcher, load, load_sum, row_layout, store
 from pallas_kernels.norm.reference import norm_scale
-from pallas_kernels.sm90 import fp4_order
-from pallas_kernels.sm90.fp4_order import PIECE
 
 
 def _count_writers(rows: int, width: int) -> int:

@@ -1,6 +1,6 @@
 """The Hopper matmul for so many rows that arithmetic bounds it, and not the weight's bytes.
 
-It adds the same products in the same order as `pallas_kernels.matmul.sm90`, in much larger tiles. A
+It adds the same products in the same order as `pallas_kernels.matmul.kernel`, in much larger tiles. A
 thread block is warp-specialised: one warpgroup only copies, and each of the others multiplies its own
 panel of the weight. The grid is persistent, so a tile's copies begin while the last one is being stored.
 """
@@ -14,9 +14,9 @@ import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.gpu.layouts import NUM_SMS, ROWS, SWIZZLED, TILE, store_transposed
 from pallas_kernels.matmul.reference import swiglu
 from pallas_kernels.mosaic import Launcher
-from pallas_kernels.sm90.layouts import NUM_SMS, ROWS, SWIZZLED, TILE, store_transposed
 
 K_TILE, MAX_PART, MIN_ROWS = 64, 128, 192
 SHARED_BYTES = 224 * 1024

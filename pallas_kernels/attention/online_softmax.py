@@ -1,6 +1,6 @@
-"""An online softmax over blocks of keys, for one thread block on Hopper.
+"""An online softmax over blocks of keys, for one thread block.
 
-The keys are wgmma's 64-row operand and the queries are its narrow one. So scores and outputs are
+The keys are the tensor cores' wide operand and the queries their narrow one. So scores and outputs are
 held transposed, with a column for each query, and fewer queries take less work. A query's bits do
 not depend on the number of queries.
 """
@@ -15,8 +15,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.attention.reference import KEY_BLOCK, MASKED_SCORE
-from pallas_kernels.mosaic import broadcast, load, store
-from pallas_kernels.sm90.layouts import ROWS, SLAB, TILE, WGMMA, store_transposed
+from pallas_kernels.gpu.layouts import ROWS, SLAB, TILE, WGMMA, store_transposed
+from pallas_kernels.gpu.pipeline import commit_smem
+from pallas_kernels.gpu.tensor_cores import products
+from pallas_kernels.mosaic import Launcher, broadcast, load, store
 
 BY_QUERY = WGMMA.reduce(0)
 """The register layout of a vector with one element for each query."""
@@ -69,6 +71,7 @@ class Softmax:
     buffer there, through which a block's softmax weights reach the second matmul.
     """
 
+    launch: Launcher
     queries: Any
     weights: Any
     scale: float
@@ -80,7 +83,7 @@ class Softmax:
     def take_queries(self, source: Any, row: Array) -> None:
         """Copy the tile of queries that starts at `row` of `source` into shared memory."""
         self.queries[...] = load(source.at[pl.ds(row, self.queries.shape[0])], SLAB)
-        plgpu.commit_smem()
+        commit_smem(self.launch)
 
     def begin(self) -> SoftmaxState:
         count, head = self.queries.shape
@@ -94,28 +97,18 @@ class Softmax:
         scalar for all the queries, or a vector with an element for each.
         """
         shape = state.row_sum.shape
-        accumulator = plgpu.ACC(shape, jnp.float32)
-
-        def score(total: Any) -> Array:
-            plgpu.wgmma(total, pair.at[0], self.queries.transpose((1, 0)))
-            return total[...]
-
-        def weigh_values(*totals: Any) -> list[Array]:
-            for chunk, total in enumerate(totals):
-                values = pair.at[1, :, pl.ds(chunk * TILE, TILE)]
-                plgpu.wgmma(total, values.transpose((1, 0)), self.weights.transpose((1, 0)))
-            return [total[...] for total in totals]
-
         slot = plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=WGMMA)
         first, last = (_for_each_key(x) if x.ndim else x for x in (first, last))
         mask = (slot >= first) & (slot <= last)
-        scores = jnp.where(mask, pl.run_scoped(score, accumulator), -jnp.inf)
+        (scores,) = products(self.launch, [pair.at[0]], self.queries)
+        scores = jnp.where(mask, scores, -jnp.inf)
         new_max = jnp.maximum(state.row_max, scores.max(axis=0))
         weights = jnp.exp2((scores - _for_each_key(new_max)) * self._log2_scale)
         rescale = _for_each_key(jnp.exp2((state.row_max - new_max) * self._log2_scale))
         store_transposed(self.weights, weights)
-        plgpu.commit_smem()
-        weighted = pl.run_scoped(weigh_values, *[accumulator] * len(state.out))
+        commit_smem(self.launch)
+        values = [pair.at[1, :, pl.ds(chunk * TILE, TILE)] for chunk in range(len(state.out))]
+        weighted = products(self.launch, [x.transpose((1, 0)) for x in values], self.weights)
         out = tuple(old * rescale + new for old, new in zip(state.out, weighted, strict=True))
         return SoftmaxState(new_max, state.row_sum * rescale + weights, out)
 

@@ -1,4 +1,4 @@
-"""The bias, QK norm and RoPE for Hopper. One thread block handles eight rows of one head."""
+"""The kernel for the bias, QK norm and RoPE. One thread block handles eight rows of one head."""
 
 import functools
 import math
@@ -11,10 +11,10 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from pallas_kernels.batch_invariant import pad_axis
+from pallas_kernels.gpu.layouts import BY_ROW, ROWS, padded_query_rows
 from pallas_kernels.mosaic import Launcher, broadcast, load, store
 from pallas_kernels.qkv_rope import reference
 from pallas_kernels.qkv_rope.reference import Rotation
-from pallas_kernels.sm90.layouts import BY_ROW, ROWS, padded_query_rows
 
 
 @functools.partial(

@@ -1,4 +1,4 @@
-"""The Hopper kernels for a Gated DeltaNet layer's per-token work around its recurrence.
+"""The kernels for a Gated DeltaNet layer's per-token work around its recurrence.
 
 One thread block handles one head of one token.
 """
@@ -13,10 +13,10 @@ from jax import Array, lax
 
 from pallas_kernels.deltanet.reference import WIDTH, DeltaSteps
 from pallas_kernels.deltanet.rowwise_reference import UNIT_EPS, ConvWeights
+from pallas_kernels.gpu import fp4_order
 from pallas_kernels.matmul.reference import swiglu
 from pallas_kernels.mosaic import Launcher, load, load_sum, row_layout, store
 from pallas_kernels.quantised import dequantised
-from pallas_kernels.sm90 import fp4_order
 
 _HEAD = row_layout(WIDTH)
 

@@ -1,6 +1,6 @@
-"""The Hopper matmul for quantised weights, which dequantises them in registers.
+"""The matmul for quantised weights, which dequantises them in registers.
 
-As in `pallas_kernels.matmul.sm90`, the weight is wgmma's 64-row operand, and its shape alone
+As in `pallas_kernels.matmul.kernel`, the weight is the 64-row operand, and its shape alone
 decides the order of a sum. The kernel reads the weight in the checkpoint's own layout.
 """
 
@@ -15,18 +15,21 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.batch_invariant import pad_axis, round_up
+from pallas_kernels.gpu.bitcast import by_quarters, widen_fp8
+from pallas_kernels.gpu.fp4_order import to_fp4_order
+from pallas_kernels.gpu.fp4_unpack import load_quarters, unpack_nvfp4
+from pallas_kernels.gpu.groups import Groups, launch_tiles, tile_rows
+from pallas_kernels.gpu.layouts import NUM_SMS, ROWS, SWIZZLED, TILE, WGMMA, store_transposed
+from pallas_kernels.gpu.pipeline import Pipeline
+from pallas_kernels.gpu.tensor_cores import pipelined_products
 from pallas_kernels.mosaic import Launcher, broadcast, load
 from pallas_kernels.quantised import FP4_GROUP, FP8_BLOCK, Fp4, Fp8, Fp8Blocks, Quantised
-from pallas_kernels.sm90.fp4_order import to_fp4_order
-from pallas_kernels.sm90.fp4_unpack import load_quarters, unpack_nvfp4
-from pallas_kernels.sm90.groups import Groups, launch_tiles, tile_rows
-from pallas_kernels.sm90.layouts import NUM_SMS, ROWS, SWIZZLED, TILE, WGMMA, store_transposed
-from pallas_kernels.sm90.register_pipeline import STAGES, pipelined_product
 
 CODE_BYTES = 128
 """The number of bytes that one pipeline step reads from each row of the weight."""
 MAX_ROW_TILE = 64
 MAX_K_SPLITS = 6
+STAGES = 2
 
 _SWIZZLED_BYTES = (plgpu.TilingTransform((8, CODE_BYTES)), plgpu.SwizzleTransform(128))
 
@@ -86,11 +89,13 @@ def quantised_matmul(
     k_splits = count_k_splits(starts[-1] // TILE, x.shape[1] // columns) if split_k else 1
     steps = x.shape[1] // columns // k_splits
     stages, groups = min(STAGES, steps), columns // FP4_GROUP
+    ring = Pipeline(launch, stages, copies=1, others=1 + four_bits)
 
     def body(
         expert: Array | None, x_ref: Any, segment_refs: Any, out_ref: Any, *scratch: Any
     ) -> None:
         codes_smem, scales_smem, x_smem, ready = scratch
+        pipeline = ring.bind(ready)
         split, top = lax.axis_index("split"), lax.axis_index("n") * TILE
         x_rows = tile_rows(x_ref, row_tile)
 
@@ -115,24 +120,25 @@ def quantised_matmul(
             return lax.switch(index, branches)
 
         def fetch(step: Any, slot: Any) -> None:
-            def copy(source: Any, rows: Any, width: int, smem: Any) -> None:
-                window = source.at[rows, pl.ds((split * steps + step) * width, width)]
-                plgpu.copy_gmem_to_smem(window, smem.at[slot], ready.at[slot])
+            def window(source: Any, rows: Any, width: int) -> Any:
+                return source.at[rows, pl.ds((split * steps + step) * width, width)]
 
             @in_own_segment
             def _(segment: Any, row: Array) -> None:
-                copy(segment.codes, panel(segment.codes, row), CODE_BYTES, codes_smem)
+                codes = window(segment.codes, panel(segment.codes, row), CODE_BYTES)
+                pipeline.copy(codes, codes_smem.at[slot], slot)
                 if four_bits:
-                    copy(segment.scales, panel(segment.scales, row), groups, scales_smem)
+                    scales = window(segment.scales, panel(segment.scales, row), groups)
+                    pipeline.copy_any(scales, scales_smem.at[slot], slot, by_quarters(groups))
 
-            copy(x_ref, x_rows, columns, x_smem)
+            pipeline.copy_activations(window(x_ref, x_rows, columns), x_smem.at[slot], slot)
 
-        def unpack(step: Array, slot: Array) -> Array:
-            plgpu.barrier_wait(ready.at[slot])
+        def unpack(step: Array, slot: Array) -> list[Array]:
+            pipeline.wait(slot, step, steps)
             if four_bits:
                 codes, scales = (load_quarters(ref.at[slot]) for ref in (codes_smem, scales_smem))
-                return unpack_nvfp4(launch, codes, scales)
-            values = load(codes_smem.at[slot], WGMMA).astype(jnp.float32)
+                return [unpack_nvfp4(launch, codes, scales)]
+            values = widen_fp8(launch, load(codes_smem.at[slot], WGMMA))
             block = split * steps + step
             if isinstance(segments[0], Fp8Blocks):
                 values *= in_own_segment(
@@ -140,9 +146,9 @@ def quantised_matmul(
                         in_expert(segment.scales, lax.div(row, FP8_BLOCK)), block
                     ]
                 )
-            return values.astype(jnp.bfloat16)
+            return [values.astype(jnp.bfloat16)]
 
-        result = pipelined_product(launch, steps, x_smem, fetch, unpack)
+        (result,) = pipelined_products(pipeline, steps, x_smem, fetch, unpack)
         if four_bits:
             result *= 256 * in_own_segment(
                 lambda segment, _: segment.factor[in_expert(segment.factor, 0)]
@@ -171,7 +177,7 @@ def quantised_matmul(
             plgpu.SMEM((stages, TILE, CODE_BYTES), code_dtype, transforms=_SWIZZLED_BYTES),
             plgpu.SMEM((stages, TILE, groups), jnp.float8_e4m3fn),
             plgpu.SMEM((stages, row_tile, columns), x.dtype, transforms=SWIZZLED),
-            plgpu.Barrier(num_arrivals=2 + four_bits, num_barriers=stages),
+            ring.barriers,
         ],
     )(x, tuple(segments))
     if starts[-1] == sum(sizes):

@@ -1,4 +1,4 @@
-"""The last step of split-KV attention on Hopper: merge the splits by their log-sum-exps."""
+"""The last step of split-KV attention: merge the splits by their log-sum-exps."""
 
 import functools
 from typing import Any, NamedTuple

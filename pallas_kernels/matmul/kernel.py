@@ -1,6 +1,6 @@
-"""The split-K matmul for Hopper, which streams the weight through shared memory.
+"""The split-K matmul, which streams the weight through shared memory.
 
-The weight is wgmma's 64-row operand and the activations are its narrow one, so a few rows cost no
+The weight is the tensor cores' 64-row operand and the activations are their narrow one, so a few rows cost no
 more than one. A *panel* is 64 rows of the weight. The matmul is batch invariant: within a split
 each output sums over `k` from first to last, and the splits follow from the weight's shape alone.
 """
@@ -18,16 +18,20 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.batch_invariant import pad_axis, round_to, round_up, sum_partials
+from pallas_kernels.gpu import fp4_order
+from pallas_kernels.gpu.groups import Groups, launch_tiles, tile_rows
+from pallas_kernels.gpu.layouts import NUM_SMS, ROWS, SWIZZLED, TILE, store_transposed
+from pallas_kernels.gpu.pipeline import Pipeline
+from pallas_kernels.gpu.tensor_cores import pipelined_products
+from pallas_kernels.instruction_sets import InstructionSet
+from pallas_kernels.matmul.many_rows_kernel import choose_wide_tiles, many_rows_matmul
+from pallas_kernels.matmul.quantised_kernel import quantised_matmul
 from pallas_kernels.matmul.reference import swiglu
-from pallas_kernels.matmul.sm90_many_rows import choose_wide_tiles, many_rows_matmul
-from pallas_kernels.matmul.sm90_quantised import quantised_matmul
 from pallas_kernels.mosaic import Launcher, load_sum, row_layout
 from pallas_kernels.quantised import Matrix, Quantised, QuantisedMatrix, is_fp4, without_first_rows
-from pallas_kernels.sm90 import fp4_order
-from pallas_kernels.sm90.groups import Groups, launch_tiles, tile_rows
-from pallas_kernels.sm90.layouts import NUM_SMS, ROWS, SWIZZLED, TILE, store_transposed
 
-MAX_ROW_TILE = 128
+MAX_ROW_TILE, MAX_MMA_ROW_TILE = 128, 64
+"""The most rows in a tile. `mma.sync` takes fewer, because it also holds them in registers."""
 MAX_BLOCKS = 400
 """Split-K grows the grid to at most this many thread blocks, about three for each SM."""
 SHARED_BYTES = 216 * 1024
@@ -50,35 +54,44 @@ class Tiles(NamedTuple):
     panels: int  # how many panels of each weight one thread block multiplies
 
 
-def choose_tiles(rows: int, n: int, k: int, weights: int, k_splits: int) -> Tiles:
+def _most_bytes(instructions: InstructionSet) -> int:
+    """Return the shared memory that one thread block may use for its pipeline."""
+    return min(SHARED_BYTES, instructions.smem_bytes - 3 * 1024)
+
+
+def choose_tiles(
+    instructions: InstructionSet, rows: int, n: int, k: int, weights: int, k_splits: int
+) -> Tiles:
     """Choose tiles with the longest steps along `k` that let all thread blocks run at once.
 
     `k` is the length of one split, and `weights` is 2 for a gated matmul and otherwise 1.
     """
+    most_rows = MAX_ROW_TILE if instructions.wgmma else MAX_MMA_ROW_TILE
     # A small weight would leave SMs idle, so the activation rows are divided among them.
-    row_tiles = max(pl.cdiv(rows, MAX_ROW_TILE), NUM_SMS // (k_splits * n // TILE))
+    row_tiles = max(pl.cdiv(rows, most_rows), NUM_SMS // (k_splits * n // TILE))
     row_tile = round_up(pl.cdiv(rows, row_tiles), ROWS)
     # A tile size that divides the row count avoids a padded copy of the activations.
-    sizes = range(row_tile, min(2 * row_tile, MAX_ROW_TILE) + 1, ROWS)
+    sizes = range(row_tile, min(2 * row_tile, most_rows) + 1, ROWS)
     row_tile = next((tile for tile in sizes if round_up(rows, ROWS) % tile == 0), row_tile)
     blocks = k_splits * n // TILE * pl.cdiv(rows, row_tile)
-    paired = row_tile > 64 and blocks > NUM_SMS and weights == 1 and n % (2 * TILE) == 0
+    paired = 2 * row_tile > most_rows and blocks > NUM_SMS and weights == 1 and n % (2 * TILE) == 0
     panels = 2 if paired else 1
     blocks_per_sm = min(pl.cdiv(blocks // panels, NUM_SMS), 3)
     column_bytes = 2 * (weights * panels * TILE + row_tile)
-    longest = SHARED_BYTES // blocks_per_sm // (3 * column_bytes)
+    longest = min(SHARED_BYTES // blocks_per_sm, _most_bytes(instructions)) // (3 * column_bytes)
     # A small weight is bound by latency, not bandwidth, so it prefetches all that fits.
     lengths = (256, 192, 128) if blocks_per_sm == 1 else (128,)
-    smem_bytes = SHARED_BYTES if blocks_per_sm == 1 else SHARED_BYTES // 3
+    smem_bytes = _most_bytes(instructions) if blocks_per_sm == 1 else SHARED_BYTES // 3
     k_tile = next((x for x in lengths if k % x == 0 and x <= longest), 64)
     stages = max(3, smem_bytes // (k_tile * column_bytes))
     return Tiles(row_tile, k_tile, min(stages, k // k_tile), panels)
 
 
-def choose_group_tiles(rows: int, k: int, weights: int) -> Tiles:
+def choose_group_tiles(instructions: InstructionSet, rows: int, k: int, weights: int) -> Tiles:
     """Choose tiles for a grouped matmul whose row tiles are given."""
-    k_tile = 128 if k % 128 == 0 else 64
-    stages = max(3, SHARED_BYTES // 3 // (2 * k_tile * (weights * TILE + rows)))
+    column_bytes = 2 * (weights * TILE + rows)
+    k_tile = 128 if k % 128 == 0 and 3 * 128 * column_bytes <= _most_bytes(instructions) else 64
+    stages = max(3, SHARED_BYTES // 3 // (k_tile * column_bytes))
     return Tiles(rows, k_tile, min(stages, k // k_tile), 1)
 
 
@@ -104,20 +117,24 @@ def plain_matmul(
     full_n, full_k = round_up(n, TILE), weights[0].shape[1]
     k_splits = count_k_splits(full_n, full_k) if split_k else 1
     if (
-        groups is None
+        launch.instructions.wgmma
+        and groups is None
         and not overlap
         and (wide := choose_wide_tiles(rows, full_n, k_splits, gated))
     ):
         return many_rows_matmul(launch, pad_axis(x, 1, 64), weights, k_splits, skip, wide)[..., :n]
     if groups is None:
-        tiles = choose_tiles(rows, full_n, full_k // k_splits, len(weights), k_splits)
+        tiles = choose_tiles(
+            launch.instructions, rows, full_n, full_k // k_splits, len(weights), k_splits
+        )
     else:
         assert n % TILE == 0
-        tiles = choose_group_tiles(groups.size, full_k, len(weights))
+        tiles = choose_group_tiles(launch.instructions, groups.size, full_k, len(weights))
     x = pad_axis(pad_axis(x, 0, tiles.rows), 1, 64)
     steps = full_k // k_splits // tiles.k
     operands = len(weights) * tiles.panels
     dtype = x.dtype if gated else jnp.float32
+    ring = Pipeline(launch, tiles.stages, copies=operands, others=1)
 
     def body(
         expert: Array | None,
@@ -128,7 +145,7 @@ def plain_matmul(
         x_smem: Any,
         ready: Any,
     ) -> None:
-        split = lax.axis_index("split")
+        split, pipeline = lax.axis_index("split"), ring.bind(ready)
         x_rows, out_rows = (tile_rows(ref, tiles.rows) for ref in (x_ref, out_ref))
         starts = [(lax.axis_index("n") * tiles.panels + p) * TILE for p in range(tiles.panels)]
         read = [pl.multiple_of(jnp.minimum(s, n - TILE), ROWS) if overlap else s for s in starts]
@@ -138,28 +155,14 @@ def plain_matmul(
         def fetch(step: Any, slot: Any) -> None:
             columns = pl.ds((split * steps + step) * tiles.k, tiles.k)
             for index, (w_ref, panel) in enumerate(sources):
-                source = w_ref.at[panel, columns]
-                plgpu.copy_gmem_to_smem(source, w_smem.at[slot, index], ready.at[slot])
-            plgpu.copy_gmem_to_smem(x_ref.at[x_rows, columns], x_smem.at[slot], ready.at[slot])
+                pipeline.copy(w_ref.at[panel, columns], w_smem.at[slot, index], slot)
+            pipeline.copy_activations(x_ref.at[x_rows, columns], x_smem.at[slot], slot)
 
-        for step in range(tiles.stages):
-            fetch(step, step)
+        def panels_of(step: Array, slot: Array) -> list[Any]:
+            pipeline.wait(slot, step, steps)
+            return [w_smem.at[slot, index] for index in range(operands)]
 
-        def accumulate(*sums: Any) -> list[Array]:
-            @pl.loop(0, steps)
-            def _(step: Array) -> None:
-                slot = lax.rem(step, tiles.stages)
-                plgpu.barrier_wait(ready.at[slot])
-                for index, total in enumerate(sums):
-                    plgpu.wgmma(total, w_smem.at[slot, index], x_smem.at[slot].transpose((1, 0)))
-                if tiles.stages < steps:
-                    plgpu.wgmma_wait(0)
-                    pl.when(step + tiles.stages < steps)(lambda: fetch(step + tiles.stages, slot))
-
-            return [total[...] for total in sums]
-
-        accumulators = [plgpu.ACC((TILE, tiles.rows), jnp.float32)] * operands
-        results = pl.run_scoped(accumulate, *accumulators)
+        results = pipelined_products(pipeline, steps, x_smem, fetch, panels_of, operands)
         if gated:
             results = [swiglu(*results)]
         for start, result in zip(starts, results, strict=True):
@@ -177,7 +180,7 @@ def plain_matmul(
         scratch_types=[
             plgpu.SMEM((tiles.stages, operands, TILE, tiles.k), x.dtype, transforms=SWIZZLED),
             plgpu.SMEM((tiles.stages, tiles.rows, tiles.k), x.dtype, transforms=SWIZZLED),
-            plgpu.Barrier(num_arrivals=operands + 1, num_barriers=tiles.stages),
+            ring.barriers,
         ],
     )(x, tuple(weights))
     if overlap:

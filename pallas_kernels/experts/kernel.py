@@ -1,4 +1,4 @@
-"""The grouped matmul for Hopper: the ordinary matmul kernels, with an expert for each row tile.
+"""The grouped matmul: the ordinary matmul kernels, with an expert for each row tile.
 
 A thread block reads only its own expert's panel, and one of an idle tile returns at once. The experts
 give enough blocks, so there is no split-K, and a row's sum does not depend on the tile's size.
@@ -11,13 +11,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.batch_invariant import round_to
-from pallas_kernels.experts.sm90_mxfp4 import mxfp4_matmul
+from pallas_kernels.experts.mxfp4_kernel import mxfp4_matmul
+from pallas_kernels.gpu.groups import Groups
+from pallas_kernels.matmul.kernel import plain_matmul
+from pallas_kernels.matmul.quantised_kernel import quantised_matmul
 from pallas_kernels.matmul.reference import swiglu
-from pallas_kernels.matmul.sm90 import plain_matmul
-from pallas_kernels.matmul.sm90_quantised import quantised_matmul
 from pallas_kernels.mosaic import Launcher
 from pallas_kernels.quantised import Matrix, Mxfp4, QuantisedMatrix
-from pallas_kernels.sm90.groups import Groups
 
 
 def _format(weight: Matrix) -> type:

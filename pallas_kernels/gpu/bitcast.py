@@ -14,8 +14,8 @@ from jax import Array, lax
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import vector
 
+from pallas_kernels.gpu.layouts import TILE, WGMMA
 from pallas_kernels.mosaic import Launcher
-from pallas_kernels.sm90.layouts import TILE, WGMMA
 
 QUARTERS = 4
 """The number of threads that share a row of wgmma's 64-row operand. Each holds part of two rows."""
@@ -65,6 +65,15 @@ def to_words(launch: Launcher, x: Array) -> Array:
         return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=False)
 
     return reinterpret(x)
+
+
+def widen_fp8(launch: Launcher, x: Array) -> Array:
+    """Convert from FP8 to float32. Ampere has no instruction for it, so there the bits are moved."""
+    if launch.instructions.fp8:
+        return x.astype(jnp.float32)
+    bits = lax.bitcast_convert_type(x, jnp.uint8).astype(jnp.uint16)
+    bits = (bits + (bits & np.uint16(0x80))) << np.uint16(7)  # float16 has one more exponent bit
+    return lax.bitcast_convert_type(bits, jnp.float16).astype(jnp.float32) * 256
 
 
 def to_pairs(launch: Launcher, words: Array) -> Array:
