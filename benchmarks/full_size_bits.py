@@ -21,13 +21,19 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("target")
 parser.add_argument("drafts", nargs="*", default=["ngram"])
 parser.add_argument("--topk", type=int, help="also decode with a tree of this topk")
+parser.add_argument("--backend", default="auto")
 args = parser.parse_args()
 
 target = jaxspec.load_target(args.target, "bfloat16", weights="random", progress=False)
 first, second = random_prompts(target, 2, 400)
 prompts = [first, first[:300] + second[:50], second[:290]]
 trees = [jaxspec.Tree(DEPTH), *([jaxspec.Tree(DEPTH, args.topk, 8)] if args.topk else [])]
-options = {"sampling": jaxspec.Sampling(), "stop_ids": (), "max_new_tokens": TOKENS}
+options = {
+    "sampling": jaxspec.Sampling(),
+    "stop_ids": (),
+    "max_new_tokens": TOKENS,
+    "backend": args.backend,
+}
 
 
 def together(draft, tree):
@@ -45,7 +51,7 @@ def bits(completions):
     return [(c.tokens, c.logprobs) for c in completions]
 
 
-plan = jaxspec.make_plan(target, batch=1, max_context=1)
+plan = jaxspec.make_plan(target, batch=1, max_context=1, backend=args.backend)
 print(f"{args.target}: {jax.devices()[0].device_kind}, the {plan.backend} backend", flush=True)
 with ThreadPoolExecutor(3) as pool:
     plain, runs = pool.submit(alone), {}

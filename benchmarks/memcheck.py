@@ -23,7 +23,7 @@ from pallas_kernels import mosaic
 
 def run_to_limit(target, draft, tree, prompts, limit):
     """Each prompt's tokens and log-probabilities, and its proposals."""
-    options = {"batch": len(prompts), "max_context": limit, "backend": "pallas", "trace": True}
+    options = {"batch": len(prompts), "max_context": limit, "backend": args.backend, "trace": True}
     plan = jaxspec.make_plan(target, draft, tree, **options)
     assert draft is None or plan.size("capacity") == limit + plan.size("headroom")
     tokens = np.array([np.resize(ids, limit) for ids in prompts])
@@ -85,7 +85,7 @@ def pool(_):
     lengths = [762, 763, 764, 765, 766, 767, 768, limit - 1, limit - 3, limit - 7]
     prompts = [shared + rng.integers(4096, size=length - 512).tolist() for length in lengths]
     options = {"max_new_tokens": [min(16, limit - n) for n in lengths], "stop_ids": ()}
-    sizes = {"batch": 7, "max_context": limit, "cache_tokens": 6 * 256, "backend": "pallas"}
+    sizes = {"batch": 7, "max_context": limit, "cache_tokens": 6 * 256, "backend": args.backend}
     with jaxspec.Engine(target, draft=draft, tree=Tree(depth=5, topk=8), **sizes) as engine:
         engine.wait_until_compiled()
         assert engine.plan.size("capacity") == limit + engine.plan.size("headroom")
@@ -118,6 +118,7 @@ if __name__ == "__main__":
     cases = {case.__name__: case for case in (smollm2, burst, pool, overrun)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=cases)
+    parser.add_argument("--backend", choices=("pallas", "portable"), default="pallas")
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument(
         "--slots", type=int, default=512, help="of SmolLM2's cache: a multiple of 256"

@@ -42,7 +42,6 @@ WORK = {
     "chain, batch 8": CHAIN | {"batch": 8},
     "chain, batch 32": CHAIN | {"batch": 32},
 }
-ON_XLA = ("plain step", "round, chain of 7", "the same, greedy, in a cache for 32,768")
 
 
 def load_pair():
@@ -80,19 +79,18 @@ def rounds(args):
     print(f"Peak memory {format_bytes(peak)}: {share:.3f} times the weights and buffers")
     small = jaxspec.load_target(args.smollm2, "bfloat16", progress=False)
     cases["SmolLM2-135M, plain step"] = random_case(small, CONTEXT)
-    cases |= {f"xla: {name}": case(target, draft, WORK[name], backend="xla") for name in ON_XLA}
     print_times(cases)
 
 
 def prefill(_):
     target = load_pair()[0]
-    lengths = [(CONTEXT, "pallas"), (PREFILL, "pallas"), (LONG, "pallas"), (PREFILL, "xla")]
-    cases = [random_case(target, length, tokens=2, backend=name) for length, name in lengths]
+    lengths = CONTEXT, PREFILL, LONG
+    cases = [random_case(target, length, tokens=2) for length in lengths]
     compile_all(cases)
     print("Compiled. Timing now.", flush=True)
-    for (length, name), (request, plan) in zip(lengths, cases, strict=True):
+    for length, (request, plan) in zip(lengths, cases, strict=True):
         speed = 1e3 * length / time_plan(request, plan, 3).first_token_ms
-        print(f"{length:,} tokens, {name}: {speed:,.0f} tokens a second", flush=True)
+        print(f"{length:,} tokens: {speed:,.0f} tokens a second", flush=True)
 
 
 def first_call(_):

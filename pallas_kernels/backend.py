@@ -15,9 +15,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from pallas_kernels.attention import blockwise
 from pallas_kernels.attention import reference as attention
 from pallas_kernels.deltanet import reference as deltanet
 from pallas_kernels.deltanet import rowwise_reference as deltanet_rows
+from pallas_kernels.device import on_cpu
 from pallas_kernels.experts import reference as experts
 from pallas_kernels.instruction_sets import AMPERE, HOPPER_SET, InstructionSet, compute_capability
 from pallas_kernels.matmul import reference as matmul
@@ -59,6 +61,12 @@ class Kernels:
         return f"Kernels(name={self.name!r})"
 
 
+def _attention(name: str, **options: Any) -> Callable[..., Any]:
+    """Return the reference's function on a CPU, and the blockwise one on an accelerator."""
+    cpu, other = (jax.jit(getattr(module, name), **options) for module in (attention, blockwise))
+    return lambda *arguments, **keywords: (cpu if on_cpu() else other)(*arguments, **keywords)
+
+
 # Under `jit`, each operation is traced once for all the layers of a model.
 XLA = Kernels(
     name="xla",
@@ -68,13 +76,15 @@ XLA = Kernels(
     route=jax.jit(experts.route, static_argnames=("rows", "top_k", "renormalise")),
     grouped_matmul=jax.jit(experts.grouped_matmul, static_argnames=("size", "count")),
     grouped_gated_matmul=jax.jit(experts.grouped_gated_matmul, static_argnames=("size", "count")),
-    add_norm=jax.jit(norm.add_norm, static_argnames=("eps", "zero_centred", "for_fp4")),
+    add_norm=jax.jit(norm.add_norm, static_argnames=("eps", "zero_centred", "for_fp4", "ordered")),
     qkv_rope=jax.jit(
         qkv_rope.qkv_rope, static_argnames=("kv_heads", "eps", "dtype", "pass_through_dims")
     ),
-    prompt_attention=jax.jit(attention.prompt_attention, static_argnames="scale"),
-    tree_attention=jax.jit(attention.tree_attention, static_argnames=("rows", "scale")),
-    attention_scratch=attention.attention_scratch,
+    prompt_attention=_attention("prompt_attention", static_argnames="scale"),
+    tree_attention=_attention("tree_attention", static_argnames=("rows", "scale")),
+    attention_scratch=lambda *sizes: (attention if on_cpu() else blockwise).attention_scratch(
+        *sizes
+    ),
     topk_logprobs=jax.jit(topk.topk_logprobs, static_argnames="k"),
     delta_steps=jax.jit(deltanet_rows.tree_steps, static_argnames=("key_heads", "key")),
     gated_norm=jax.jit(deltanet_rows.gated_norm, static_argnames=("eps", "for_fp4")),

@@ -63,7 +63,9 @@ def mixed_precision(dtype: str) -> Kernels:
     def add_norm(
         residual: Array, partials: Array | None, weight: Array, *options: Any
     ) -> tuple[Array, Array]:
-        residual, normed = XLA.add_norm(residual, partials, weight.astype(jnp.float32), *options)
+        residual, normed = XLA.add_norm(
+            residual, partials, weight.astype(jnp.float32), *options, ordered=False
+        )
         return residual, normed.astype(dtype)
 
     return dataclasses.replace(

@@ -15,20 +15,26 @@ from jax.typing import DTypeLike
 from jaxtyping import Float, UInt8
 
 from pallas_kernels.batch_invariant import no_fma, round_to
+from pallas_kernels.device import on_cpu
 
 FP4_GROUP = 16
 MXFP4_GROUP = 32
 FP8_BLOCK = 128
 DEQUANTISED_AT_ONCE = 2**23
-"""The most weights that a matmul holds dequantised at once, unless 128 rows are more."""
+"""The most weights that a matmul holds dequantised at once, unless 128 rows are more.
+
+An accelerator holds 16 times as many, because each step of a loop may wait for the host.
+"""
 
 
 def _fp4_values(packed: Array, group: int) -> Float[Array, "rows groups group"]:
     """Decode 4-bit floats. A byte holds two of them, with the even column in its low half."""
-    codes = jnp.stack([packed & 15, packed >> 4], axis=-1).reshape(len(packed), -1, group)
-    level = (codes & 7).astype(jnp.float32)
-    size = jnp.where(level < 4, level / 2, jnp.where(level < 6, level - 2, 2 * level - 8))
-    return jnp.where(codes > 7, -size, size)
+    codes = packed[..., None].astype(jnp.int32) >> 4 * jnp.arange(2)[None, None]
+    codes = codes.reshape(len(packed), -1, group)
+    # Codes 2 to 7 are the exponent and the mantissa's top bit. Code 1 is a half, and 0 is zero.
+    level = codes & 7
+    size = jnp.where(level < 2, level * (126 << 23), (level + 252) << 22)
+    return lax.bitcast_convert_type(size | (codes & 8) << 28, jnp.float32)
 
 
 class Fp4(NamedTuple):
@@ -187,7 +193,8 @@ Product = Callable[[Array, Array], Array]
 def _segment_product(product: Product, x: Array, segment: Quantised) -> Array:
     """Compute `x @ segment.T`, dequantising one block of the segment's rows at a time."""
     n, k = len(segment.codes), x.shape[1]
-    size = min(n, max(FP8_BLOCK, DEQUANTISED_AT_ONCE // k // FP8_BLOCK * FP8_BLOCK))
+    most = DEQUANTISED_AT_ONCE * (1 if on_cpu() else 16)
+    size = min(n, max(FP8_BLOCK, most // k // FP8_BLOCK * FP8_BLOCK))
 
     def block(start: Array) -> Array:
         rows = jnp.minimum(start + jnp.arange(size), n - 1)

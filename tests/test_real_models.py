@@ -74,10 +74,11 @@ def differences(outputs, references):
     "sampling", [None, jaxspec.Sampling(temperature=0.8, top_p=0.95, top_k=40)]
 )
 @pytest.mark.parametrize("nodes", [16, 32, 64])
-def test_trees_keep_every_bit_on_the_gpu(nodes, sampling):
+@pytest.mark.parametrize("backend", ["pallas", "portable", "xla"])
+def test_trees_keep_every_bit_on_the_gpu(backend, nodes, sampling):
     target = jaxspec.load_target(SMALL, dtype="bfloat16")
     prompts = [target.tokenizer.encode_chat([{"role": "user", "content": p}]) for p in PROMPTS]
-    options = {"sampling": sampling, "max_new_tokens": 160, "stop_ids": (), "backend": "pallas"}
+    options = {"sampling": sampling, "max_new_tokens": 160, "stop_ids": (), "backend": backend}
 
     def run_plain():
         return [jaxspec.generate(target, [ids], **options)[0] for ids in prompts]

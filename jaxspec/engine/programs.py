@@ -164,7 +164,11 @@ def _compile(
     # A stretch overwrites its log, which `keep_unused` keeps at one address. On a mesh, an unused
     # argument can crash jax 0.11.2.
     keep_unused = plan.mesh is None and "log.records" in names
-    options: dict[str, Any] = {"rounds": "log.records" in results, "keep_unused": keep_unused}
+    options: dict[str, Any] = {
+        "rounds": "log.records" in results,
+        "keep_unused": keep_unused,
+        "backend": plan.backend,
+    }
     with no_ambient_mesh() if plan.mesh is None else contextlib.nullcontext():
         program = StoreProgram(
             run, models, store, *arguments, donate=(0,), layout=layout, planned=True, **options

@@ -38,6 +38,7 @@ class Program:
         rounds: On a single Hopper GPU, put loops into the CUDA graph, so that their iterations do
             not wait for the host. That suits decoding, but makes a prefill slower.
         planned: Whether a plan has checked that the program's buffers fit the device.
+        backend: The plan's backend, if the program decodes.
         keep_unused: As for `jax.jit`.
     """
 
@@ -50,6 +51,7 @@ class Program:
         layout: Layout | None = None,
         rounds: bool = False,
         planned: bool = False,
+        backend: str | None = None,
         keep_unused: bool = False,
     ) -> None:
         leaves, structure = jax.tree.flatten(models)
@@ -62,7 +64,7 @@ class Program:
         options: dict[str, Any] = {
             "donate_argnums": [i + 1 for i in donate],
             "keep_unused": keep_unused,
-            "compiler_options": compiler_options()
+            "compiler_options": compiler_options(backend)
             | (planned_options() if planned else {})
             | graph_options,
         }

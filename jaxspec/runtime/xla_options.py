@@ -23,6 +23,12 @@ from pallas_kernels.instruction_sets import HOPPER, compute_capability
 _PDL = "xla_gpu_enable_pdl"
 _COMMAND_BUFFER = "xla_gpu_enable_command_buffer"
 _SKIP_PASSES = "xla_disable_hlo_passes"
+_MATMUL_OPTIONS = {
+    # Without split-K, every tiling of XLA's own matmul sums in the same order. cuBLAS's need not.
+    "xla_gpu_experimental_force_split_k": 1,
+    "xla_gpu_cublas_fallback": False,
+    "xla_gpu_experimental_enable_fusion_autotuner": False,
+}
 _LOOP_OPTIONS = {
     _COMMAND_BUFFER: "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE",
     # A slice that is fused with a kernel would keep its whole loop out of the graph.
@@ -35,16 +41,18 @@ def _launches_early() -> bool:
     return (compute_capability(default_device()) or (0, 0)) >= HOPPER
 
 
-def compiler_options() -> dict[str, Any]:
+def compiler_options(backend: str | None = None) -> dict[str, Any]:
     """Return the options for your own outermost `jax.jit` around `prefill`, `step` or `decode`.
 
     On an H100 or later, they turn off an XLA optimisation that can change tokens while the GPU has
-    other work. Elsewhere they are empty.
+    other work. If `backend` is `"xla"`, they also make the matmuls on an NVIDIA GPU batch-invariant.
+    On other devices they are empty.
 
     Example:
-        >>> run = jax.jit(run, compiler_options=jaxspec.compiler_options())
+        >>> run = jax.jit(run, compiler_options=jaxspec.compiler_options(plan.backend))
     """
-    return {_PDL: False} if _launches_early() else {}
+    fixes_matmuls = backend == "xla" and compute_capability(default_device()) is not None
+    return ({_PDL: False} if _launches_early() else {}) | (_MATMUL_OPTIONS if fixes_matmuls else {})
 
 
 def loop_options() -> dict[str, Any]:
@@ -83,7 +91,8 @@ def _is_traced() -> bool:
 def jit(function: Callable[..., Any], static_argnums: Any = 0) -> Callable[..., Any]:
     """Like `jax.jit`, but apply `compiler_options()` when the call is not inside another trace.
 
-    JAX accepts compiler options only at the outermost `jit`.
+    JAX accepts compiler options only at the outermost `jit`. If the function takes a plan, that
+    must be its first argument.
     """
 
     @functools.cache
@@ -92,7 +101,8 @@ def jit(function: Callable[..., Any], static_argnums: Any = 0) -> Callable[..., 
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        return jitted(**({} if _is_traced() else compiler_options()))(*arguments)
+        options = compiler_options(getattr(arguments[0], "backend", None))
+        return jitted(**({} if _is_traced() else options))(*arguments)
 
     return call
 

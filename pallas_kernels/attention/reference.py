@@ -1,4 +1,4 @@
-"""The reference for attention over a KV cache and a tree of uncommitted tokens.
+"""The reference for attention over a KV cache and a tree of uncommitted tokens, as a CPU runs it.
 
 The KV cache is `[layers, 2, pool, kv_heads, page, head]`: a pool of pages, keys before values. A page
 table, `pages`, lists each sequence's pages in order. Without a table the cache is dense, and sequence
@@ -18,7 +18,6 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from pallas_kernels.batch_invariant import narrow_exp, ordered_sum, pad_axis, round_to, round_up
-from pallas_kernels.device import on_cpu
 
 KEY_BLOCK = 64
 """Keys are read in blocks of this many positions. A page's size is a multiple of it."""
@@ -30,7 +29,7 @@ MASKED_SCORE = -1e30
 """The score of a masked key. It is finite, so a fully masked block leaves the softmax unchanged."""
 
 NODE_TILE = 4
-"""On a CPU, up to this many nodes share one pass over the KV cache."""
+"""Up to this many nodes share one pass over the KV cache."""
 
 Cache = Float[Array, "layers 2 pool kv_heads page head"]
 Pages = Int[Array, "sequences table"] | None
@@ -87,10 +86,7 @@ def locate(cache: Any, pages: Any, sequence: Array, position: Array) -> tuple[Ar
 
 
 def _product(spec: str, a: Array, b: Array) -> Array:
-    precision = lax.Precision.HIGHEST if b.dtype == jnp.float32 else None
-    return jnp.einsum(
-        spec, a.astype(b.dtype), b, preferred_element_type=jnp.float32, precision=precision
-    )
+    return jnp.einsum(spec, a.astype(b.dtype), b, precision=lax.Precision.HIGHEST)
 
 
 def _attend_blocks(
@@ -105,12 +101,11 @@ def _attend_blocks(
 
     `read_step(step)` returns the step's `[rows, block]` mask, and its keys stacked on its values.
     """
-    is_cpu = on_cpu()
 
     def add_block(step: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         row_max, row_sum, out = carry
         mask, kv = read_step(step)
-        kv = kv.astype(jnp.float32) if is_cpu else kv
+        kv = kv.astype(jnp.float32)
         values = jnp.where(mask.any(0)[None, :, None], kv[1], 0)
         scores = jnp.where(
             mask[None], _product("hrd,hkd->hrk", queries, kv[0]) * scale, MASKED_SCORE
@@ -140,6 +135,29 @@ def _read_block(cache: Cache, pages: Pages, layer: Array, sequence: Array, start
     return lax.dynamic_slice(cache, (layer, 0, page, 0, slot, 0), size)[0, :, 0]
 
 
+def one_sequence_at_a_time(attend: Callable[[PromptView], Array], view: PromptView) -> Array:
+    """Call `attend` for each sequence of a chunk, with the other sequences' rows masked.
+
+    The products then keep the shapes of a lone chunk, on which XLA's order of summation depends.
+    """
+    if not view.sequence.ndim:
+        return attend(view)
+    owner = view.sequence.repeat(len(view.last) // len(view.sequence))
+
+    def alone(sequence: Array) -> Array:
+        own = owner == sequence
+        return attend(
+            PromptView(sequence, jnp.where(own, view.first, 2**30), jnp.where(own, view.last, -1))
+        )
+
+    def add_sequence(sequence: Array, out: Array) -> Array:
+        return jnp.where((owner == sequence)[:, None], alone(sequence), out)
+
+    return lax.fori_loop(
+        0, owner.max() + 1, add_sequence, jnp.zeros_like(jax.eval_shape(alone, owner[0]))
+    )
+
+
 def prompt_attention(
     queries: Queries,
     cache: Cache,
@@ -153,33 +171,21 @@ def prompt_attention(
     """Compute attention for a prefill chunk whose own keys and values are already in the cache."""
     check_attention(cache)
     kv_heads, rows, group, head = queries.shape
-    if view.sequence.ndim:
-        owner = view.sequence.repeat(rows // len(view.sequence))
-
-        def add_sequence(sequence: Array, out: Array) -> Array:
-            """The products keep the shapes of a lone chunk, on which XLA's order of summation depends."""
-            own = owner == sequence
-            alone = PromptView(
-                sequence, jnp.where(own, view.first, 2**30), jnp.where(own, view.last, -1)
-            )
-            result = prompt_attention(
-                queries, cache, layer, alone, scale=scale, pages=pages, sinks=sinks
-            )
-            return jnp.where(own[:, None], result, out)
-
-        zeros = jnp.zeros((rows, kv_heads * group * head), queries.dtype)
-        return lax.fori_loop(0, owner.max() + 1, add_sequence, zeros)
-    first, last = jnp.repeat(view.first, group), jnp.repeat(view.last, group)
-
-    def read_step(block: Array) -> tuple[Array, Array]:
-        mask = _block_mask(block, first, last)
-        return mask, _read_block(cache, pages, layer, view.sequence, block * KEY_BLOCK)
-
-    blocks = first.min() // KEY_BLOCK, last.max() // KEY_BLOCK + 1
     by_head = queries.reshape(kv_heads, rows * group, head)
-    out = _attend_blocks(by_head, *blocks, scale, read_step, sinks)
-    out = out.reshape(queries.shape).swapaxes(0, 1).reshape(rows, -1)
-    return round_to(out, queries.dtype)
+
+    def attend(view: PromptView) -> Array:
+        first, last = jnp.repeat(view.first, group), jnp.repeat(view.last, group)
+
+        def read_step(block: Array) -> tuple[Array, Array]:
+            mask = _block_mask(block, first, last)
+            return mask, _read_block(cache, pages, layer, view.sequence, block * KEY_BLOCK)
+
+        blocks = first.min() // KEY_BLOCK, last.max() // KEY_BLOCK + 1
+        out = _attend_blocks(by_head, *blocks, scale, read_step, sinks)
+        out = out.reshape(queries.shape).swapaxes(0, 1).reshape(rows, -1)
+        return round_to(out, queries.dtype)
+
+    return one_sequence_at_a_time(attend, view)
 
 
 def tree_attention(
@@ -197,13 +203,14 @@ def tree_attention(
     """Compute each node's attention over its sequence's KV cache and its own path in the tree.
 
     `new_kv` holds the uncommitted keys and values, and the cache is only read. The result has
-    `rows` rows, of which those past `batch * nodes` are zero. On a CPU the result is batch
+    `rows` rows, of which those past `batch * nodes` are zero. The result is batch
     invariant: a row's bits depend only on the keys and values that it attends to, and on their
     positions.
     """
     check_attention(cache, view.path.shape[-1])
-    attend = _tile_by_tile if on_cpu() else dense_tree_attention
-    out = attend(queries[:, : view.last.size], new_kv, cache, layer, view, scale, pages, sinks)
+    out = _tile_by_tile(
+        queries[:, : view.last.size], new_kv, cache, layer, view, scale, pages, sinks
+    )
     return pad_axis(round_to(out.reshape(view.last.size, -1), queries.dtype), 0, rows)
 
 
@@ -217,7 +224,7 @@ def _tile_by_tile(
     pages: Pages = None,
     sinks: Sinks = None,
 ) -> Float[Array, "batch nodes kv_heads group head"]:
-    """Compute batch-invariant tree attention on a CPU, for one tile of nodes at a time.
+    """Compute batch-invariant tree attention, for one tile of nodes at a time.
 
     Each node gets the KV blocks that plain decoding would give it, with its ancestors placed in the
     slots of their positions. A tile reads the fully committed blocks once, and the last one or two
@@ -282,57 +289,8 @@ def _branches(
     return rank[leaf], (rank[None] < members[:, None]).sum(-1)
 
 
-def dense_tree_attention(
-    queries: Queries,
-    new_kv: Array,
-    cache: Cache,
-    layer: Array,
-    view: TreeView,
-    scale: float,
-    pages: Pages = None,
-    sinks: Sinks = None,
-) -> Float[Array, "batch nodes kv_heads group head"]:
-    """Compute tree attention as one masked softmax over the whole KV cache.
-
-    This is XLA's fastest form on an accelerator, but it is not batch invariant.
-    """
-    batch, nodes, depth = view.path.shape
-    kv_heads, _, group, head = queries.shape
-    queries = queries.reshape(kv_heads, batch, nodes, group, head)
-    if pages is None:
-        keys, values = cache[layer, 0], cache[layer, 1]
-    else:
-        by_head = (cache[layer, which, pages].swapaxes(1, 2) for which in range(2))
-        keys, values = (x.reshape(batch, kv_heads, -1, head) for x in by_head)
-    slots = jnp.arange(keys.shape[2])[None]
-    live = slots < view.committed[:, None]
-    path_keys, path_values = new_kv[:, :, view.path]
-
-    def visible(positions: Int[Array, "#batch keys"]) -> Bool[Array, "batch nodes keys"]:
-        positions = positions[:, None]
-        return (positions >= view.first[..., None]) & (positions <= view.last[..., None])
-
-    on_path = visible(view.committed[:, None] + jnp.arange(depth)[None])
-    mask = jnp.concatenate([visible(slots) & live[:, None], on_path], axis=-1)
-    cache_scores = _product("hbngd,bhkd->bnhgk", queries, keys)
-    path_scores = _product("hbngd,hbnkd->bnhgk", queries, path_keys)
-    scores = jnp.concatenate([cache_scores, path_scores], axis=-1)
-    scores = jnp.where(mask[:, :, None, None], scores * scale, MASKED_SCORE)
-    weights = jax.nn.softmax(scores)
-    if sinks is not None:  # the share of the softmax that the sink leaves
-        weights *= jax.nn.sigmoid(jax.nn.logsumexp(scores, -1) - sinks[None, None])[..., None]
-    seen = live & (slots >= view.first.min(-1, keepdims=True))
-    values = jnp.where(seen[:, None, :, None], values, 0)
-    path_values = jnp.where(on_path[None, ..., None], path_values, 0)
-    from_cache = _product("bnhgk,bhkd->bnhgd", weights[..., :-depth], values)
-    return from_cache + _product("bnhgk,hbnkd->bnhgd", weights[..., -depth:], path_values)
-
-
 def attention_scratch(
     batch: int, nodes: int, path: int, capacity: int, kv_heads: int, group: int, head: int
 ) -> dict[str, jax.ShapeDtypeStruct]:
     """Return the shapes of `tree_attention`'s large temporaries, for the plan to count."""
-    if on_cpu():  # the online softmax holds one block of scores at a time
-        return {}
-    shape = (batch, nodes, kv_heads, group, capacity + path)
-    return {"scores": jax.ShapeDtypeStruct(shape, jnp.float32)}
+    return {}  # the online softmax holds one block of scores at a time

@@ -8,22 +8,31 @@ from pallas_kernels.batch_invariant import pad_axis, round_to
 from pallas_kernels.device import on_cpu
 from pallas_kernels.quantised import Matrix, dequantised_product, without_first_rows
 
+MIN_ROWS = 16
+"""On an accelerator, a product's rows are padded to a multiple of this, so that it is always a matmul."""
+
+
+def _einsum(spec: str, a: Array, b: Array) -> Array:
+    precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
+    return jnp.einsum(spec, a, b, preferred_element_type=jnp.float32, precision=precision)
+
+
+def isolated_product(spec: str, a: Array, b: Array) -> Array:
+    """Compute a float32 einsum into which XLA fuses nothing, since it would then round otherwise."""
+    return lax.optimization_barrier(_einsum(spec, *lax.optimization_barrier((a, b))))
+
 
 def _product(x: Array, weight: Array) -> Array:
     """Compute `x @ weight.T` in float32.
 
-    On a CPU, an operand with a single row is padded. XLA would otherwise use a matrix-vector
-    routine, which sums in a different order and is ten times slower in bfloat16.
+    An operand with a single row is padded. XLA would otherwise use a matrix-vector routine, which
+    sums in a different order, and on a CPU is ten times slower in bfloat16.
     """
     rows, n = x.shape[0], weight.shape[0]
+    weight = pad_axis(weight, 0, 8) if n == 1 else weight
     if on_cpu():
-        x = pad_axis(x, 0, 2) if rows == 1 else x
-        weight = pad_axis(weight, 0, 8) if n == 1 else weight
-    precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
-    out = jnp.einsum(
-        "mk,nk->mn", x, weight, preferred_element_type=jnp.float32, precision=precision
-    )
-    return out[:rows, :n]
+        return _einsum("mk,nk->mn", pad_axis(x, 0, 2) if rows == 1 else x, weight)[:rows, :n]
+    return isolated_product("mk,nk->mn", pad_axis(x, 0, MIN_ROWS), weight)[:rows, :n]
 
 
 def matmul(

@@ -19,7 +19,7 @@ def norm_scale(weight: Array, zero_centred: bool) -> Array:
 def rms_norm(x: Array, weight: Array, eps: float, ordered: bool = False) -> Array:
     """Normalise the last axis of a float32 array and scale it by `weight`.
 
-    Off the CPU, this is batch-invariant only if `ordered` is set, since XLA's matmuls there are not.
+    Off the CPU, this is batch-invariant only if `ordered` is set. Drafts and training do without.
     """
     if on_cpu():
         mean = ordered_sum(x * x) / x.shape[-1]
@@ -36,16 +36,19 @@ def add_norm(
     eps: float,
     zero_centred: bool = False,
     for_fp4: bool = False,
+    *,
+    ordered: bool = True,
 ) -> tuple[Float[Array, "rows hidden"], Float[Array, "rows hidden"]]:
     """Add a matmul's split-K partial sums to the float32 residual stream, and apply RMSNorm.
 
     Either may be None. Returns the new residual, and its normalised form in the weight's dtype.
     `for_fp4` is a hint that only NVFP4 matmuls read that form. It changes only a kernel's speed.
+    `ordered` is as for `rms_norm`, and only this reference takes it.
     """
     del for_fp4
     if partials is not None:
         added = sum_partials(partials).astype(jnp.float32)
         residual = added if residual is None else residual + added
     assert residual is not None
-    normed = rms_norm(residual, norm_scale(weight, zero_centred), eps)
+    normed = rms_norm(residual, norm_scale(weight, zero_centred), eps, ordered)
     return residual, round_to(normed, weight.dtype)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels import XLA, pallas
-from pallas_kernels.attention.reference import PromptView, TreeView, dense_tree_attention
+from pallas_kernels.attention.reference import PromptView, TreeView
 from tests.kernels.arrays import assert_close, assert_same_bits, normal, wide
 from tests.kernels.conftest import ON_HOPPER, needs_kernels
 
@@ -108,15 +108,6 @@ def test_a_crowded_grid_has_one_stage_and_the_same_bits(kernels, monkeypatch):
     assert_same_bits(crowded[:2], roomy)
 
 
-def test_dense_form_agrees():
-    queries, new_kv, cache, view = tree_inputs([0, 121], PARENTS, 2, 3, 16, window=20)
-    arrays = map(jnp.float32, (queries, new_kv, cache))
-    *rows, dense = arrays
-    for stored, pages in ((dense, None), scattered(dense)):
-        out = dense_tree_attention(*rows, stored, LAYER, view, SCALE, pages).reshape(14, -1)
-        assert_close(out, expected_tree(queries, new_kv, cache, view), 6e-3)
-
-
 def test_sinks_take_their_share_of_the_softmax(kernels):
     """The sinks range from one that changes nothing to one whose exponential overflows."""
     queries, new_kv, cache, view = tree_inputs([70], [-1, 0], 2, 3, 64)
@@ -133,13 +124,6 @@ def test_sinks_take_their_share_of_the_softmax(kernels):
     ]
     out = kernels.prompt_attention(queries, cache, LAYER, chunk, scale=SCALE, sinks=sinks)
     assert_close(out, np.array(expected), 6e-3)
-
-
-def test_dense_form_agrees_on_sinks():
-    *arrays, view = tree_inputs([0, 121], PARENTS, 2, 3, 16)
-    inputs, sinks = (*map(jnp.float32, arrays), LAYER, view), 2 + normal(4, 2, 3, dtype=jnp.float32)
-    dense = jax.jit(dense_tree_attention)(*inputs, SCALE, None, sinks).reshape(14, -1)
-    assert_close(dense, wide(XLA.tree_attention(*inputs, rows=14, scale=SCALE, sinks=sinks)), 1e-5)
 
 
 @pytest.mark.parametrize(("length", "window"), [(125, None), (158, 70)])

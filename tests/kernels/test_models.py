@@ -311,6 +311,16 @@ def test_a_family_gives_the_plain_bits_in_a_batch_with_a_shared_prefix(changes):
         assert assert_plain_bits(target, tree, prompts, backend="pallas")[1].cached_tokens == 256
 
 
+@pytest.mark.skipif(not ON_HOPPER, reason="only a GPU shows the order of its sums")
+@pytest.mark.parametrize("backend", ["portable", "xla"])
+def test_a_hybrid_in_nvfp4_gives_the_plain_bits_on_the_other_backends(backend):
+    sizes = {"hidden_size": 512, "intermediate_size": 1024, "max_position_embeddings": 512}
+    config = TINY | SMALLEST | DELTA | sizes | {"quantization_config": NVFP4}
+    target = jaxspec.load_target(config, weights="random")
+    for tree in (Tree(3), Tree(3, 2, 6)):
+        assert_plain_bits(target, tree, [prompt(260), prompt(9), prompt(62)], backend=backend)
+
+
 @pytest.mark.skipif(not ON_HOPPER, reason="the interpreter is too slow for it")
 @pytest.mark.parametrize("changes", [SLIDING | {"num_hidden_layers": 2}, DELTA])
 def test_an_engine_on_a_full_pool_gives_the_plain_bits(changes):
