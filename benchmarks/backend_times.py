@@ -35,11 +35,15 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model", choices=MODELS)
 parser.add_argument("--backends", nargs="+", default=["pallas", "portable", "xla"])
 parser.add_argument("--work", nargs="+", choices=WORK, default=["step", "round"])
+parser.add_argument("--storage", default="checkpoint", help="the target's")
+parser.add_argument("--draft-storage", default="checkpoint")
 args = parser.parse_args()
 
 config, dspark, context = MODELS[args.model]
-target = jaxspec.load_target(config, weights="random", progress=False)
-draft = jaxspec.load_draft(dspark, target, weights="random", progress=False)
+target = jaxspec.load_target(config, storage=args.storage, weights="random", progress=False)
+draft = jaxspec.load_draft(
+    dspark, target, storage=args.draft_storage, weights="random", progress=False
+)
 
 
 def case(backend, work):

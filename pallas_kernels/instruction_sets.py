@@ -21,6 +21,11 @@ class InstructionSet(NamedTuple):
         """The shared memory of a thread block. Consumer cards, such as an RTX 5090, have 99 KB."""
         return (227 if self.wgmma else 99) * 1024
 
+    @property
+    def pipeline_bytes(self) -> int:
+        """The part of `smem_bytes` that is not kept for barriers and reductions."""
+        return self.smem_bytes - 3 * 1024
+
 
 HOPPER_SET = InstructionSet(wgmma=True, tma=True, fp8=True)
 

@@ -1,6 +1,6 @@
 """The formats of quantised weights in device memory, and the reference matmul for them.
 
-Every format dequantises in two steps: `unpack` gives some rows in float32, and `row_factors` gives
+Every format dequantises in two steps: `unpack` gives some rows as floats, and `row_factors` gives
 the scale that each row still needs, if any. A matmul applies that scale to its output.
 """
 
@@ -16,6 +16,7 @@ from jaxtyping import Float, UInt8
 
 from pallas_kernels.batch_invariant import no_fma, round_to
 from pallas_kernels.device import on_cpu
+from pallas_kernels.lossless import Lossless
 
 FP4_GROUP = 16
 MXFP4_GROUP = 32
@@ -108,7 +109,7 @@ class Fp8Blocks(NamedTuple):
         return None
 
 
-Quantised = Fp4 | Mxfp4 | Fp8 | Fp8Blocks
+Quantised = Fp4 | Mxfp4 | Fp8 | Fp8Blocks | Lossless
 
 
 @jax.tree_util.register_dataclass
@@ -118,7 +119,8 @@ class QuantisedMatrix:
 
     A fused projection such as QKV needs this, because a checkpoint quantises each tensor
     separately. The experts of a layer share one segment, whose arrays are those of each expert,
-    concatenated. Only `stacked_part` and the grouped matmul read such a matrix.
+    concatenated. Only `stacked_part` and the grouped matmul read such a matrix. A lossless
+    matrix also has a single segment.
     """
 
     segments: tuple[Quantised | Array, ...]
@@ -181,6 +183,11 @@ def without_first_rows(weight: Matrix, skip: int) -> tuple[Matrix, int]:
     return without_first_rows(QuantisedMatrix(weight.segments[1:], shape), skip - rows)
 
 
+def as_lossless(weight: object) -> Lossless | None:
+    segment = weight.segments[0] if isinstance(weight, QuantisedMatrix) else None
+    return segment if isinstance(segment, Lossless) else None
+
+
 def is_fp4(weight: object) -> bool:
     return isinstance(weight, QuantisedMatrix) and all(
         isinstance(segment, Fp4) for segment in weight.segments
@@ -204,6 +211,8 @@ def _segment_product(product: Product, x: Array, segment: Quantised) -> Array:
     x, segment = lax.optimization_barrier((x, segment))
     blocks = lax.map(jax.checkpoint(block), jnp.arange(0, n, size))
     unscaled = blocks.swapaxes(0, 1).reshape(len(x), -1)[:, :n]
+    if isinstance(segment, Lossless):
+        return unscaled
     return no_fma(_scale_rows(segment, unscaled, slice(n), axis=1))
 
 

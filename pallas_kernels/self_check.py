@@ -21,6 +21,7 @@ from pallas_kernels.backend import XLA, Kernels
 from pallas_kernels.deltanet.reference import WIDTH, DeltaSteps
 from pallas_kernels.deltanet.rowwise_reference import ConvWeights
 from pallas_kernels.device import default_device, on_cpu
+from pallas_kernels.lossless import pack
 from pallas_kernels.qkv_rope.reference import Rotation
 from pallas_kernels.quantised import FP4_GROUP, MXFP4_GROUP, Fp4, Fp8, Mxfp4, QuantisedMatrix
 
@@ -77,6 +78,12 @@ def _quantised(kind: type, n: int) -> QuantisedMatrix:
         Fp8: (_normal(1, n, K, dtype=fp8), scales[:, :1].astype(np.float32)),
     }
     return QuantisedMatrix((kind(*arrays[kind]),), (n, K))
+
+
+def _lossless(n: int) -> QuantisedMatrix:
+    weight = _normal(1, n, K)
+    weight[::16, 100::150] = 2.0**20  # outliers, which outweigh all the rest
+    return QuantisedMatrix((jax.jit(pack)(weight)[0],), (n, K))
 
 
 def _matmul(weight: Any, kernels: Kernels, rows: int) -> Any:
@@ -162,6 +169,7 @@ def _cases() -> Iterator[tuple[str, Run, int]]:
     yield "gated matmul for many rows", bind(_gated_matmul, 8192), MANY_ROWS
     yield "FP8 matmul", bind(_matmul, _quantised(Fp8, 192)), ROWS
     yield "NVFP4 matmul", bind(_matmul, _quantised(Fp4, 192)), ROWS
+    yield "lossless matmul", lambda *arguments: _matmul(_lossless(192), *arguments), ROWS
     yield "grouped matmul", bind(_grouped_matmul, _normal(1, 192, K)), ROWS
     yield "grouped MXFP4 matmul", bind(_grouped_matmul, _quantised(Mxfp4, 192)), ROWS
     yield "routing", _route, ROWS

@@ -71,7 +71,9 @@ def mesh(data, model):
     return jax.make_mesh((data, model), ("data", "model"), devices=jax.devices()[: data * model])
 
 
-def block_draft(target, layout="next-token", block_size=7, weights="random", **changes):
+def block_draft(
+    target, layout="next-token", block_size=7, weights="random", storage="checkpoint", **changes
+):
     """A random DSpark for the next-token layout, or a DFlash for the in-place one."""
     config = TINY | {
         "architectures": ["Qwen3DSparkModel" if layout == "next-token" else "DFlashDraftModel"],
@@ -82,7 +84,7 @@ def block_draft(target, layout="next-token", block_size=7, weights="random", **c
         "target_layer_ids": [-1, 0],
         "markov_rank": 8 if layout == "next-token" else 0,
     }
-    return jaxspec.load_draft(config | changes, target, weights=weights)
+    return jaxspec.load_draft(config | changes, target, weights=weights, storage=storage)
 
 
 def any_draft(kind, target):

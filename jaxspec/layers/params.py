@@ -26,6 +26,8 @@ from jaxspec.parallel.weights import (
     place,
     sharding_of,
 )
+from jaxspec.runtime import xla_options
+from pallas_kernels.lossless import unpack_all
 from pallas_kernels.quantised import (
     Fp4,
     Fp8,
@@ -33,6 +35,7 @@ from pallas_kernels.quantised import (
     Matrix,
     Mxfp4,
     QuantisedMatrix,
+    as_lossless,
     stacked_part,
 )
 
@@ -157,6 +160,17 @@ def untied_table(weights: Weights, name: str, shared: Matrix) -> nnx.Param | Non
     return None if weights.is_tied(table.get_value(), shared) else table
 
 
+_unpack_all = xla_options.jit(unpack_all, static_argnums=())
+
+
+def restored(weight: Matrix) -> Matrix:
+    """Return a lossless matrix as a plain one in bfloat16, and any other matrix as it is."""
+    if (lossless := as_lossless(weight)) is None:
+        return weight
+    is_abstract = isinstance(lossless.codes, jax.ShapeDtypeStruct)
+    return jax.eval_shape(unpack_all, lossless) if is_abstract else _unpack_all(lossless)
+
+
 def _segments(whole: QuantisedMatrix, count: int) -> Iterator[Any]:
     """Yield a segment for each of the `count` tensors of a matrix, even if they are stacked in one."""
     if len(whole.segments) == count:
@@ -172,7 +186,7 @@ def named_tensors(model: object) -> Iterator[tuple[str, Array]]:
     for node in jax.tree.leaves(model, is_leaf=is_variable):
         if not isinstance(node, nnx.Param):
             continue
-        if isinstance(whole := in_checkpoint_order(node), QuantisedMatrix):
+        if isinstance(whole := restored(in_checkpoint_order(node)), QuantisedMatrix):
             for (name, _), segment in zip(
                 node.sources, _segments(whole, len(node.sources)), strict=True
             ):
@@ -209,6 +223,12 @@ def with_tensors(model: Model, tensors: Mapping[str, Array]) -> Model:
         return jax.tree.map(lambda _: whole, node)
 
     return jax.tree.map(replaced, model, is_leaf=is_variable)
+
+
+def lossless_names(model: object) -> set[str]:
+    """Return the names of the tensors that a model keeps in lossless storage."""
+    params = [x for x in jax.tree.leaves(model, is_leaf=is_variable) if isinstance(x, nnx.Param)]
+    return {name for x in params if as_lossless(x.get_value()) for name, _ in x.sources}
 
 
 def is_quantised(model: object) -> bool:

@@ -97,11 +97,15 @@ class AbstractWeights:
 
 @functools.partial(xla_options.jit, static_argnums=(0, 1, 2))
 def _random(shape: Shape, dtype: str, is_norm: bool, seed: Array, index: Array) -> Array:
-    """Draw a uniform weight: close to 1 for a norm, and otherwise with a variance of `1 / fan_in`.
+    """Draw a weight: close to 1 for a norm, and otherwise with a variance of `1 / fan_in`.
 
-    It is drawn in its own dtype, so that a large weight needs little more memory than its size.
+    A matrix of a real model's size is normal, like a trained one, because the spread decides how well
+    it packs. Anything else is uniform. A draw takes little more memory than the weight.
     """
     key = jax.random.fold_in(jax.random.key(seed, impl="rbg"), index)
+    if len(shape) == 2 and min(shape) >= 256:
+        uniform = (jax.random.bits(key, shape, jnp.uint16).astype(jnp.float32) + 0.5) / 2**15 - 1
+        return (jax.lax.erf_inv(uniform) * (2 / shape[-1]) ** 0.5).astype(dtype)
     noise = jax.random.uniform(key, shape, dtype, -1, 1)
     return 1 + noise / 8 if is_norm else noise * (3 / shape[-1]) ** 0.5
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from jaxspec.layers.params import Shape, has_matrix
+from jaxspec.layers.params import Shape, has_matrix, restored
 from jaxspec.loading.formats import quantised
 from jaxspec.loading.random_weights import AbstractWeights
 from jaxspec.parallel.mesh import to_host
@@ -49,9 +49,9 @@ class Fp8Weights:
         self.is_tied = inner.is_tied
         self._copied = {
             name: matrix
-            for name, matrix in shared.items()
+            for name, stored in shared.items()
             if not has_matrix(inner, name)
-            and not isinstance(matrix, QuantisedMatrix)
+            and not isinstance(matrix := restored(stored), QuantisedMatrix)
             and (inner.is_abstract or not isinstance(matrix, jax.ShapeDtypeStruct))
         }
 

@@ -1,12 +1,15 @@
 """`load_target`: reading a checkpoint's config, tokenizer and weights into a target model."""
 
 import functools
+import warnings
+from typing import get_args
 
 import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxspec.errors import CheckpointError
+from jaxspec.layers.params import lossless_names
 from jaxspec.loading.config import Config, read_text
 from jaxspec.loading.families import family_of
 from jaxspec.loading.families.common import Family
@@ -14,6 +17,7 @@ from jaxspec.loading.formats import lora
 from jaxspec.loading.formats.fused import splitter, unfused
 from jaxspec.loading.formats.tensors import Tensors
 from jaxspec.loading.location import Location
+from jaxspec.loading.lossless_storage import LosslessWeights, TargetStorage
 from jaxspec.loading.rope import read_max_context
 from jaxspec.loading.source import ADAPTER, GENERATION, MANIFEST, MODELOPT, Source, SourceLike
 from jaxspec.loading.tokenizer import Files, load_tokenizer, tokenizer_files
@@ -36,6 +40,7 @@ def load_target(
     seed: int = 0,
     progress: bool = True,
     mesh: Mesh | None = None,
+    storage: TargetStorage = "checkpoint",
 ) -> Target:
     """Load a language model, with its tokenizer if it has one, onto a device or a mesh.
 
@@ -56,6 +61,8 @@ def load_target(
         mesh: The devices to use in place of the default device. The `"data"` axis shards the batch.
             The `"model"` axis is tensor parallel, and shards the heads, the MLP and the vocabulary.
             Drafts, decoding and training use the target's mesh.
+        storage: `"checkpoint"` keeps the weights in the checkpoint's format. `"lossless"` keeps
+            bfloat16 matrices exactly in 12 bits a weight, which makes small batches faster.
 
     Raises:
         CheckpointError: The checkpoint cannot be found, read or run.
@@ -65,7 +72,18 @@ def load_target(
         >>> target = load_target("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="bfloat16")
     """
     options = LoadOptions(weights, seed, progress, checked_mesh(mesh))
-    return read_target(Source(source, revision), dtype, options)
+    if storage not in get_args(TargetStorage):
+        raise CheckpointError(f"storage={storage!r} is unknown. Pass 'checkpoint' or 'lossless'.")
+    if storage == "lossless":
+        options = options._replace(store=LosslessWeights)
+    target = read_target(Source(source, revision), dtype, options)
+    if storage == "lossless" and not lossless_names(target):
+        warnings.warn(
+            "storage='lossless' changes nothing for this model. It packs only unquantised matrices "
+            "whose inputs are a multiple of 256.",
+            stacklevel=3,
+        )
+    return target
 
 
 def read_target(source: Source, dtype: DTypeLike | None, options: LoadOptions) -> Transformer:

@@ -1,6 +1,7 @@
 """New weights for a target that is in use: from another target, a checkpoint or a mapping of tensors."""
 
 import copy
+import functools
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,10 +13,12 @@ from flax import nnx
 
 from jaxspec.display.tables import format_bytes
 from jaxspec.errors import CheckpointError, listed_problems
+from jaxspec.layers.params import lossless_names, restored
 from jaxspec.loading.config import Config
 from jaxspec.loading.families import family_of
 from jaxspec.loading.families.stacked_experts import Split
 from jaxspec.loading.formats.fused import splitter
+from jaxspec.loading.lossless_storage import LosslessWeights, repacked
 from jaxspec.loading.source import Source
 from jaxspec.loading.target import read_target
 from jaxspec.loading.weights import LoadOptions
@@ -32,7 +35,7 @@ from jaxspec.runtime import devices
 from jaxspec.specs import TargetSpec
 from jaxspec.targets.base import BaseTarget
 from jaxspec.targets.transformer import EMBEDDING, HEAD, Transformer
-from pallas_kernels.quantised import QuantisedMatrix
+from pallas_kernels.quantised import QuantisedMatrix, as_lossless
 
 
 @no_ambient_mesh()
@@ -43,6 +46,8 @@ def updated_target(target: Target, source: Any) -> Target:
     if isinstance(source, str | os.PathLike):
         _check_room(target)
         options = LoadOptions("checkpoint", 0, False, target.spec.mesh, inspect=_check_finite)
+        if names := lossless_names(target):
+            options = options._replace(store=functools.partial(LosslessWeights, names=names))
         source = read_target(Source(source), target.spec.dtype, options)
     if not isinstance(getattr(source, "spec", None), TargetSpec):
         raise CheckpointError(
@@ -74,7 +79,7 @@ def _check_alike(target: Target, source: Target) -> None:
     if problems:
         raise CheckpointError(
             f"The new weights do not fit the engine's target: {listed_problems(problems)}. Pass weights "
-            "of the same architecture, dtype and quantisation, or create a new Engine."
+            "of the same architecture, dtype, quantisation and storage, or create a new Engine."
         )
     if any(not isinstance(x, jax.Array) or x.is_deleted() for x in jax.tree.leaves(source)):
         raise CheckpointError(
@@ -125,6 +130,7 @@ def _checked_tensors(target: Transformer, given: Mapping[Any, Any]) -> dict[str,
     params = [x for x in jax.tree.leaves(target, is_leaf=is_variable) if isinstance(x, nnx.Param)]
     shapes = {name: shape for param in params for name, shape in param.sources}
     packed = {n for p in params if isinstance(p.get_value(), QuantisedMatrix) for n, _ in p.sources}
+    packed -= lossless_names(target)
     family = family_of(Config.of(target.meta.config, "config"))
     rename, split = family.tensor_name, splitter(family, target.stack.spec)
     is_tied = HEAD not in shapes
@@ -159,6 +165,12 @@ def _checked_tensors(target: Transformer, given: Mapping[Any, Any]) -> dict[str,
     return tensors
 
 
+def _on_host(weight: nnx.Param) -> np.ndarray:
+    if as_lossless(weight.get_value()):
+        return np.asarray(restored(weight.get_value()))
+    return in_checkpoint_order(jax.tree.map(to_host, weight))
+
+
 def _with_tensors(target: Transformer, given: Mapping[Any, Any]) -> Transformer:
     """Replace some tensors. They are converted and fused on the host, where that needs no compilation."""
     tensors = _checked_tensors(target, given)
@@ -173,9 +185,12 @@ def _with_tensors(target: Transformer, given: Mapping[Any, Any]) -> Transformer:
             return node
         names, old = [name for name, _ in node.sources], [np.empty(0)] * len(node.sources)
         if not tensors.keys() >= set(names):
-            whole = in_checkpoint_order(jax.tree.map(to_host, node))
+            whole = _on_host(node)
             old = np.split(whole, np.cumsum([shape[0] for _, shape in node.sources[:-1]]))
         fused = np.concatenate([tensors.get(name, x) for name, x in zip(names, old, strict=True)])
+        if as_lossless(node.get_value()):
+            arrays = jax.tree.leaves(repacked(names[0], jax.device_put(fused)))
+            return jax.tree.unflatten(jax.tree.structure(node), arrays)
         mesh = target.spec.mesh
         placed = (
             jax.device_put(fused)

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jaxspec.display.progress import progress_bar
 from jaxspec.display.tables import format_bytes
 from jaxspec.errors import CheckpointError, listed_problems, whole_number
-from jaxspec.layers.params import Shape, Weights
+from jaxspec.layers.params import Shape, Weights, restored
 from jaxspec.loading.formats import quantised
 from jaxspec.loading.formats.quantised import Scheme
 from jaxspec.loading.formats.tensors import FLOATS, FusedTensor, Tensors
@@ -158,6 +158,7 @@ class _FileWeights(AbstractWeights):
         return self._moved(jax.tree.map(joined, *parts))
 
     def is_tied(self, weight: Array, shared: Matrix) -> bool:
+        shared = restored(shared)
         return isinstance(shared, Array) and bool(jnp.array_equal(weight, shared))
 
     def take_token_map(self, size: int, vocab_size: int) -> Array:

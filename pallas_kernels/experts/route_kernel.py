@@ -10,16 +10,10 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_kernels.batch_invariant import pad_axis
+from pallas_kernels.gpu.layouts import IN_EACH_WARP
 from pallas_kernels.mosaic import Launcher, load_sum
 
 _LANES, _SIGN = 32, np.uint32(2**31)
-_IN_EACH_WARP = plgpu.Layout.TILED(
-    plgpu.Tiling(((_LANES,), (1,))),
-    warp_dims=(plgpu.Replicated(4),),
-    lane_dims=(-2,),
-    vector_dim=-1,
-)
-"""A register layout in which every warp holds the whole vector, so that a reduction needs no barrier."""
 
 
 def _to_key(x: Array) -> Array:
@@ -42,9 +36,9 @@ def route(
 
     def body(partials_ref: Any, experts_ref: Any, weights_ref: Any) -> None:
         row = lax.axis_index("row")
-        logits = load_sum(partials_ref.at[:, row], _IN_EACH_WARP)
+        logits = load_sum(partials_ref.at[:, row], IN_EACH_WARP)
         keys = _to_key(logits)
-        columns = plgpu.broadcasted_iota(jnp.int32, logits.shape, 0, layout=_IN_EACH_WARP)
+        columns = plgpu.broadcasted_iota(jnp.int32, logits.shape, 0, layout=IN_EACH_WARP)
         best, experts = [], []
         for _ in range(top_k):
             best.append(keys.max())

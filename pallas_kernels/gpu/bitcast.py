@@ -34,7 +34,8 @@ def by_quarters(columns: int) -> Any:
     )
 
 
-_WORDS = by_quarters(QUARTERS)
+WORDS = by_quarters(QUARTERS)
+"""The register layout of `to_words`' result."""
 
 
 def to_words(launch: Launcher, x: Array) -> Array:
@@ -50,7 +51,7 @@ def to_words(launch: Launcher, x: Array) -> Array:
 
     @plgpu.inline_mgpu(
         arg_types=(by_quarters(x.shape[1]),),
-        return_type=plgpu.ShapeDtypeStruct(shape, jnp.uint32, _WORDS),
+        return_type=plgpu.ShapeDtypeStruct(shape, jnp.uint32, WORDS),
     )
     def reinterpret(_: Any, x: Any) -> Any:
         count = mgpu.utils.bitwidth(x.registers.flat[0].type) // 32
@@ -60,7 +61,7 @@ def to_words(launch: Launcher, x: Array) -> Array:
             for register in x.registers.flat
             for i in range(count)
         ]
-        layout = _WORDS.to_mgpu()
+        layout = WORDS.to_mgpu()
         registers = np.array(words, object).reshape(2, -1).T.reshape(layout.registers_shape(shape))
         return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=False)
 
@@ -83,7 +84,7 @@ def to_pairs(launch: Launcher, words: Array) -> Array:
         return lax.bitcast_convert_type(words, jnp.bfloat16).reshape(shape)
 
     @plgpu.inline_mgpu(
-        arg_types=(_WORDS,), return_type=plgpu.ShapeDtypeStruct(shape, jnp.bfloat16, WGMMA)
+        arg_types=(WORDS,), return_type=plgpu.ShapeDtypeStruct(shape, jnp.bfloat16, WGMMA)
     )
     def reinterpret(_: Any, words: Any) -> Any:
         pair, layout = ir.VectorType.get((2,), ir.BF16Type.get()), WGMMA.to_mgpu()

@@ -34,6 +34,15 @@ It is a constant, and is not read from the device, so the order of a sum is the 
 SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
 """The shared-memory arrangement from which wgmma reads 16-bit operands."""
 
+SWIZZLED_BYTES = (plgpu.TilingTransform((8, 128)), plgpu.SwizzleTransform(128))
+"""The same arrangement for 8-bit values."""
+
+
+IN_EACH_WARP = plgpu.Layout.TILED(
+    plgpu.Tiling(((32,), (1,))), warp_dims=(plgpu.Replicated(4),), lane_dims=(-2,), vector_dim=-1
+)
+"""A register layout in which every warp holds the whole vector, so that a reduction needs no barrier."""
+
 
 BY_ROW = plgpu.Layout.TILED(
     plgpu.Tiling(((ROWS, 32), (2, 32), (2,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1

@@ -24,11 +24,19 @@ from pallas_kernels.gpu.layouts import NUM_SMS, ROWS, SWIZZLED, TILE, store_tran
 from pallas_kernels.gpu.pipeline import Pipeline
 from pallas_kernels.gpu.tensor_cores import pipelined_products
 from pallas_kernels.instruction_sets import InstructionSet
+from pallas_kernels.matmul.lossless_kernel import lossless_matmul
 from pallas_kernels.matmul.many_rows_kernel import choose_wide_tiles, many_rows_matmul
 from pallas_kernels.matmul.quantised_kernel import quantised_matmul
 from pallas_kernels.matmul.reference import swiglu
 from pallas_kernels.mosaic import Launcher, load_sum, row_layout
-from pallas_kernels.quantised import Matrix, Quantised, QuantisedMatrix, is_fp4, without_first_rows
+from pallas_kernels.quantised import (
+    Matrix,
+    Quantised,
+    QuantisedMatrix,
+    as_lossless,
+    is_fp4,
+    without_first_rows,
+)
 
 MAX_ROW_TILE, MAX_MMA_ROW_TILE = 128, 64
 """The most rows in a tile. `mma.sync` takes fewer, because it also holds them in registers."""
@@ -56,7 +64,7 @@ class Tiles(NamedTuple):
 
 def _most_bytes(instructions: InstructionSet) -> int:
     """Return the shared memory that one thread block may use for its pipeline."""
-    return min(SHARED_BYTES, instructions.smem_bytes - 3 * 1024)
+    return min(SHARED_BYTES, instructions.pipeline_bytes)
 
 
 def choose_tiles(
@@ -216,9 +224,12 @@ def matmul(
 ) -> Array:
     """See `pallas_kernels.matmul.reference.matmul`."""
     weight, skip = without_first_rows(weight, skip)
+    unread = skip - skip % TILE
+    if lossless := as_lossless(weight):
+        k_splits = count_k_splits(weight.shape[0] - unread, weight.shape[1]) if split_k else 1
+        return lossless_matmul(launch, x, [lossless], k_splits, unread)[..., skip - unread :]
     if isinstance(weight, QuantisedMatrix):
         return _segments_matmul(launch, x, weight.segments, split_k)[..., skip:]
-    unread = skip - skip % TILE
     return plain_matmul(launch, x, [weight], split_k, unread)[..., skip - unread :]
 
 
@@ -250,6 +261,11 @@ def _swiglu_for_fp4(launch: Launcher, gate_up: Array, dtype: Any) -> Array:
 @functools.partial(jax.jit, static_argnames="launch")
 def gated_matmul(launch: Launcher, x: Array, gate: Matrix, up: Matrix) -> Array:
     """See `pallas_kernels.matmul.reference.gated_matmul`."""
+    if len(pair := list(filter(None, map(as_lossless, (gate, up))))) == 2:
+        return lossless_matmul(launch, x, pair, 1)[0]
+    if pair:
+        halves = [matmul(launch, x, weight, split_k=False)[0] for weight in (gate, up)]
+        return round_to(swiglu(*halves), x.dtype)
     if isinstance(gate, QuantisedMatrix) or isinstance(up, QuantisedMatrix):
         gate_up = _segments_matmul(launch, x, _segments(gate) + _segments(up), split_k=True)
         # If the gate is NVFP4, then as a rule so is the down projection.

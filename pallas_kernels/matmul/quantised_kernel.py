@@ -19,7 +19,15 @@ from pallas_kernels.gpu.bitcast import by_quarters, widen_fp8
 from pallas_kernels.gpu.fp4_order import to_fp4_order
 from pallas_kernels.gpu.fp4_unpack import load_quarters, unpack_nvfp4
 from pallas_kernels.gpu.groups import Groups, launch_tiles, tile_rows
-from pallas_kernels.gpu.layouts import NUM_SMS, ROWS, SWIZZLED, TILE, WGMMA, store_transposed
+from pallas_kernels.gpu.layouts import (
+    NUM_SMS,
+    ROWS,
+    SWIZZLED,
+    SWIZZLED_BYTES,
+    TILE,
+    WGMMA,
+    store_transposed,
+)
 from pallas_kernels.gpu.pipeline import Pipeline
 from pallas_kernels.gpu.tensor_cores import pipelined_products
 from pallas_kernels.mosaic import Launcher, broadcast, load
@@ -30,8 +38,6 @@ CODE_BYTES = 128
 MAX_ROW_TILE = 64
 MAX_K_SPLITS = 6
 STAGES = 2
-
-_SWIZZLED_BYTES = (plgpu.TilingTransform((8, CODE_BYTES)), plgpu.SwizzleTransform(128))
 
 
 def count_k_splits(panels: int, steps: int) -> int:
@@ -174,7 +180,7 @@ def quantised_matmul(
         grid=(k_splits, starts[-1] // TILE, pl.cdiv(rows, row_tile)),
         grid_names=("split", "n", "rows"),
         scratch_types=[
-            plgpu.SMEM((stages, TILE, CODE_BYTES), code_dtype, transforms=_SWIZZLED_BYTES),
+            plgpu.SMEM((stages, TILE, CODE_BYTES), code_dtype, transforms=SWIZZLED_BYTES),
             plgpu.SMEM((stages, TILE, groups), jnp.float8_e4m3fn),
             plgpu.SMEM((stages, row_tile, columns), x.dtype, transforms=SWIZZLED),
             ring.barriers,

@@ -43,6 +43,7 @@ def new_gpu(monkeypatch, tmp_path):
     norms = [case for case in self_check._cases() if case[0] == "norm"]
     monkeypatch.setattr(self_check, "_cases", lambda: norms)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    first_use._failure.cache_clear()
     monkeypatch.setattr(backends, "on_cpu", lambda: False)
 
     def install(add_norm, capability="12.0"):
