@@ -17,7 +17,7 @@ draft = jaxspec.load_draft(draft_name, target)
 plan = jaxspec.make_plan(target, draft, jaxspec.Tree(depth=3), batch=2, max_context=64)
 
 
-@jax.jit(compiler_options=jaxspec.compiler_options())
+@jax.jit(compiler_options=jaxspec.compiler_options(plan.backend))
 def run(target, draft, tokens, lengths, budget):
     state = jaxspec.prefill(plan, target, draft, tokens, lengths, stop_ids=())
     return jaxspec.decode(plan, target, draft, state, budget)

@@ -17,7 +17,7 @@ tree = jaxspec.Tree(depth=3, topk=2, nodes=8)
 plan = jaxspec.make_plan(target, draft, tree, batch=1, max_context=64)
 
 
-@jax.jit(compiler_options=jaxspec.compiler_options())
+@jax.jit(compiler_options=jaxspec.compiler_options(plan.backend))
 def accepted(target, draft, tokens, lengths, sampling):
     def one_round(state, _):
         state, info = jaxspec.step(plan, target, draft, state)

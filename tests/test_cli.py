@@ -13,7 +13,7 @@ import pytest
 import jaxspec
 import pallas_kernels
 from jaxspec.cli import main
-from tests.support import GOLDEN, add_tokenizer, golden_copy, plain
+from tests.support import GOLDEN, TINY, add_tokenizer, golden_copy, plain
 
 DSPARK = ["--target", GOLDEN / "target", "--draft", GOLDEN / "deepspec-dspark"]
 
@@ -105,6 +105,16 @@ def test_plan_needs_configs_alone(command):
         "formula": "batch * nodes * features",
         "bytes": 3 * 8 * 96 * 4,
     }
+
+
+def test_lossless_storage_lowers_the_planned_weights(command, tmp_path):
+    (config := tmp_path / "config.json").write_text(
+        json.dumps(TINY | {"hidden_size": 256, "intermediate_size": 256})
+    )
+    whole, packed = (
+        command("plan", "--target", config, "--json", *x) for x in ([], ["--lossless"])
+    )
+    assert packed["weight_bytes"] < 0.85 * whole["weight_bytes"]
 
 
 @pytest.mark.slow

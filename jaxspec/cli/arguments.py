@@ -175,6 +175,9 @@ def parser() -> argparse.ArgumentParser:
         else:
             _add_models(sub, None, "a hub id or folder, bundled, ngram, mtp or none")
             sub.add_argument("--quantise-draft", action="store_true", help="load the draft in FP8")
+            sub.add_argument(
+                "--lossless", action="store_true", help="keep the target in 12 bits a weight"
+            )
             _add_tree(sub)
         return sub
 

@@ -22,6 +22,7 @@ from jaxspec.display.tables import format_bytes, format_table
 from jaxspec.engine.request import Request, context_limit
 from jaxspec.errors import whole_number
 from jaxspec.loading import bundled
+from jaxspec.loading.lossless_storage import TargetStorage
 from jaxspec.loading.source import TRAINING_RECORD
 from jaxspec.loading.weights import WeightsMode
 from jaxspec.plan import MAX_BATCH, MAX_CONTEXT
@@ -70,7 +71,8 @@ def chosen_sampling(args: Namespace) -> jaxspec.Sampling | None:
 
 
 def load_models(args: Namespace, weights: WeightsMode) -> tuple[Target, Draft | None]:
-    target = jaxspec.load_target(args.target, args.dtype, weights=weights)
+    storage: TargetStorage = "lossless" if args.lossless else "checkpoint"
+    target = jaxspec.load_target(args.target, args.dtype, weights=weights, storage=storage)
     threshold = getattr(args, "confidence_threshold", None)
     if args.draft == "none":
         if threshold:

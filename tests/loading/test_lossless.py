@@ -11,7 +11,7 @@ from jaxspec.layers.params import fingerprint, lossless_names, named_tensors, wi
 from jaxspec.parallel.weights import device_bytes
 from pallas_kernels.lossless import pack, unpack_all
 from tests.kernels.conftest import ON_HOPPER
-from tests.support import TINY, bits, block_draft, mesh, plain, prompt
+from tests.support import TINY, bits, block_draft, exhaustive, mesh, plain, prompt
 
 SIZES = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "vocab_size": 256}
 CONFIG = TINY | SIZES | {"num_hidden_layers": 1, "tie_word_embeddings": False}
@@ -45,7 +45,7 @@ def test_it_holds_the_same_tensors_in_fewer_bytes_and_saves_them_in_bfloat16(pai
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("storage", ["checkpoint", "fp8"])
+@pytest.mark.parametrize("storage", [exhaustive("checkpoint"), "fp8"])
 def test_a_draft_proposes_the_same_and_the_output_is_the_same(pair, storage):
     def run(target):
         draft = block_draft(target, **SIZES, storage=storage)

@@ -60,7 +60,23 @@ def core():
 def test_the_options_follow_the_device(monkeypatch, platform, capability, options):
     device = types.SimpleNamespace(platform=platform, compute_capability=capability)
     monkeypatch.setattr(jax, "local_devices", lambda: [device])
-    assert jaxspec.compiler_options() == options
+    assert jaxspec.compiler_options() == jaxspec.compiler_options("portable") == options
+    matmuls = xla_options._MATMUL_OPTIONS if "." in capability else {}
+    assert jaxspec.compiler_options("xla") == options | matmuls
+
+
+def test_only_a_plan_on_the_xla_backend_gets_the_matmul_options(monkeypatch, options_seen):
+    monkeypatch.setattr(xla_options, "compute_capability", lambda _: (8, 0))
+    target = tiny_target(num_hidden_layers=1, intermediate_size=40)
+    jaxspec.generate(target, [[3]], max_new_tokens=2)
+    jaxspec.prefill(
+        jaxspec.make_plan(target, batch=1, max_context=16), target, None, TOKENS, LENGTHS
+    )
+    fixed = {
+        name for name, options in options_seen.items() if options == xla_options._MATMUL_OPTIONS
+    }
+    assert {"prefill_chunk", "run_stretch", "first_state"} <= fixed
+    assert "_random" not in fixed
 
 
 def test_the_default_device_is_followed(monkeypatch):
@@ -86,7 +102,7 @@ def test_the_core_and_generate_apply_the_options(core, on_hopper, options_seen):
 
 
 def test_this_jax_knows_the_options_for_a_gpu():
-    options = OFF | xla_options._LOOP_OPTIONS
+    options = OFF | xla_options._LOOP_OPTIONS | xla_options._MATMUL_OPTIONS
     assert jax.jit(lambda x: x + 1, compiler_options=options)(1) == 2
 
 
