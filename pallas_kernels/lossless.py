@@ -19,6 +19,8 @@ from jaxtyping import Bool, Float, UInt8, UInt32
 TILE_ROWS, TILE_COLUMNS, PLANES = 64, 256, 4
 PLANE_COLUMNS = TILE_COLUMNS // PLANES
 PLANE_BYTES = 2 * PLANE_COLUMNS
+STEP_BYTES = (PLANES - 1) * PLANE_BYTES
+"""The bytes of one row of a tile."""
 LIST_WORDS = 32
 """The length of a tile's list of outliers, including its first word."""
 _WINDOW, _WINDOWS_TRIED, _PANELS_AT_ONCE = 16, 8, 16
@@ -46,6 +48,7 @@ class Lossless(NamedTuple):
     """A bfloat16 matrix of whole tiles."""
 
     codes: UInt8[Array, "n bytes"]
+    """The tiles, one after another. Only the size of this array follows the matrix's rows."""
     bases: UInt32[Array, " n"]
     """Each row's lowest exponent, in its place in both halves of a word."""
     outliers: UInt32[Array, "*panels steps 32"]
@@ -57,7 +60,10 @@ class Lossless(NamedTuple):
 
     def unpack(self, rows: Array) -> Array:
         """Return these rows. They stay in bfloat16, since a CPU's conversion can lose a subnormal."""
-        codes = self.codes[rows].reshape(len(rows), -1, PLANES - 1, _THREADS, 8, 4)
+        tiles = self.codes.reshape(*self.outliers.shape[:2], TILE_ROWS, STEP_BYTES)
+        codes = tiles[rows // TILE_ROWS, :, rows % TILE_ROWS].reshape(
+            len(rows), -1, PLANES - 1, _THREADS, 8, 4
+        )
         words = lax.bitcast_convert_type(codes, jnp.uint32).swapaxes(-1, -2)
         words = jnp.stack(
             decode(list(jnp.unstack(words, axis=2)), self.bases[rows, None, None, None]), 2
@@ -118,7 +124,8 @@ def _pack_panel(weight: Array) -> tuple[Lossless, Array]:
     spare = last << 11, last << 7, last << 3 & 0x3800 | last >> 1 & 0x4000
     stored = jnp.stack([a | b & 0x7800 for a, b in zip(planes, spare, strict=True)], axis=2)
     stored = stored.astype(jnp.uint16).reshape(TILE_ROWS, -1, 8, _THREADS, 2).swapaxes(2, 3)
-    codes = lax.bitcast_convert_type(stored, jnp.uint8).reshape(TILE_ROWS, -1)
+    codes = lax.bitcast_convert_type(stored, jnp.uint8).reshape(TILE_ROWS, -1, STEP_BYTES)
+    codes = codes.swapaxes(0, 1).reshape(TILE_ROWS, -1)
     return Lossless(codes, bases[:, 0].astype(jnp.uint32) * _twice(1), lists), fits.all()
 
 

@@ -78,7 +78,7 @@ def check_draft(
                 "A sequence gets other proposals in a batch than alone. Give each array of the state a "
                 '"batch" axis, index it with rows.sequences in commit, and multiply matrices with '
                 "plan.kernels.matmul."
-                + " The cause may also be the XLA backend, which is not batch-invariant on this device."
+                + " The cause may also be the XLA backend, which may not be batch-invariant on this device."
                 * (not has_equal_bits(plan.kernels))
             )
     if (together[:, :, 0] < 0).all():

@@ -204,8 +204,8 @@ def _check_bits(plan: Plan, cases: str, a: Stages, b: Stages) -> None:
             "Put every activation, and every product that is then added, into nn.elementwise. Keep "
             "the values between the layers in float32."
             if has_equal_bits(plan.kernels)
-            else "The XLA backend is not batch-invariant on this device. Use a CPU, or bfloat16 and "
-            "the Pallas backend on a Hopper GPU."
+            else "The XLA backend may not be batch-invariant on this device. Use a CPU, or bfloat16 and "
+            "the Pallas kernels."
         )
         raise PlanError(f"A token's bits differ {cases}, first in {where}. {advice}")
 

@@ -165,7 +165,8 @@ def _compile(
     # argument can crash jax 0.11.2.
     keep_unused = plan.mesh is None and "log.records" in names
     options: dict[str, Any] = {
-        "rounds": "log.records" in results,
+        "rounds": "log.records" in results
+        or plan.backend == "xla",  # its prefill has a loop in each layer
         "keep_unused": keep_unused,
         "backend": plan.backend,
     }

@@ -64,16 +64,18 @@ def choose_kernels(backend: str | Kernels, target: TargetSpec, draft: DraftSpec 
 
 
 def has_equal_bits(kernels: Kernels) -> bool:
-    """Return whether a row's bits on this backend and device ignore the rows beside it."""
+    """Return whether a row's bits on this backend and device are known to ignore the rows beside it.
+
+    On an accelerator, the XLA backend's bits rest on how XLA compiles a matmul, which it does not promise.
+    """
     return on_cpu() or kernels is not pallas_kernels.XLA
 
 
 def warn_if_inexact(backend: str | Kernels, target: TargetSpec) -> None:
-    """Warn the caller of `generate` or `stream` if `"auto"` has to give up batch invariance."""
+    """Warn the caller of `generate` or `stream` if `"auto"` has to take XLA on an accelerator."""
     if backend == "auto" and not on_cpu() and (obstacle := pallas_obstacle(target)):
         warnings.warn(
-            f"The Pallas kernels are not in use: {obstacle}. On the XLA backend a draft or a batch "
-            "can change the output's rounding, and so its tokens; `jaxspec check` tests that. Pass "
-            "backend='xla' to accept this.",
+            f"The Pallas kernels are not in use: {obstacle}. The XLA backend is slower, and its equal "
+            "bits depend on the compiler; `jaxspec check` tests them. Pass backend='xla' to accept this.",
             stacklevel=3,
         )

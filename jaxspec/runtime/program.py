@@ -36,7 +36,7 @@ class Program:
         donate: The indices, within `arguments`, of those to donate.
         layout: On a mesh, how the arguments and the result are sharded.
         rounds: On a single Hopper GPU, put loops into the CUDA graph, so that their iterations do
-            not wait for the host. That suits decoding, but makes a prefill slower.
+            not wait for the host. That suits decoding, but makes the kernels' prefill slower.
         planned: Whether a plan has checked that the program's buffers fit the device.
         backend: The plan's backend, if the program decodes.
         keep_unused: As for `jax.jit`.

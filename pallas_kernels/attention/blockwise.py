@@ -131,8 +131,9 @@ def _attend_cache(
         return add_blocks(jnp.zeros(batch, jnp.int32), empty)
     begin, span = first.min(-1) // size * size, count * size
     steps = (last.max(-1) - begin).max() // span + 1
+    total = add_blocks(begin, empty)  # outside the loop, because each turn of a loop has a cost
     return lax.fori_loop(
-        0, steps, lambda step, total: add_blocks(begin + step * span, total), empty
+        1, steps, lambda step, total: add_blocks(begin + step * span, total), total
     )
 
 

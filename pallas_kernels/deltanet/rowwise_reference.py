@@ -100,7 +100,7 @@ def tree_steps(
     current = round_to(sum_partials(partials)[:, :channels], x.dtype)[jnp.maximum(places, 0)]
     old = windows[jnp.arange(batch)[:, None, None], layer, earlier + jnp.clip(places, -earlier, -1)]
     history = jnp.where(places[..., None] >= 0, current, where_live(places >= -earlier, old))
-    rates = matmul(x[: batch * nodes], conv.rates).reshape(batch, nodes, -1)
+    rates = matmul(x[: batch * nodes], conv.rates, split_k=False).reshape(batch, nodes, -1)
     inputs = jnp.unstack(history, axis=2)
     return inputs[-1], *make_steps(conv, inputs, rates, key_heads, key)
 

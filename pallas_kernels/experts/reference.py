@@ -158,7 +158,9 @@ def grouped_matmul(
     `x` has `size` rows for each tile, or a single tile that they all share. `weight` has the rows of
     `count` experts.
     """
-    return _tile_by_tile(lambda *pair: matmul(*pair)[0], x, [weight], tiles, size, count)[None]
+    return _tile_by_tile(
+        lambda *pair: matmul(*pair, split_k=False)[0], x, [weight], tiles, size, count
+    )[None]
 
 
 def grouped_gated_matmul(

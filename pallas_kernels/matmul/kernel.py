@@ -233,14 +233,15 @@ def matmul(
     return plain_matmul(launch, x, [weight], split_k, unread)[..., skip - unread :]
 
 
-def _swiglu_for_fp4(launch: Launcher, gate_up: Array, dtype: Any) -> Array:
-    """Apply SwiGLU, and write the result in the column order that an NVFP4 matmul needs.
+def _swiglu(launch: Launcher, gate_up: Array, dtype: Any, for_fp4: bool = False) -> Array:
+    """Apply SwiGLU, with the rounding that it has inside `plain_matmul`.
 
     `gate_up` holds the split-K partial sums of the gate projection, with the up projection's
-    columns after them.
+    columns after them. `for_fp4` writes the result in the column order that an NVFP4 matmul needs.
     """
-    out = fp4_order.Output(gate_up.shape[1], gate_up.shape[2] // 2, dtype, for_fp4=True)
-    size, pieces = fp4_order.PIECE, out.width // fp4_order.PIECE
+    out = fp4_order.Output(gate_up.shape[1], gate_up.shape[2] // 2, dtype, for_fp4)
+    size = math.gcd(out.width, fp4_order.PIECE)
+    pieces = out.width // size
     count = math.gcd(pieces, 4)
 
     def body(gate_up_ref: Any, out_ref: Any) -> None:
@@ -261,15 +262,18 @@ def _swiglu_for_fp4(launch: Launcher, gate_up: Array, dtype: Any) -> Array:
 @functools.partial(jax.jit, static_argnames="launch")
 def gated_matmul(launch: Launcher, x: Array, gate: Matrix, up: Matrix) -> Array:
     """See `pallas_kernels.matmul.reference.gated_matmul`."""
-    if len(pair := list(filter(None, map(as_lossless, (gate, up))))) == 2:
-        return lossless_matmul(launch, x, pair, 1)[0]
+    pair = list(filter(None, map(as_lossless, (gate, up))))
+    if (
+        len(pair) == 2
+    ):  # a thread block for each panel of either fills the SMs more evenly than a fused one
+        return _swiglu(launch, lossless_matmul(launch, x, pair, 1), x.dtype)
     if pair:
-        halves = [matmul(launch, x, weight, split_k=False)[0] for weight in (gate, up)]
-        return round_to(swiglu(*halves), x.dtype)
+        halves = [matmul(launch, x, weight, split_k=False) for weight in (gate, up)]
+        return _swiglu(launch, jnp.concatenate(halves, axis=2), x.dtype)
     if isinstance(gate, QuantisedMatrix) or isinstance(up, QuantisedMatrix):
         gate_up = _segments_matmul(launch, x, _segments(gate) + _segments(up), split_k=True)
         # If the gate is NVFP4, then as a rule so is the down projection.
         if is_fp4(gate) and gate.shape[0] % fp4_order.RUN == 0:
-            return _swiglu_for_fp4(launch, gate_up, x.dtype)
+            return _swiglu(launch, gate_up, x.dtype, for_fp4=True)
         return round_to(swiglu(*jnp.split(sum_partials(gate_up), 2, axis=1)), x.dtype)
     return plain_matmul(launch, x, [gate, up], split_k=False)[0]

@@ -4,7 +4,8 @@ It restores the outliers before it multiplies, and splits `k` where the unquanti
 adds the same products in the same order, and its results have the same bits.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -19,7 +20,6 @@ from pallas_kernels.gpu.bitcast import WORDS, to_pairs, to_words
 from pallas_kernels.gpu.fp4_unpack import load_quarters
 from pallas_kernels.gpu.layouts import (
     IN_EACH_WARP,
-    NUM_SMS,
     ROWS,
     SWIZZLED,
     SWIZZLED_BYTES,
@@ -33,14 +33,14 @@ from pallas_kernels.lossless import (
     PLANE_BYTES,
     PLANE_COLUMNS,
     PLANES,
+    STEP_BYTES,
     TILE_COLUMNS,
     Lossless,
     decode,
 )
-from pallas_kernels.matmul.reference import swiglu
 from pallas_kernels.mosaic import Launcher, broadcast, load
 
-MAX_ROW_TILE, STEP_BYTES = 64, (PLANES - 1) * PLANE_BYTES
+MAX_ROW_TILE, STAGES = 64, 2
 _PLANE = (TILE, PLANE_COLUMNS // 2)
 
 
@@ -85,73 +85,65 @@ def _by_split(x: Array, k_splits: int) -> tuple[Array, int]:
     ), steps
 
 
-def _choose_stages(launch: Launcher, blocks: int, stage_bytes: int) -> int:
-    """Choose the deepest pipeline with which all the thread blocks, up to three on an SM, run at once."""
-    fitting = launch.instructions.pipeline_bytes // stage_bytes
-    return min(fitting, max(2, 220 * 1024 // min(pl.cdiv(blocks, NUM_SMS), 3) // stage_bytes))
-
-
 def lossless_matmul(
     launch: Launcher, x: Array, weights: Sequence[Lossless], k_splits: int, skip: int = 0
 ) -> Array:
-    """Multiply `x` by one weight, or by a gate and an up weight with SwiGLU fused in.
+    """Multiply `x` by weights of one shape in one launch, concatenating the outputs.
 
-    The result is `[k_splits, rows, n]`. The first `skip` outputs, which are whole panels, are left out.
+    The result is `[k_splits, rows, n]`. Each weight's first `skip` outputs, whole panels, are left out.
     """
-    rows, n, count = len(x), len(weights[0].codes) - skip, len(weights)
+    rows, panels = len(x), (len(weights[0].codes) - skip) // TILE
     row_tile = round_up(pl.cdiv(rows, pl.cdiv(rows, MAX_ROW_TILE)), ROWS)
     split_size, all_steps = x.shape[1] // k_splits, weights[0].outliers.shape[1]
     x, steps = _by_split(pad_axis(x, 0, row_tile), k_splits)
-    grid = (k_splits, n // TILE, len(x) // row_tile)
-    stage_bytes = count * (TILE * STEP_BYTES + 4 * LIST_WORDS) + 2 * row_tile * TILE_COLUMNS
-    stages = min(_choose_stages(launch, int(np.prod(grid)), stage_bytes), steps)
-    ring = Pipeline(launch, stages, copies=count, others=count + 1)
+    stage_bytes = TILE * STEP_BYTES + 4 * LIST_WORDS + 2 * row_tile * TILE_COLUMNS
+    stages = min(STAGES, launch.instructions.pipeline_bytes // stage_bytes, steps)
+    ring, tiles = Pipeline(launch, stages, copies=1, others=2), (-1, all_steps, TILE, STEP_BYTES)
 
     def body(x_ref: Any, w_refs: Sequence[Lossless], out_ref: Any, *scratch: Any) -> None:
         codes_smem, outliers_smem, x_smem, ready = scratch
-        split, panel, tile = map(lax.axis_index, ("split", "n", "rows"))
+        split, index, tile = map(lax.axis_index, ("split", "n", "rows"))
         pipeline, x_rows = ring.bind(ready), pl.ds(tile * row_tile, row_tile)
-        w_rows = pl.ds(skip + panel * TILE, TILE)
+        panel = skip // TILE + lax.rem(index, panels)
         first = jnp.minimum(lax.div(split * split_size, TILE_COLUMNS), all_steps - steps)
 
+        def with_own_weight(function: Callable[[Any], Any]) -> Any:
+            return lax.switch(
+                lax.div(index, panels), [functools.partial(function, w) for w in w_refs]
+            )
+
         def fetch(step: Any, slot: Any) -> None:
-            for index, weight in enumerate(w_refs):
-                codes = weight.codes.at[w_rows, pl.ds((first + step) * STEP_BYTES, STEP_BYTES)]
-                pipeline.copy(codes, codes_smem.at[slot, index], slot)
-                outliers = weight.outliers.at[skip // TILE + panel, first + step]
-                pipeline.copy_any(outliers, outliers_smem.at[slot, index], slot, IN_EACH_WARP)
+            @with_own_weight
+            def _(weight: Any) -> None:
+                pipeline.copy(weight.codes.at[panel, first + step], codes_smem.at[slot], slot)
+                outliers = weight.outliers.at[panel, first + step]
+                pipeline.copy_any(outliers, outliers_smem.at[slot], slot, IN_EACH_WARP)
+
             columns = pl.ds((split * steps + step) * TILE_COLUMNS, TILE_COLUMNS)
             pipeline.copy_activations(x_ref.at[x_rows, columns], x_smem.at[slot], slot)
 
         def restore(step: Array, slot: Array) -> list[Array]:
-            bases = [load(weight.bases.at[w_rows], WORDS.reduce(1)) for weight in w_refs]
+            w_rows = pl.ds(panel * TILE, TILE)
+            bases = with_own_weight(lambda weight: load(weight.bases.at[w_rows], WORDS.reduce(1)))
             pipeline.wait(slot, step, steps)
-            return [
-                _restore(
-                    launch,
-                    codes_smem.at[slot, i],
-                    broadcast(x, _PLANE, 0, WORDS),
-                    outliers_smem.at[slot, i],
-                )
-                for i, x in enumerate(bases)
-            ]
+            bases = broadcast(bases, _PLANE, 0, WORDS)
+            return [_restore(launch, codes_smem.at[slot], bases, outliers_smem.at[slot])]
 
-        results = pipelined_products(pipeline, steps, x_smem, fetch, restore, count)
-        result = swiglu(*results) if count == 2 else results[0]
-        store_transposed(out_ref.at[split, x_rows, pl.ds(panel * TILE, TILE)], result)
+        (result,) = pipelined_products(pipeline, steps, x_smem, fetch, restore)
+        store_transposed(out_ref.at[split, x_rows, pl.ds(index * TILE, TILE)], result)
 
     return launch(
         body,
         "lossless_matmul",
         out_type=jax.ShapeDtypeStruct(
-            (k_splits, len(x), n), x.dtype if count == 2 else jnp.float32
+            (k_splits, len(x), len(weights) * panels * TILE), jnp.float32
         ),
-        grid=grid,
+        grid=(k_splits, len(weights) * panels, len(x) // row_tile),
         grid_names=("split", "n", "rows"),
         scratch_types=[
-            plgpu.SMEM((stages, count, TILE, STEP_BYTES), jnp.uint8, transforms=SWIZZLED_BYTES),
-            plgpu.SMEM((stages, count, LIST_WORDS), jnp.uint32),
+            plgpu.SMEM((stages, TILE, STEP_BYTES), jnp.uint8, transforms=SWIZZLED_BYTES),
+            plgpu.SMEM((stages, LIST_WORDS), jnp.uint32),
             plgpu.SMEM((stages, row_tile, TILE_COLUMNS), x.dtype, transforms=SWIZZLED),
             ring.barriers,
         ],
-    )(x, tuple(weights))[:, :rows]
+    )(x, [weight._replace(codes=weight.codes.reshape(tiles)) for weight in weights])[:, :rows]

@@ -6,10 +6,16 @@ from jaxtyping import Float
 
 from pallas_kernels.batch_invariant import pad_axis, round_to
 from pallas_kernels.device import on_cpu
-from pallas_kernels.quantised import Matrix, dequantised_product, without_first_rows
+from pallas_kernels.quantised import (
+    Matrix,
+    QuantisedMatrix,
+    dequantised_product,
+    without_first_rows,
+)
 
 MIN_ROWS = 16
 """On an accelerator, a product's rows are padded to a multiple of this, so that it is always a matmul."""
+K_SPLITS, MAX_SPLIT_OUTPUTS = 4, 6144
 
 
 def _einsum(spec: str, a: Array, b: Array) -> Array:
@@ -35,16 +41,28 @@ def _product(x: Array, weight: Array) -> Array:
     return isolated_product("mk,nk->mn", pad_axis(x, 0, MIN_ROWS), weight)[:rows, :n]
 
 
+def _splits(n: int, k: int) -> bool:
+    """Return whether a weight has so few outputs that they alone would leave an accelerator idle."""
+    return 8 <= n <= MAX_SPLIT_OUTPUTS and k % (K_SPLITS * 256) == 0
+
+
 def matmul(
     x: Float[Array, "rows k"], weight: Matrix, *, split_k: bool = True, skip: int = 0
 ) -> Float[Array, "k_splits rows n"]:
     """Compute `x @ weight.T` in float32, as split-K partial sums that the consumer adds in order.
 
-    A kernel may split `k` unless `split_k` is false. This reference always returns a single partial
-    sum. The first `skip` output columns are left out, and a kernel need not read their weights.
+    Unless `split_k` is false, an accelerator may split `k`, by the weight's shape alone.
+    The first `skip` output columns are left out, and a kernel need not read their weights.
     """
-    del split_k
     weight, skip = without_first_rows(weight, skip)
+    if (
+        split_k
+        and not on_cpu()
+        and not isinstance(weight, QuantisedMatrix)
+        and _splits(*weight.shape)
+    ):
+        parts = (a.reshape(len(a), K_SPLITS, -1) for a in (pad_axis(x, 0, MIN_ROWS), weight))
+        return isolated_product("msk,nsk->smn", *parts)[:, : len(x), skip:]
     return dequantised_product(_product, x, weight)[None, :, skip:]
 
 
@@ -54,4 +72,6 @@ def swiglu(gate: Array, up: Array | float) -> Array:
 
 def gated_matmul(x: Float[Array, "rows k"], gate: Matrix, up: Matrix) -> Float[Array, "rows n"]:
     """Compute `silu(x @ gate.T) * (x @ up.T)` in float32, and round it once to `x.dtype`."""
-    return round_to(swiglu(matmul(x, gate)[0], matmul(x, up)[0]), x.dtype)
+    return round_to(
+        swiglu(*(matmul(x, weight, split_k=False)[0] for weight in (gate, up))), x.dtype
+    )

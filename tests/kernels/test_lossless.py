@@ -75,4 +75,4 @@ def test_a_gated_matmul_takes_either_weight_packed(kernels):
     )
     expected = kernels.gated_matmul(x, gate, up)
     assert_as_unpacked(kernels, kernels.gated_matmul(x, packed_gate, packed_up), expected)
-    assert_close(kernels.gated_matmul(x, gate, packed_up), wide(expected), 1e-2)
+    assert_as_unpacked(kernels, kernels.gated_matmul(x, gate, packed_up), expected)
