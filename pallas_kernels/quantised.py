@@ -16,7 +16,7 @@ from jaxtyping import Float, UInt8
 
 from pallas_kernels.batch_invariant import no_fma, round_to
 from pallas_kernels.device import on_cpu
-from pallas_kernels.lossless import Lossless
+from pallas_kernels.lossless import Lossless, unpack_all
 
 FP4_GROUP = 16
 MXFP4_GROUP = 32
@@ -157,6 +157,8 @@ def take_rows(weight: Matrix, rows: Array, dtype: DTypeLike) -> Array:
         return weight[rows]
     (segment,) = weight.segments
     assert isinstance(segment, Quantised)
+    if isinstance(segment, Lossless):  # this takes less memory than unpacking many rows at once
+        return unpack_all(segment)[rows].astype(dtype)
     return _scale_rows(segment, segment.unpack(rows), rows, axis=0).astype(dtype)
 
 

@@ -205,8 +205,12 @@ def _check(kernels: Kernels, device: Any, name: str, run: Run, rows: int) -> Fin
 def check_kernels(kernels: Kernels) -> list[Finding]:
     """Run every kernel on random inputs, and report its error and whether it is batch-invariant.
 
-    The work is done in other threads, so it may be called while a function is being traced.
+    The work is done in other threads, so it may be called while a function is being traced. The cases
+    compile side by side. They are then judged one at a time, since a busy GPU can disturb XLA's references.
     """
-    check = functools.partial(_check, kernels, default_device())
-    with ThreadPoolExecutor(1 if on_cpu() else 8) as pool:  # the interpreter is not thread-safe
-        return list(pool.map(lambda case: check(*case), _cases()))
+    check, cases = functools.partial(_check, kernels, default_device()), list(_cases())
+    if not on_cpu():  # the interpreter is slow, and not thread-safe
+        with ThreadPoolExecutor(8) as pool:
+            pool.map(check, *zip(*cases, strict=True))
+    with ThreadPoolExecutor(1) as pool:
+        return list(pool.map(check, *zip(*cases, strict=True)))

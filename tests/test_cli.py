@@ -156,7 +156,7 @@ def test_check_finds_a_kernel_that_is_always_wrong(command, tiny, monkeypatch):
     monkeypatch.setattr(pallas_kernels, "XLA", dataclasses.replace(exact, name="faulty", **faults))
     report = command("check", "w7", *tiny, status=1)
     assert report.startswith("Identical")
-    failed = [line.split()[0] for line in report.splitlines() if line.endswith("FAILED")]
+    failed = [line.split()[0] for line in report.splitlines() if "FAILED" in line]
     assert failed == ["norm", "top-k", "DeltaNet"]
     assert f"jax {jax.__version__}" in report.splitlines()[-1]
 

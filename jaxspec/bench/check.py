@@ -18,7 +18,8 @@ from jaxspec.plan import Plan, Tree
 from jaxspec.protocols import Target
 from jaxspec.runtime import xla_options
 from jaxspec.runtime.backends import device_kernels
-from jaxspec.runtime.devices import default_device
+from jaxspec.runtime.devices import default_device, on_hopper
+from jaxspec.runtime.first_use import check_obstacle
 from pallas_kernels import Kernels
 from pallas_kernels.self_check import Finding, check_kernels
 
@@ -56,7 +57,7 @@ class Check:
     errors: list[int]
     """The prompts whose logits turned non-finite, and so could not be compared to the end."""
     kernels: list[Finding]
-    """How each kernel compares with its reference. The XLA backend is the references, and has none."""
+    """How each kernel compares with its reference. On XLA, it is empty unless the GPU's kernels failed."""
     environment: str
     """The versions and the device, for a bug report."""
 
@@ -106,11 +107,11 @@ def _environment() -> str:
 
 
 def _kernel_findings(backend: str | Kernels, plan: Plan) -> list[Finding]:
-    """Check the plan's kernels or, if `"auto"` took XLA, the device's, which may be why it did."""
+    """Check the plan's kernels, or those whose failure made `"auto"` take XLA."""
     if plan.backend != "xla":
         return check_kernels(plan.kernels)
-    kernels = device_kernels() if backend == "auto" else None
-    return check_kernels(kernels) if kernels else []
+    kernels = device_kernels() if backend == "auto" and not on_hopper() else None
+    return check_kernels(kernels) if kernels and check_obstacle(kernels) else []
 
 
 def check(request: Request, tree: Tree | None = None, batch: int = 4) -> Check:

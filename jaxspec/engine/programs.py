@@ -164,9 +164,10 @@ def _compile(
     # A stretch overwrites its log, which `keep_unused` keeps at one address. On a mesh, an unused
     # argument can crash jax 0.11.2.
     keep_unused = plan.mesh is None and "log.records" in names
+    # On the XLA backend, a prefill also has a loop in each layer.
+    rounds = "log.records" in results or plan.backend == "xla"
     options: dict[str, Any] = {
-        "rounds": "log.records" in results
-        or plan.backend == "xla",  # its prefill has a loop in each layer
+        "rounds": rounds,
         "keep_unused": keep_unused,
         "backend": plan.backend,
     }

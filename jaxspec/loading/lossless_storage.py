@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxspec.errors import CheckpointError
 from jaxspec.layers.params import Shape
-from jaxspec.loading.random_weights import AbstractWeights
+from jaxspec.loading.random_weights import AbstractWeights, RandomWeights
 from jaxspec.runtime import xla_options
 from pallas_kernels.lossless import can_pack, pack
 from pallas_kernels.quantised import Matrix, QuantisedMatrix
@@ -61,6 +61,8 @@ class LosslessWeights:
             return whole
         if self._inner.is_abstract:
             return QuantisedMatrix((jax.eval_shape(pack, whole)[0],), whole.shape)
+        if isinstance(self._inner, RandomWeights):
+            whole = self._inner.take_normal(*sources)
         if self._names is not None:
             return repacked(name, whole)
         if (packed := _packed(whole)) is None:

@@ -97,17 +97,21 @@ class AbstractWeights:
 
 @functools.partial(xla_options.jit, static_argnums=(0, 1, 2))
 def _random(shape: Shape, dtype: str, is_norm: bool, seed: Array, index: Array) -> Array:
-    """Draw a weight: close to 1 for a norm, and otherwise with a variance of `1 / fan_in`.
+    """Draw a uniform weight: close to 1 for a norm, and otherwise with a variance of `1 / fan_in`.
 
-    A matrix of a real model's size is normal, like a trained one, because the spread decides how well
-    it packs. Anything else is uniform. A draw takes little more memory than the weight.
+    It is drawn in its own dtype, so that a large weight needs little more memory than its size.
     """
     key = jax.random.fold_in(jax.random.key(seed, impl="rbg"), index)
-    if len(shape) == 2 and min(shape) >= 256:
-        uniform = (jax.random.bits(key, shape, jnp.uint16).astype(jnp.float32) + 0.5) / 2**15 - 1
-        return (jax.lax.erf_inv(uniform) * (2 / shape[-1]) ** 0.5).astype(dtype)
     noise = jax.random.uniform(key, shape, dtype, -1, 1)
     return 1 + noise / 8 if is_norm else noise * (3 / shape[-1]) ** 0.5
+
+
+@functools.partial(xla_options.jit, static_argnums=(0, 1))
+def _normal(shape: Shape, dtype: str, seed: Array, index: Array) -> Array:
+    """Draw a normal matrix with a variance of `1 / fan_in`, from 16 random bits for each weight."""
+    key = jax.random.fold_in(jax.random.key(seed, impl="rbg"), index)
+    uniform = (jax.random.bits(key, shape, jnp.uint16).astype(jnp.float32) + 0.5) / 2**15 - 1
+    return (jax.lax.erf_inv(uniform) * (2 / shape[-1]) ** 0.5).astype(dtype)
 
 
 @functools.partial(xla_options.jit, static_argnums=(0, 1, 2))
@@ -140,6 +144,10 @@ class RandomWeights(AbstractWeights):
     def __init__(self, dtype: str, seed: int, scheme: Expected, mesh: Mesh | None) -> None:
         super().__init__(dtype, scheme, mesh)
         self._seed, self._count = np.uint32(seed), itertools.count()
+
+    def take_normal(self, *sources: tuple[str, Shape]) -> Array:
+        """Return a matrix with the spread of a trained one. Of `take`'s weights, 1 in 128 is zero."""
+        return _normal(_fused_shape(sources), self.dtype, self._seed, next(self._count))
 
     def take(self, *sources: tuple[str, Shape]) -> Array:
         is_norm = "norm" in sources[0][0] or sources[0][0].endswith(("scale", "scalar"))

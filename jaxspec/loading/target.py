@@ -79,8 +79,9 @@ def load_target(
     target = read_target(Source(source, revision), dtype, options)
     if storage == "lossless" and not lossless_names(target):
         warnings.warn(
-            "storage='lossless' changes nothing for this model. It packs only unquantised matrices "
-            "whose inputs are a multiple of 256.",
+            "storage='lossless' changes nothing for this model. It packs only unquantised linear "
+            "layers, outside the experts, with a multiple of 256 inputs, and a multiple of 64 outputs "
+            "from 256 up.",
             stacklevel=3,
         )
     return target

@@ -15,7 +15,7 @@ from pallas_kernels.instruction_sets import HOPPER, compute_capability
 
 
 def on_hopper() -> bool:
-    """Return whether this is the one setup that jaxspec has run on: an H100 or H200, with its kernels."""
+    """Return whether the device is an H100 or H200, and jax is new enough for the kernels."""
     return compute_capability(default_device()) == HOPPER and jax_has_kernels()
 
 

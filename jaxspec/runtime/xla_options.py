@@ -127,7 +127,7 @@ def warn_if_missing() -> None:
     if _launches_early() and not _in_xla_flags(_PDL) and _is_traced() and not _trace_is_safe():
         warnings.warn(
             "On this GPU, XLA's default options can change tokens while other work is running. Pass "
-            "compiler_options=jaxspec.compiler_options() to the outermost jax.jit, or set "
+            "compiler_options=jaxspec.compiler_options(plan.backend) to the outermost jax.jit, or set "
             f"XLA_FLAGS=--{_PDL}=false.",
             stacklevel=3,
         )

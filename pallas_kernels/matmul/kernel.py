@@ -263,9 +263,8 @@ def _swiglu(launch: Launcher, gate_up: Array, dtype: Any, for_fp4: bool = False)
 def gated_matmul(launch: Launcher, x: Array, gate: Matrix, up: Matrix) -> Array:
     """See `pallas_kernels.matmul.reference.gated_matmul`."""
     pair = list(filter(None, map(as_lossless, (gate, up))))
-    if (
-        len(pair) == 2
-    ):  # a thread block for each panel of either fills the SMs more evenly than a fused one
+    if len(pair) == 2:
+        # Apart, the two weights fill the SMs more evenly than they would fused.
         return _swiglu(launch, lossless_matmul(launch, x, pair, 1), x.dtype)
     if pair:
         halves = [matmul(launch, x, weight, split_k=False) for weight in (gate, up)]
