@@ -139,7 +139,9 @@ def test_each_jit_without_the_options_warns(core, on_hopper):
         jax.jit(jax.jit(lambda: run()), compiler_options=jaxspec.compiler_options())()
         jax.eval_shape(lambda: run())
     for options in (None, {"xla_embed_ir_in_executable": True}):
-        with pytest.warns(UserWarning, match=r"jaxspec.compiler_options\(plan\.backend\)") as caught:
+        with pytest.warns(
+            UserWarning, match=r"jaxspec.compiler_options\(plan\.backend\)"
+        ) as caught:
             jax.jit(lambda: run(), compiler_options=options).trace()
         assert caught[0].filename == __file__
 
