@@ -76,9 +76,8 @@ def bench(request: Request, tree: Tree | None = None, repeats: int = 3) -> dict[
     request, batch = request.replace(stop_ids=()), len(request.prompts)
     plan, backends = timed_plan(request, batch, tree), ["xla"]
     if plan.backend != "xla" or not pallas_obstacle(request.target.spec):
-        backends.insert(
-            0, "pallas"
-        )  # the fastest kernels, even if the portable ones were asked for
+        # The baseline gets the fastest kernels, even if the portable ones were asked for.
+        backends.insert(0, "pallas")
     plains = [request.replace(draft=None, backend=name) for name in backends]
     measured = [measure(plain, timed_plan(plain, batch), repeats) for plain in plains]
     plain = min(measured, key=lambda measurement: measurement["round_ms"])

@@ -96,9 +96,8 @@ def _compare(
 def _environment() -> str:
     try:
         version = importlib.metadata.version("jaxspec-decoding")
-    except (
-        importlib.metadata.PackageNotFoundError
-    ):  # `python -m jaxspec` also runs in a bare checkout
+    except importlib.metadata.PackageNotFoundError:
+        # `python -m jaxspec` also runs in a bare checkout.
         version = "(not installed)"
     device = default_device()
     capability = getattr(device, "compute_capability", None)
