@@ -28,6 +28,7 @@ from pallas_kernels.attention.reference import (
     TreeView,
     capacity_of,
     check_attention,
+    near_start,
     one_sequence_at_a_time,
 )
 from pallas_kernels.batch_invariant import no_fma, pad_axis, round_to, round_up
@@ -55,8 +56,9 @@ def _attend(
 ) -> list[_Part]:
     """Return the softmax over each block."""
     values = jnp.where(mask.any(-2)[..., None], kv[1], 0)  # a zero weight would not cancel a NaN
-    scores = isolated_product("...qd,...nkd->...qnk", queries.astype(kv.dtype), kv[0])
-    scores = jnp.where(mask, scores.swapaxes(-2, -3), MASKED_SCORE)
+    # With the queries repeated for each block, the scores need no transpose.
+    queries = queries[..., None, :, :].astype(kv.dtype).repeat(kv.shape[-3], axis=-3)
+    scores = jnp.where(mask, isolated_product("...qd,...kd->...qk", queries, kv[0]), MASKED_SCORE)
     row_max = lax.optimization_barrier(scores.max(-1))
     weights = jnp.where(mask, jnp.exp((scores - row_max[..., None]) * scale), 0)
     weights = round_to(weights, kv.dtype)
@@ -193,7 +195,7 @@ def tree_attention(
     (batch, nodes, depth), (kv_heads, _, group, head) = view.path.shape, queries.shape
     check_attention(cache, depth)
     queries = queries[:, : batch * nodes].reshape(kv_heads, batch, nodes, group, head)
-    start = jnp.maximum(view.last // MAX_PATH - 1, 0) * MAX_PATH
+    start = near_start(view.last)
     by_head = pad_axis(queries.swapaxes(0, 1).reshape(batch, kv_heads, -1, head), 2, MIN_ROWS)
     limits = _by_query(view.first, start - 1, group)
     blocks = _count_blocks(batch, capacity_of(cache, pages)), TREE_BLOCK

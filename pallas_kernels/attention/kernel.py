@@ -10,10 +10,10 @@ the same numbers in the same order as plain decoding does at the node's position
   them. Key block `j` belongs to split `j % SPLITS`, whatever the cache's capacity, and a masked key
   adds an exact zero.
 
-One kernel computes the partial results of both kinds, and `merge_splits` combines them.
+One launch computes the partial results of both kinds, and `merge_splits` combines them. In a large batch
+each kind has a launch of its own, and the far keys' thread blocks merge their splits themselves.
 """
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -21,62 +21,49 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.experimental.pallas as pl
-import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.attention.ancestors import CopiedAncestors, LoadedAncestors
-from pallas_kernels.attention.merge_kernel import Partial, merge_splits
-from pallas_kernels.attention.online_softmax import (
-    BY_QUERY,
-    Softmax,
-    SoftmaxState,
-    zero_unused,
+from pallas_kernels.attention.far_keys import Far, Schedule, attend_and_merge, attend_splits
+from pallas_kernels.attention.merge_kernel import (
+    Merged,
+    Partial,
+    merge_splits,
 )
+from pallas_kernels.attention.near_keys import Near, attend_near, near_pipeline
 from pallas_kernels.attention.reference import (
     KEY_BLOCK,
-    MAX_PATH,
     Pages,
     PromptView,
     Sinks,
     TreeView,
     capacity_of,
     check_attention,
-    locate,
+    near_start,
 )
+from pallas_kernels.attention.thread_block import Block
 from pallas_kernels.batch_invariant import pad_axis, round_to, round_up
-from pallas_kernels.gpu.layouts import NUM_SMS, ROWS, SWIZZLED, padded_query_rows
-from pallas_kernels.gpu.pipeline import Pipeline, commit_smem
-from pallas_kernels.mosaic import Launcher, load
+from pallas_kernels.gpu.layouts import NUM_SMS, ROWS, padded_query_rows
+from pallas_kernels.gpu.pipeline import Pipeline
+from pallas_kernels.mosaic import Launcher
 
 SPLITS = 16
 MAX_QUERY_TILE, MAX_TILE_ELEMENTS = 32, 32 * 256
 """The most queries in one tile, and the most elements. More running sums would spill from the registers."""
 QUERY_BYTES = 26 * 1024
 """The shared memory that is kept for a tile's queries, its softmax weights and its reductions."""
+MIN_MERGING_TILES, MAX_MERGING_HEAD = 192, 128
+"""A thread block merges its own splits if most SMs then get two blocks, and the sums fit its registers."""
 
 
-class Far(NamedTuple):
-    """The index tables for the far keys: what each tile of queries reads from the KV cache."""
+class _Tasks(NamedTuple):
+    """One kind of thread block, and how many of them a launch has for each sequence and KV head."""
 
-    spans: Array  # [batch, tiles, 3]: the cache's sequence, the first position, the last plus one
-    limits: Array  # [batch, tiles, 2, queries]: each query's first and last position
-
-
-class Near(NamedTuple):
-    """The inputs for the near keys: the window of 64 positions that each node reads on its own."""
-
-    spans: Array  # [rows, 4]: the window's start, then first, last and committed relative to it
-    path: Array  # [rows, path]
-    new_kv: Array  # [2, kv_heads, new_rows, head]
-
-
-class Schedule(NamedTuple):
-    """How the far keys are divided among thread blocks. Only `splits` affects a sum's order."""
-
-    splits: int
-    workers: int  # the number of thread blocks that share a tile's splits
-    stages: int  # the depth of the pipeline that copies KV blocks into shared memory
+    run: Callable[..., None]
+    number: int
+    table: Far | Near
+    out_type: Partial | Merged
+    pipeline: Pipeline
 
 
 def _schedule(
@@ -85,177 +72,27 @@ def _schedule(
     """Choose the number of thread blocks for each tile of `queries`, and their pipeline depth.
 
     In a small grid, each thread block gets a deep pipeline. In a large grid, the blocks on an SM
-    hide one another's memory latency, so each gets less shared memory. If the pipelined blocks cannot
-    all run at once, and a split has at most four KV blocks (a KV cache of 4,096 tokens over 16 splits),
-    pipelining is off. That frees shared memory for more blocks on each SM. It is also off if two KV
-    blocks do not fit in the `most_bytes` of one thread block.
+    hide one another's memory latency, so each gets less shared memory.
+
+    A KV cache is *short* if a split has at most four KV blocks, which is 4,096 tokens over 16 splits.
+    Given enough tiles, each then has one thread block, which merges the splits. In a longer cache, one
+    long sequence could keep the other SMs waiting. With fewer tiles, if the pipelined blocks of a short
+    cache cannot all run at once, pipelining is off, which frees shared memory for more blocks on each SM.
+    It is also off if two KV blocks do not fit in the `most_bytes` of one thread block.
     """
     limit = max(1, 8 * NUM_SMS // tiles)
     workers = max(count for count in range(1, min(splits, limit) + 1) if splits % count == 0)
     smem_bytes = (96 if tiles * workers <= NUM_SMS else 64) * 1024
     steps, block_bytes = pl.cdiv(capacity, KEY_BLOCK * splits), 4 * KEY_BLOCK * head
     at_once = NUM_SMS * min(3, most_bytes // (2 * block_bytes))
-    if tiles * workers > at_once and steps <= 4:
+    is_short = steps <= 4
+    if is_short and splits > 1 and tiles >= MIN_MERGING_TILES and head <= MAX_MERGING_HEAD:
+        return Schedule(splits, 1, 64 * 1024 // block_bytes, merges=True)
+    if is_short and tiles * workers > at_once:
         # With a full tile, a loop over splits would take the registers of an SM's third block.
         return Schedule(splits, splits if queries == MAX_QUERY_TILE else workers, 1)
     stages = max(2, smem_bytes // block_bytes)
     return Schedule(splits, workers, min(stages, steps, (most_bytes - QUERY_BYTES) // block_bytes))
-
-
-@dataclasses.dataclass(frozen=True)
-class _Block:
-    """One thread block's view of the kernel's arrays."""
-
-    queries: Any
-    cache: Any
-    pages: Any
-    launch: Launcher
-    layer: Array
-    kv_head: Array
-    batch: Array
-    scale: float
-
-    def fetch(
-        self, sequence: Array, start: Array, pair: Any, pipeline: Pipeline, stage: Any
-    ) -> None:
-        """Start copying keys and values from position `start` on, until `pair` is full.
-
-        They must lie within one page. This makes two copies for that stage of the pipeline.
-        """
-        count = pair.shape[1]
-        page, slot = locate(self.cache, self.pages, sequence, start)
-        for which in range(2):
-            source = self.cache.at[self.layer, which, page, self.kv_head]
-            rows = source.at[pl.ds(pl.multiple_of(slot, count), count)]
-            pipeline.copy(rows, pair.at[which], stage)
-
-    def with_softmax(self, count: int, stages: int, work: Callable[..., None], *more: Any) -> None:
-        """Allocate shared memory for `count` queries, and call `work`.
-
-        `work` receives the `Softmax`, a buffer for `stages` KV blocks, and a buffer for each
-        scratch type in `more`. It starts its copies first, and loads the queries while they arrive.
-        """
-        head = self.cache.shape[-1]
-
-        def scoped(queries: Any, weights: Any, *rest: Any) -> None:
-            work(Softmax(self.launch, queries, weights, self.scale), *rest)
-
-        shapes = ((count, head), (count, KEY_BLOCK), (stages, 2, KEY_BLOCK, head))
-        buffers = [plgpu.SMEM(shape, self.cache.dtype, transforms=SWIZZLED) for shape in shapes]
-        pl.run_scoped(scoped, *buffers, *more)
-
-
-def _attend_far(
-    block: _Block,
-    far: Far,
-    out: Partial,
-    schedule: Schedule,
-    pipeline: Pipeline,
-    task: Array,
-    queries: int,
-) -> None:
-    """Attend one tile of queries to the far keys, in each split that falls to this thread block.
-
-    `task` numbers the pair of worker and tile, and `queries` is the count for one sequence and KV
-    head.
-    """
-    (_, tiles, _, count), (splits, workers, stages) = far.limits.shape, schedule
-    worker, tile = lax.div(task, tiles), lax.rem(task, tiles)
-    sequence, begin, end = (far.spans[block.batch, tile, field] for field in range(3))
-
-    def read_limits() -> list[Array]:
-        return [load(far.limits.at[block.batch, tile, side], BY_QUERY) for side in range(2)]
-
-    # With one stage, the limits are reread in each step to free registers for an SM's third block.
-    limits = read_limits() if stages > 1 else None
-
-    def blocks_of(split: Array) -> tuple[Array, Array]:
-        """Return the index of a split's first KV block, and the number of its blocks."""
-        lowest = lax.div(begin, KEY_BLOCK)
-        lowest += lax.rem(split + splits - lax.rem(lowest, splits), splits)
-        return lowest, lax.div(
-            lax.div(end + KEY_BLOCK - 1, KEY_BLOCK) - lowest + splits - 1, splits
-        )
-
-    def work(softmax: Softmax, kv_smem: Any) -> None:
-        def fetch(lowest: Array, step: Array) -> None:
-            slot, start = pipeline.slot(step), (lowest + step * splits) * KEY_BLOCK
-            block.fetch(sequence, start, kv_smem.at[slot], pipeline, slot)
-
-        def fill_pipeline(split: Array) -> None:
-            lowest, steps = blocks_of(split)
-            pl.loop(0, jnp.minimum(steps, stages))(functools.partial(fetch, lowest))
-
-        def attend_split(index: Array) -> None:
-            split = index * workers + worker
-            lowest, steps = blocks_of(split)
-            at = (
-                split,
-                block.kv_head,
-                block.batch,
-                pl.ds(pl.multiple_of(tile * count, ROWS), count),
-            )
-
-            def add_block(step: Array, state: SoftmaxState) -> SoftmaxState:
-                slot, start = pipeline.slot(step), (lowest + step * splits) * KEY_BLOCK
-                first, last = limits or read_limits()
-                pipeline.wait(slot, step, steps)
-                zero_unused(kv_smem.at[slot, 1], end - start)  # `softmax.fold` commits this write
-                state = softmax.fold(state, kv_smem.at[slot], first - start, last - start)
-                loaded = not block.launch.instructions.wgmma
-                pipeline.refill(step, steps, functools.partial(fetch, lowest), loaded)
-                return state
-
-            state = lax.fori_loop(0, steps, add_block, softmax.begin())
-            if workers < splits:  # the next split's blocks arrive while this one's result is stored
-                pl.when(split + workers < splits)(lambda: fill_pipeline(split + workers))
-            pl.when(steps > 0)(lambda: softmax.finish(state, out.results.at[at], out.lse.at[at]))
-            pl.when(steps <= 0)(lambda: softmax.skip(out.lse.at[at]))
-
-        fill_pipeline(worker)
-        softmax.take_queries(block.queries.at[block.kv_head], block.batch * queries + tile * count)
-        pl.loop(0, splits // workers)(attend_split)
-
-    block.with_softmax(count, stages, work)
-
-
-def _ancestors(launch: Launcher) -> type[CopiedAncestors | LoadedAncestors]:
-    return CopiedAncestors if launch.instructions.wgmma else LoadedAncestors
-
-
-def _attend_near(
-    block: _Block, near: Near, out: Partial, pipeline: Pipeline, node: Array, group: int
-) -> None:
-    """Attend one node's queries to its near keys.
-
-    The node's window is copied from the KV cache, and its uncommitted slots are overwritten with
-    the keys and values on the node's path. `pipeline` has a single stage, for all these copies.
-    """
-    start, first, last, committed = (near.spans[node, field] for field in range(4))
-    ancestors = _ancestors(block.launch)(near.new_kv, block.kv_head, near.path.at[node], committed)
-    queries, head = out.results.shape[-2:]
-    # If a KV block takes most of the shared memory, the queries go eight at a time.
-    count = ROWS if 8 * KEY_BLOCK * head > block.launch.instructions.smem_bytes else queries
-
-    def work(softmax: Softmax, kv_smem: Any, *buffers: Any) -> None:
-        kv = kv_smem.at[0]
-        for half in (0, MAX_PATH):  # the window may span two pages
-            block.fetch(block.batch, start + half, kv.at[:, pl.ds(half, MAX_PATH)], pipeline, 0)
-        ancestors.fetch(pipeline, buffers)
-        source = block.queries.at[block.kv_head]
-        softmax.take_queries(source, node * group)
-        pipeline.wait(0, step=0, steps=1)
-        slabs = ancestors.lowest, lax.div(last, ROWS) + 1
-        pl.loop(*slabs)(lambda slab: ancestors.place(kv, slab, buffers))
-        zero_unused(kv.at[1], last + 1)
-        commit_smem(block.launch)
-        for done in range(0, queries, count):
-            if done:
-                softmax.take_queries(source, node * group + done)
-            state = softmax.fold(softmax.begin(), kv, first, last)
-            softmax.finish(state, *(ref.at[block.kv_head, node, pl.ds(done, count)] for ref in out))
-
-    block.with_softmax(count, 1, work, *ancestors.scratch)
 
 
 def _count_splits(capacity: int) -> int:
@@ -307,11 +144,16 @@ def _far_tables(queries: Array, splits: int, sequences: Array, first: Array, las
     return Far(spans, jnp.stack([first, last], axis=2))
 
 
+def _merged_type(far: Partial) -> Merged:
+    totals, scalars = (jax.ShapeDtypeStruct(x.shape[1:], jnp.float32) for x in far)
+    return Merged((totals,), scalars, scalars)
+
+
 def _attend(
     launch: Launcher, queries: Array, cache: Array, pages: Pages, layer: Array, far: Far,
     near: Near | None, nodes: int, scale: float,
-) -> list[Partial]:  # fmt: skip
-    """Launch the kernel. Return the far keys' partial results, then the near keys' if any."""
+) -> tuple[Any, Any]:  # fmt: skip
+    """Launch the kernel. Return the far keys' results, and the near keys' if there are any."""
     kv_heads, _, group, head = queries.shape
     batch, tiles, _, count = far.limits.shape
     capacity = capacity_of(cache, pages)
@@ -319,42 +161,51 @@ def _attend(
     schedule = _schedule(
         splits, batch * kv_heads * tiles, count, capacity, head, launch.instructions.smem_bytes
     )
-    far_tasks = schedule.workers * tiles
     if queries.shape[1] < (rows := padded_query_rows(batch * nodes, group)):
         queries = pad_axis(queries, 1, rows)
     far_type, near_type = _partial_types(batch, nodes, kv_heads, group, head, splits)
-    partials = [far_type] if near is None else [far_type, near_type]
-    gathers = 1 if near is None else 4 + _ancestors(launch).count_copies(near.path.shape[1], head)
-    rings = Pipeline(launch, schedule.stages, copies=2), Pipeline(launch, 1, gathers)
+    attend_far: Any = attend_and_merge if schedule.merges else attend_splits
 
-    def body(
-        q_ref: Any, cache_ref: Any, pages_ref: Any, layer_ref: Any, far: Far, near: Near | None,
-        out: Any, ready: Any, gathered: Any,
-    ) -> None:  # fmt: skip
-        task, sequence, kv_head = map(lax.axis_index, ("task", "batch", "kv_head"))
-        block = _Block(q_ref, cache_ref, pages_ref, launch, layer_ref[0], kv_head, sequence, scale)
+    def far_task(block: Block, far: Far, out: Any, pipeline: Pipeline, task: Array) -> None:
+        attend_far(block, far, out, schedule, pipeline, task, nodes * group)
 
-        @pl.when(task < far_tasks)
-        def _() -> None:
-            _attend_far(block, far, out[0], schedule, rings[0].bind(ready), task, nodes * group)
+    def near_task(block: Block, near: Near, out: Any, pipeline: Pipeline, task: Array) -> None:
+        attend_near(block, near, out, pipeline, block.batch * nodes + task, group)
 
-        if near is not None:
+    def run(name: str, *kinds: _Tasks) -> list[Any]:
+        def body(q_ref: Any, cache_ref: Any, pages_ref: Any, layer_ref: Any, *refs: Any) -> None:
+            task, sequence, kv_head = map(lax.axis_index, ("task", "batch", "kv_head"))
+            arrays, (tables, outs, *barriers) = (q_ref, cache_ref, pages_ref), refs
+            block = Block(*arrays, launch, layer_ref[0], kv_head, sequence, scale)
+            for kind, table, out, ready in zip(kinds, tables, outs, barriers, strict=True):
+                own = functools.partial(
+                    kind.run, block, table, out, kind.pipeline.bind(ready), task
+                )
+                pl.when((task >= 0) & (task < kind.number))(own)
+                task -= kind.number
 
-            @pl.when(task >= far_tasks)
-            def _() -> None:
-                node = sequence * nodes + task - far_tasks
-                _attend_near(block, near, out[1], rings[1].bind(gathered), node, group)
+        arrays = queries.reshape(kv_heads, -1, head), cache, pages, layer.reshape(1)
+        return launch(
+            body,
+            name,
+            approximate=True,
+            reduced=max(count, round_up(group, ROWS)),
+            out_type=([kind.out_type for kind in kinds],),
+            grid=(batch, sum(kind.number for kind in kinds), kv_heads),
+            grid_names=("batch", "task", "kv_head"),
+            scratch_types=[kind.pipeline.barriers for kind in kinds],
+        )(*arrays, [kind.table for kind in kinds])[0]
 
-    return launch(
-        body,
-        "attention",
-        approximate=True,
-        reduced=max(count, round_up(group, ROWS)),
-        out_type=(partials,),
-        grid=(batch, far_tasks + (0 if near is None else nodes), kv_heads),
-        grid_names=("batch", "task", "kv_head"),
-        scratch_types=[ring.barriers for ring in rings],
-    )(queries.reshape(kv_heads, -1, head), cache, pages, layer.reshape(1), far, near)[0]
+    out_type = _merged_type(far_type) if schedule.merges else far_type
+    pipeline = Pipeline(launch, schedule.stages, copies=2)
+    far_tasks = _Tasks(far_task, schedule.workers * tiles, far, out_type, pipeline)
+    if near is None:
+        return run("attention", far_tasks)[0], None
+    near_tasks = _Tasks(near_task, nodes, near, near_type, near_pipeline(launch, near))
+    if schedule.merges:  # alone, the near keys' thread blocks need less shared memory
+        return run("far_attention", far_tasks)[0], run("near_attention", near_tasks)[0]
+    far_part, near_part = run("attention", far_tasks, near_tasks)
+    return far_part, near_part
 
 
 @functools.partial(jax.jit, static_argnames=("launch", "scale"))
@@ -370,7 +221,7 @@ def prompt_attention(
     (kv_heads, _, group, _), rows = queries.shape, view.last.size
     first, last = (x.reshape(view.sequence.size, -1) for x in (view.first, view.last))
     far, slab = _far_tables(queries, 1, view.sequence.reshape(-1), first, last), first.shape[1]
-    (partial,) = _attend(launch, queries, cache, pages, layer, far, None, slab, scale)
+    partial, _ = _attend(launch, queries, cache, pages, layer, far, None, slab, scale)
     results, lse = (x[0, :, :, : slab * group].reshape(kv_heads, rows, group, -1) for x in partial)
     if sinks is not None:  # the share of the softmax that the sink leaves
         share = jax.nn.sigmoid(lse * math.log(2) - sinks[:, None, :, None])
@@ -387,7 +238,7 @@ def tree_attention(
     batch, nodes, depth = view.path.shape
     check_attention(cache, depth)
     group = queries.shape[2]
-    start = jnp.maximum(view.last // MAX_PATH - 1, 0) * MAX_PATH
+    start = near_start(view.last)
     splits = _count_splits(capacity_of(cache, pages))
     far = _far_tables(queries, splits, jnp.arange(batch), view.first, start - 1)
     spans = [start, view.first - start, view.last - start, view.committed[:, None] - start]

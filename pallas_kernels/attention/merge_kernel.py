@@ -1,17 +1,20 @@
 """The last step of split-KV attention: merge the splits by their log-sum-exps."""
 
-import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from pallas_kernels.mosaic import Launcher, broadcast, load, row_layout, store
 
 _WARPS, _LANES = 4, 32
+NO_SPLITS = -1e20
+"""The first `Merged.exponent`. It is far above an empty split's log-sum-exp, whose weight is thus zero."""
 
 
 class Partial(NamedTuple):
@@ -24,6 +27,34 @@ class Partial(NamedTuple):
     lse: Any  # [..., queries], in base 2
 
 
+class Merged(NamedTuple):
+    """The splits so far: the sums of their weighted results and of their weights, over `2**exponent`."""
+
+    totals: tuple[Any, ...]  # each holds some of the head's elements
+    exponent: Any
+    weight: Any
+
+
+def add_split(
+    merged: Merged, results: Sequence[Array], lse: Array, for_each_element: Callable[[Array], Array]
+) -> Merged:
+    """Add one split, whose `results` are in bfloat16.
+
+    Two kernels must get the same bits from this, whichever products the compiler fuses into additions.
+    So every product is exact: the sums are rescaled by a power of two, and a weight has only 16 bits.
+    """
+    exponent = jnp.maximum(merged.exponent, jnp.round(lse))
+    rescale, weight = jnp.exp2(merged.exponent - exponent), jnp.exp2(lse - exponent)
+    bits = lax.bitcast_convert_type(weight, jnp.uint32) & np.uint32(0xFFFFFF00)
+    weight = lax.bitcast_convert_type(bits, jnp.float32)
+    old, new = for_each_element(rescale), for_each_element(weight)
+    totals = tuple(
+        total * old + new * jnp.where(new == 0, 0, result.astype(jnp.float32))
+        for total, result in zip(merged.totals, results, strict=True)
+    )
+    return Merged(totals, exponent, merged.weight * rescale + weight)
+
+
 def _head_for_each_warp(head: int) -> Any:
     """Return a register layout for `[4, head]` values, in which a thread loads several at once."""
     vector = min(head // _LANES, 8)
@@ -32,56 +63,66 @@ def _head_for_each_warp(head: int) -> Any:
 
 
 def merge_splits(
-    launch: Launcher, far: Partial, near: Partial, sink_lse: Array | None, group: int, rows: int
+    launch: Launcher,
+    far: Partial | Merged,
+    near: Partial,
+    sink_lse: Array | None,
+    group: int,
+    rows: int,
 ) -> Array:
     """Merge the partial results in a fixed order, with a warp or a thread block for each head of each row.
 
-    The leading axes of `far` are `[splits, kv_heads, batch]`, and those of `near` are
-    `[kv_heads, batch * nodes]`. The result has `rows` rows, of which those past `batch * nodes` are
-    zero. An attention sink counts as one more split, whose result is zero. `sink_lse` holds its
-    log-sum-exp, `[kv_heads, group]`.
+    The leading axes of `far` are `[splits, kv_heads, batch]`, without the first if it is already merged.
+    Those of `near` are `[kv_heads, batch * nodes]`. The result has `rows` rows, of which those past
+    `batch * nodes` are zero. An attention sink counts as one more split, whose result is zero. `sink_lse`
+    holds its log-sum-exp, `[kv_heads, group]`.
     """
-    splits, kv_heads, batch, _, head = far.results.shape
-    live_rows, dtype = near.results.shape[1], far.results.dtype
+    (kv_heads, live_rows, _, head), dtype = near.results.shape, near.results.dtype
+    batch = far[1].shape[-2]
     nodes, by_warp = live_rows // batch, kv_heads % _WARPS == 0
     layout = _head_for_each_warp(head) if by_warp else row_layout(head)
 
-    def body(far: Partial, near: Partial, sink_ref: Any, out_ref: Any) -> None:
+    def body(far: Partial | Merged, near: Partial, sink_ref: Any, out_ref: Any) -> None:
         row, index, member = map(lax.axis_index, ("row", "kv_head", "member"))
         kv_head = pl.ds(index * _WARPS, _WARPS) if by_warp else index
         out = out_ref.at[row, kv_head, member]
 
-        def read_lse(ref: Any, at: Any) -> Array:
+        def for_each_head(ref: Any, at: Any) -> Array:
             return load(ref.at[at], layout.reduce(1)) if by_warp else ref[at]
 
         def for_each_element(x: Array) -> Array:
             return broadcast(x, out.shape, 0, layout) if by_warp else x
 
+        def read(partial: Partial, *at: Any) -> tuple[list[Array], Array]:
+            return [load(partial.results.at[at], layout)], for_each_head(partial.lse, at)
+
+        def zeros() -> Array:
+            return plgpu.layout_cast(jnp.zeros(out.shape, jnp.float32), layout)
+
         @pl.when(row < live_rows)
         def _() -> None:
             query = (kv_head, lax.div(row, nodes), lax.rem(row, nodes) * group + member)
-            sources: list[tuple[Partial, Any]] = [(far, (split, *query)) for split in range(splits)]
-            sources.append((near, (kv_head, row, member)))
-            lses = [read_lse(partial.lse, at) for partial, at in sources]
+            splits = [read(near, kv_head, row, member)]
             if sink_ref is not None:
-                lses.append(read_lse(sink_ref, (kv_head, member)))
-            results = [load(partial.results.at[at], layout) for partial, at in sources]
-            max_lse = functools.reduce(jnp.maximum, lses)
-            weights = [for_each_element(jnp.exp2(lse - max_lse)) for lse in lses]
-            terms = [
-                weight * jnp.where(weight == 0, 0, result.astype(jnp.float32))
-                for weight, result in zip(weights, results, strict=False)
-            ]
-            total, total_weight = (functools.reduce(jnp.add, x) for x in (terms, weights))
-            store(out, (total / total_weight).astype(dtype))
+                splits.append(([zeros()], for_each_head(sink_ref, (kv_head, member))))
+            if isinstance(far, Merged):
+                scalars = (for_each_head(ref, query) for ref in far[1:])
+                merged = Merged((load(far.totals[0].at[query], layout),), *scalars)
+            else:
+                merged = Merged((zeros(),), NO_SPLITS, 0.0)
+                splits = [read(far, split, *query) for split in range(far.lse.shape[0])] + splits
+            for results, lse in splits:
+                merged = add_split(merged, results, lse, for_each_element)
+            store(out, (merged.totals[0] / for_each_element(merged.weight)).astype(dtype))
 
         @pl.when(row >= live_rows)
         def _() -> None:
-            store(out, plgpu.layout_cast(jnp.zeros(out.shape, dtype), layout))
+            store(out, zeros().astype(dtype))
 
     return launch(
         body,
         "merge_splits",
+        approximate=True,
         out_type=jax.ShapeDtypeStruct((rows, kv_heads, group, head), dtype),
         grid=(kv_heads // _WARPS if by_warp else kv_heads, group, rows),
         grid_names=("kv_head", "member", "row"),

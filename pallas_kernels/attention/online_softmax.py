@@ -35,11 +35,11 @@ class SoftmaxState(NamedTuple):
     """The unnormalised output, as a `[64, queries]` array for each 64 elements of the head."""
 
 
-def _for_each_key(x: Array) -> Array:
+def for_each_key(x: Array) -> Array:
     return broadcast(x, (TILE, len(x)), 1, WGMMA)
 
 
-def _for_each_query(value: float, count: int) -> Array:
+def for_each_query(value: float, count: int) -> Array:
     return plgpu.layout_cast(jnp.full((count,), value, jnp.float32), BY_QUERY)
 
 
@@ -88,7 +88,7 @@ class Softmax:
     def begin(self) -> SoftmaxState:
         count, head = self.queries.shape
         zeros = plgpu.layout_cast(jnp.zeros((TILE, count), jnp.float32), WGMMA)
-        return SoftmaxState(_for_each_query(MASKED_SCORE, count), zeros, (zeros,) * (head // TILE))
+        return SoftmaxState(for_each_query(MASKED_SCORE, count), zeros, (zeros,) * (head // TILE))
 
     def fold(self, state: SoftmaxState, pair: Any, first: Array, last: Array) -> SoftmaxState:
         """Add one KV block to the running sums. `pair` holds its keys stacked on its values.
@@ -98,13 +98,13 @@ class Softmax:
         """
         shape = state.row_sum.shape
         slot = plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=WGMMA)
-        first, last = (_for_each_key(x) if x.ndim else x for x in (first, last))
+        first, last = (for_each_key(x) if x.ndim else x for x in (first, last))
         mask = (slot >= first) & (slot <= last)
         (scores,) = products(self.launch, [pair.at[0]], self.queries)
         scores = jnp.where(mask, scores, -jnp.inf)
         new_max = jnp.maximum(state.row_max, scores.max(axis=0))
-        weights = jnp.exp2((scores - _for_each_key(new_max)) * self._log2_scale)
-        rescale = _for_each_key(jnp.exp2((state.row_max - new_max) * self._log2_scale))
+        weights = jnp.exp2((scores - for_each_key(new_max)) * self._log2_scale)
+        rescale = for_each_key(jnp.exp2((state.row_max - new_max) * self._log2_scale))
         store_transposed(self.weights, weights)
         commit_smem(self.launch)
         values = [pair.at[1, :, pl.ds(chunk * TILE, TILE)] for chunk in range(len(state.out))]
@@ -112,14 +112,19 @@ class Softmax:
         out = tuple(old * rescale + new for old, new in zip(state.out, weighted, strict=True))
         return SoftmaxState(new_max, state.row_sum * rescale + weights, out)
 
-    def finish(self, state: SoftmaxState, results: Any, lse: Any) -> None:
-        """Store each query's normalised result, and its log-sum-exp in base 2."""
+    def normalised(self, state: SoftmaxState) -> tuple[list[Array], Array]:
+        """Return each query's result, arranged as `state.out` is, and its log-sum-exp in base 2."""
         row_sum = jnp.maximum(state.row_sum.sum(axis=0), 1)  # below 1 only if every key was masked
-        normaliser = _for_each_key(1 / row_sum)
-        for chunk, out in enumerate(state.out):
-            store_transposed(results.at[:, pl.ds(chunk * TILE, TILE)], out * normaliser)
-        store(lse, state.row_max * self._log2_scale + jnp.log2(row_sum))
+        normaliser = for_each_key(1 / row_sum)
+        lse = state.row_max * self._log2_scale + jnp.log2(row_sum)
+        return [out * normaliser for out in state.out], lse
+
+    def finish(self, state: SoftmaxState, results_ref: Any, lse_ref: Any) -> None:
+        results, lse = self.normalised(state)
+        for chunk, result in enumerate(results):
+            store_transposed(results_ref.at[:, pl.ds(chunk * TILE, TILE)], result)
+        store(lse_ref, lse)
 
     def skip(self, lse: Any) -> None:
         """Mark a split as empty, so that the merge ignores its unwritten results."""
-        store(lse, _for_each_query(MASKED_SCORE, lse.shape[0]))
+        store(lse, for_each_query(MASKED_SCORE, lse.shape[0]))

@@ -78,6 +78,11 @@ def capacity_of(cache: Cache, pages: Pages) -> int:
     return cache.shape[4] * (1 if pages is None else pages.shape[1])
 
 
+def near_start(last: Array) -> Array:
+    """Return where a node's near keys begin: one group of `MAX_PATH` positions before the node's own."""
+    return jnp.maximum(last // MAX_PATH - 1, 0) * MAX_PATH
+
+
 def locate(cache: Any, pages: Any, sequence: Array, position: Array) -> tuple[Array, Array]:
     """Return the page that holds a sequence's position, and the position's slot in that page."""
     if pages is None:

@@ -108,6 +108,29 @@ def test_a_crowded_grid_has_one_stage_and_the_same_bits(kernels, monkeypatch):
     assert_same_bits(crowded[:2], roomy)
 
 
+@pytest.mark.parametrize(
+    ("lengths", "window"),
+    [([2200], None), ([1210], 300), ([20, 400], None)],
+    ids=["splits of two and three blocks", "blocks that wrap past the last split", "no far keys"],
+)
+def test_a_large_batch_merges_in_the_thread_block(kernels, monkeypatch, lengths, window):
+    if kernels is XLA:
+        pytest.skip("only the kernel has splits")
+    from pallas_kernels.attention import kernel
+
+    queries, new_kv, cache, view = tree_inputs(lengths, [-1, 0], 1, 4, 64, window)
+    attend = functools.partial(kernels.tree_attention, queries, new_kv, cache, LAYER, view)
+    rows = view.last.size
+    apart = attend(rows=rows, scale=SCALE)
+    monkeypatch.setattr(kernel, "MIN_MERGING_TILES", 1)
+    merging = functools.partial(attend, rows=rows + 2, scale=SCALE)  # a new trace
+    assert "far_attention" in str(jax.make_jaxpr(merging)())
+    merged = merging()[:rows]
+    assert_close(merged, expected_tree(queries, new_kv, cache, view), 6e-3)
+    if ON_HOPPER:  # on a CPU, `exp2` of a whole number is not exact
+        assert_same_bits(merged, apart)
+
+
 def test_sinks_take_their_share_of_the_softmax(kernels):
     """The sinks range from one that changes nothing to one whose exponential overflows."""
     queries, new_kv, cache, view = tree_inputs([70], [-1, 0], 2, 3, 64)
