@@ -84,7 +84,7 @@ class RecurrentState(NamedTuple):
             rates = linear(kernels, unflatten_rows(x, shape), conv.rates)
             state = jnp.zeros((dims.heads, dims.key_dim, dims.value_dim), jnp.float32)
             window = jnp.zeros((dims.conv_width - 1, dims.channels), x.dtype)
-            run = functools.partial(_run_rows, dims, conv, state, window, shape[1])
+            run = functools.partial(_run_rows, run_prompt, dims, conv, state, window, shape[1])
             return jax.vmap(run)(inputs, rates)[0]
 
         return recur
@@ -117,6 +117,7 @@ def _conv_input(
 
 
 def _run_rows(
+    recurrence: Callable[..., tuple[Array, Array]],
     dims: RecurrentState,
     conv: ConvWeights,
     state: Array,
@@ -134,7 +135,7 @@ def _run_rows(
     history = [inputs[tap : tap + rows] for tap in range(dims.conv_width)]
     queries, steps = make_steps(conv, history, rates, dims.key_heads, dims.key_dim)
     steps = jax.tree.map(lambda x: where_live(jnp.arange(rows) < count, x), steps)
-    state, outputs = run_prompt(state, queries, steps)
+    state, outputs = recurrence(state, queries, steps)
     return outputs, state, lax.dynamic_slice_in_dim(inputs, count, len(window))
 
 
@@ -160,7 +161,9 @@ class PrefillRecurrence:
         chunk, here = self._chunk, (self._chunk.sequence, layer)
         inputs, rates = _conv_input(dims, partials, x.dtype), linear(self._kernels, x, conv.rates)
         state, window = (where_live(chunk.start > 0, x[here]) for x in self._cache.values())
-        outputs, *after = _run_rows(dims, conv, state, window, chunk.count, inputs, rates)
+        outputs, *after = _run_rows(
+            self._kernels.delta_prompt, dims, conv, state, window, chunk.count, inputs, rates
+        )
         for name, value in zip(self._cache, after, strict=True):
             self._cache[name] = self._cache[name].at[here].set(value)
         return outputs

@@ -66,6 +66,18 @@ def test_verify_and_commit_follow_the_rule(kernels):
             assert_close(after[sequence, layer], wanted, 1e-4)
 
 
+def test_a_prompt_follows_the_rule(kernels):
+    """The last row is padding, which changes nothing."""
+    states, steps, queries = arrays(1, 2, 128, 32)
+    rows = jax.tree.map(lambda x: x[0, :, 1], steps)
+    rows = rows._replace(log_decay=rows.log_decay.at[4].set(0), beta=rows.beta.at[4].set(0))
+    after, out = jax.jit(kernels.delta_prompt)(states[0, 1], queries[0], rows)
+    for row in range(4):
+        state = reference(states, steps, 0, 1, range(row + 1))
+        assert_close(out[row], np.einsum("k,hkv->hv", wide(queries[0, row, 0]), state), 1e-5)
+    assert_close(after, state, 1e-4)
+
+
 @pytest.mark.skipif(
     jax.default_backend() != "cpu", reason="the references promise equal bits on the CPU only"
 )
