@@ -27,7 +27,7 @@ from pallas_kernels.quantised import FP4_GROUP, MXFP4_GROUP, Fp4, Fp8, Mxfp4, Qu
 
 TOLERANCE = 0.02
 """The largest error of a row, relative to its norm. Rounding to bfloat16 gives about a tenth of this."""
-ROWS, MANY_ROWS, K = 16, 256, 1024
+ROWS, MANY_ROWS, LARGE_BATCH, K = 16, 256, 48, 1024
 
 Run = Callable[[Kernels, int], Any]
 """Runs one operation on its first rows or sequences. They are the first axis of each result."""
@@ -160,6 +160,24 @@ def _deltanet(kernels: Kernels, batch: int) -> Any:
     return out[:batch], kernels.delta_commit(states, ones, records, zeros, ones)
 
 
+def _delta_prompt(kernels: Kernels, rows: int) -> Any:
+    """Enough tokens to refill the kernel's pipeline."""
+    queries, keys, values = (_floats(seed, MANY_ROWS, 1, WIDTH)[:rows] for seed in range(3))
+    beta = np.abs(_floats(3, MANY_ROWS, 1)[:rows]) / 4
+    steps = DeltaSteps(keys / math.sqrt(WIDTH), values, -beta / 8, beta)
+    return kernels.delta_prompt(_floats(4, 1, WIDTH, WIDTH), queries, steps)[1]
+
+
+def _large_batch_attention(kernels: Kernels, batch: int) -> Any:
+    """Sequences that all read the same pages, and are so many that a thread block merges its splits."""
+    (cache, options), rows = _paged_cache(), _ints(range(batch))
+    options["pages"] = options["pages"].repeat(batch, axis=0)
+    last = 250 - rows[:, None]
+    view = TreeView(last[:, 0], 0 * last, last, rows[:, None, None])
+    queries, new_kv = _normal(1, 4, LARGE_BATCH, 2, 128), _normal(2, 2, 4, LARGE_BATCH, 128)
+    return kernels.tree_attention(queries, new_kv, cache, _ints(0), view, rows=batch, **options)
+
+
 def _cases() -> Iterator[tuple[str, Run, int]]:
     """Yield each kernel's name, how to run it, and its rows. The sizes decide which kernel is chosen."""
     bind = functools.partial
@@ -169,6 +187,7 @@ def _cases() -> Iterator[tuple[str, Run, int]]:
     yield "gated matmul for many rows", bind(_gated_matmul, 8192), MANY_ROWS
     yield "FP8 matmul", bind(_matmul, _quantised(Fp8, 192)), ROWS
     yield "NVFP4 matmul", bind(_matmul, _quantised(Fp4, 192)), ROWS
+    yield "NVFP4 matmul for many rows", bind(_matmul, _quantised(Fp4, 4096)), MANY_ROWS
     yield "lossless matmul", lambda *arguments: _matmul(_lossless(192), *arguments), ROWS
     yield "grouped matmul", bind(_grouped_matmul, _normal(1, 192, K)), ROWS
     yield "grouped MXFP4 matmul", bind(_grouped_matmul, _quantised(Mxfp4, 192)), ROWS
@@ -177,8 +196,10 @@ def _cases() -> Iterator[tuple[str, Run, int]]:
     yield "QK norm and RoPE", _qkv_rope, ROWS
     yield "prompt attention", _prompt_attention, ROWS
     yield "tree attention", _tree_attention, ROWS
+    yield "attention for a large batch", _large_batch_attention, LARGE_BATCH
     yield "top-k", _topk, ROWS
     yield "DeltaNet", _deltanet, 2
+    yield "DeltaNet prefill", _delta_prompt, 96
 
 
 def _by_row(results: Any) -> list[np.ndarray]:

@@ -26,15 +26,20 @@ def _in_registers(operand: Any) -> bool:
     return isinstance(operand, Array)
 
 
-def _wgmma(launch: Launcher, total: Any, wide: Any, narrow: Any) -> None:
-    """Start a wgmma. The interpreter can only read its operands from memory, so there they are staged."""
+def start_wgmma(launch: Launcher, total: Any, wide: Any, narrow: Any, staging: Any = None) -> None:
+    """Start a wgmma. The interpreter can only read its operands from memory, so there they are staged.
+
+    It allocates the buffer for that itself, except in a kernel of several warpgroups, which passes `staging`.
+    """
     if launch.interpret is None or not _in_registers(wide):
         return plgpu.wgmma(total, wide, narrow.transpose((1, 0)))
 
     def staged(ref: Any) -> None:
         ref[...] = wide
-        _wgmma(launch, total, ref, narrow)
+        start_wgmma(launch, total, ref, narrow)
 
+    if staging is not None:
+        return staged(staging)
     return pl.run_scoped(staged, plgpu.SMEM(wide.shape, wide.dtype, transforms=SWIZZLED))
 
 
@@ -84,7 +89,7 @@ def products(launch: Launcher, wides: Sequence[Any], narrow: Any) -> list[Array]
 
     def multiply(*totals: Any) -> list[Array]:
         for total, wide in zip(totals, wides, strict=True):
-            _wgmma(launch, total, wide, narrow)
+            start_wgmma(launch, total, wide, narrow)
         return [total[...] for total in totals]
 
     return pl.run_scoped(multiply, *[plgpu.ACC((TILE, rows), jnp.float32)] * count)
@@ -123,7 +128,7 @@ def pipelined_products(
             slot = pipeline.slot(step)
             wides = weights_of(step, slot)
             for total, wide in zip(totals, wides, strict=True):
-                _wgmma(launch, total, wide, x_smem.at[slot])
+                start_wgmma(launch, total, wide, x_smem.at[slot])
             if refills or _in_registers(wides[0]):
                 plgpu.wgmma_wait(0)
             refill(step, slot, loaded=_in_registers(wides[0]))

@@ -1,11 +1,12 @@
 """The matmul for quantised weights, which dequantises them in registers.
 
 As in `pallas_kernels.matmul.kernel`, the weight is the 64-row operand, and its shape alone
-decides the order of a sum. The kernel reads the weight in the checkpoint's own layout.
+decides the order of a sum. For many rows, Hopper has a second kernel with larger tiles, in which
+several panels share each copy of the activations.
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,27 +16,29 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.batch_invariant import pad_axis, round_up
-from pallas_kernels.gpu.bitcast import by_quarters, widen_fp8
 from pallas_kernels.gpu.fp4_order import to_fp4_order
-from pallas_kernels.gpu.fp4_unpack import load_quarters, unpack_nvfp4
 from pallas_kernels.gpu.groups import Groups, launch_tiles, tile_rows
 from pallas_kernels.gpu.layouts import (
     NUM_SMS,
     ROWS,
     SWIZZLED,
-    SWIZZLED_BYTES,
     TILE,
-    WGMMA,
     store_transposed,
 )
 from pallas_kernels.gpu.pipeline import Pipeline
-from pallas_kernels.gpu.tensor_cores import pipelined_products
-from pallas_kernels.mosaic import Launcher, broadcast, load
-from pallas_kernels.quantised import FP4_GROUP, FP8_BLOCK, Fp4, Fp8, Fp8Blocks, Quantised
+from pallas_kernels.gpu.tensor_cores import pipelined_products, start_wgmma
+from pallas_kernels.gpu.warp_specialised import SHARED_BYTES, Tile, WideGrid, choose_panels
+from pallas_kernels.matmul.quantised_panels import (
+    CODE_BYTES,
+    Panel,
+    padded,
+    panel_buffers,
+    step_columns,
+)
+from pallas_kernels.mosaic import Launcher
+from pallas_kernels.quantised import Fp4, Quantised
 
-CODE_BYTES = 128
-"""The number of bytes that one pipeline step reads from each row of the weight."""
-MAX_ROW_TILE = 64
+MAX_ROW_TILE, WIDE_ROW_TILE = 64, 128
 MAX_K_SPLITS = 6
 STAGES = 2
 
@@ -54,16 +57,110 @@ def count_k_splits(panels: int, steps: int) -> int:
     return min((1, *even), key=cost)
 
 
-def _padded(segment: Quantised, columns: int) -> Any:
-    """Pad a segment to whole panels and pipeline steps, in the kernel's shapes, not the format's."""
-    codes = pad_axis(pad_axis(segment.codes, 0, TILE), 1, CODE_BYTES)
-    if isinstance(segment, Fp4):
-        scales = pad_axis(pad_axis(segment.scales, 0, TILE), 1, columns // FP4_GROUP)
-        return Fp4(codes, scales, segment.factor.reshape(-1))
-    if isinstance(segment, Fp8):
-        return Fp8(codes, pad_axis(segment.scales[:, 0], 0, TILE))
-    assert isinstance(segment, Fp8Blocks)  # only experts are MXFP4, and they have their own kernel
-    return Fp8Blocks(codes, segment.scales)
+def _few_rows(
+    launch: Launcher, x: Array, segments: Sequence[Any], k_splits: int, experts: Groups | None
+) -> Array:
+    """Give each thread block one panel, one split and up to 64 rows."""
+    count, rows = (experts.count, experts.rows) if experts else (1, len(x))
+    n, columns = sum(len(segment.codes) for segment in segments) // count, step_columns(segments[0])
+    row_tile = round_up(pl.cdiv(rows, pl.cdiv(rows, MAX_ROW_TILE)), ROWS)
+    row_tile = experts.size if experts else row_tile
+    steps = x.shape[1] // columns // k_splits
+    ring = Pipeline(launch, min(STAGES, steps), copies=1, others=1 + isinstance(segments[0], Fp4))
+
+    def body(
+        expert: Array | None, x_ref: Any, segment_refs: Any, out_ref: Any, *scratch: Any
+    ) -> None:
+        *buffers, x_smem, ready = scratch
+        split, top, pipeline = lax.axis_index("split"), lax.axis_index("n") * TILE, ring.bind(ready)
+        panel, x_rows = Panel(launch, segment_refs, top, expert, count), tile_rows(x_ref, row_tile)
+
+        def fetch(step: Any, slot: Any) -> None:
+            step += split * steps
+            panel.fetch(pipeline, step, slot, *(buffer.at[slot] for buffer in buffers))
+            source = x_ref.at[x_rows, pl.ds(step * columns, columns)]
+            pipeline.copy_activations(source, x_smem.at[slot], slot)
+
+        def unpack(step: Array, slot: Array) -> list[Array]:
+            pipeline.wait(slot, step, steps)
+            return [panel.unpack(split * steps + step, *(buffer.at[slot] for buffer in buffers))]
+
+        (result,) = pipelined_products(pipeline, steps, x_smem, fetch, unpack)
+        out = out_ref.at[split, tile_rows(out_ref, row_tile), pl.ds(top, TILE)]
+        store_transposed(out, panel.scaled(result))
+
+    return launch_tiles(
+        launch,
+        body,
+        experts,
+        "quantised_matmul",
+        out_type=jax.ShapeDtypeStruct((k_splits, round_up(rows, row_tile), n), jnp.float32),
+        grid=(k_splits, n // TILE, pl.cdiv(rows, row_tile)),
+        grid_names=("split", "n", "rows"),
+        scratch_types=[
+            *panel_buffers(segments[0], ring.stages),
+            plgpu.SMEM((ring.stages, row_tile, columns), x.dtype, transforms=SWIZZLED),
+            ring.barriers,
+        ],
+    )(pad_axis(x, 0, row_tile), tuple(segments))[:, :rows]
+
+
+def _many_rows(
+    launch: Launcher, x: Array, segments: Sequence[Any], k_splits: int, panels: int
+) -> Array:
+    """Give each tile `panels` panels, one split and 128 rows."""
+    n, columns = sum(len(segment.codes) for segment in segments), step_columns(segments[0])
+    steps, copies = x.shape[1] // columns // k_splits, 1 + isinstance(segments[0], Fp4)
+    stages = SHARED_BYTES // (2 * WIDE_ROW_TILE * columns + panels * TILE * CODE_BYTES * 9 // 8)
+    grid = WideGrid(k_splits, len(x) // WIDE_ROW_TILE, n, panels, steps, stages)
+
+    def body(x_ref: Any, segment_refs: Any, out_ref: Any, *scratch: Any) -> None:
+        *buffers, x_smem, staging, ready, free = scratch
+        pipeline = Pipeline(launch, stages, copies, ready=ready)
+
+        def panel(tile: Tile, index: Any) -> Panel:
+            return Panel(launch, segment_refs, tile.column + index * TILE)
+
+        def rows(tile: Tile) -> Any:
+            return pl.ds(tile.row_tile * WIDE_ROW_TILE, WIDE_ROW_TILE)
+
+        def fetch(tile: Tile, step: Array, slot: Array) -> None:
+            @pl.loop(0, panels)
+            def _(index: Array) -> None:
+                panel(tile, index).fetch(
+                    pipeline, step, slot, *(b.at[slot, index] for b in buffers)
+                )
+
+            source = x_ref.at[rows(tile), pl.ds(step * columns, columns)]
+            pipeline.copy(source, x_smem.at[slot], slot)
+
+        def multiply(tile: Tile, index: Array, step: Array, slot: Array, total: Any) -> None:
+            wide = panel(tile, index).unpack(step, *(b.at[slot, index] for b in buffers))
+            own = None if staging is None else staging.at[index]
+            start_wgmma(launch, total, wide, x_smem.at[slot], own)
+            plgpu.wgmma_wait(0)  # meanwhile, the other warpgroups dequantise
+            plgpu.commit_smem()
+
+        def finish(tile: Tile, index: Array, results: list[Array]) -> None:
+            own = panel(tile, index)
+            out = out_ref.at[tile.split, rows(tile), pl.ds(own.top, TILE)]
+            store_transposed(out, own.scaled(*results))
+
+        total = plgpu.ACC((TILE, WIDE_ROW_TILE), jnp.float32)
+        grid.run((ready, free), [total], fetch, multiply, finish)
+
+    return launch(
+        body,
+        "many_rows_quantised_matmul",
+        out_type=jax.ShapeDtypeStruct((k_splits, len(x), n), jnp.float32),
+        scratch_types=[
+            *panel_buffers(segments[0], stages, panels),
+            plgpu.SMEM((stages, WIDE_ROW_TILE, columns), x.dtype, transforms=SWIZZLED),
+            launch.interpret and plgpu.SMEM((panels, TILE, columns), x.dtype, transforms=SWIZZLED),
+            *grid.barriers(copies=panels * copies + 1),
+        ],
+        **grid.options,
+    )(x, tuple(segments))
 
 
 def quantised_matmul(
@@ -78,116 +175,19 @@ def quantised_matmul(
     The result is as for `pallas_kernels.matmul.reference.matmul`. With `experts`, each segment holds every
     expert's rows, and each expert has whole panels.
     """
-    count = experts.count if experts else 1
-    rows = experts.rows if experts else len(x)
-    sizes = [len(segment.codes) // count for segment in segments]
+    sizes = [len(segment.codes) // (experts.count if experts else 1) for segment in segments]
     assert experts is None or not any(size % TILE for size in sizes)
-    four_bits = isinstance(segments[0], Fp4)
-    columns = 2 * CODE_BYTES if four_bits else CODE_BYTES
-    segments = [_padded(segment, columns) for segment in segments]
-    starts = list(
-        itertools.accumulate((len(segment.codes) // count for segment in segments), initial=0)
-    )
-    row_tile = round_up(pl.cdiv(rows, pl.cdiv(rows, MAX_ROW_TILE)), ROWS)
-    row_tile = experts.size if experts else row_tile
-    x = pad_axis(pad_axis(x, 0, row_tile), 1, columns)
-    x = to_fp4_order(x) if four_bits else x
+    starts = list(itertools.accumulate((round_up(size, TILE) for size in sizes), initial=0))
+    columns, segments = step_columns(segments[0]), list(map(padded, segments))
+    x = pad_axis(x, 1, columns)
+    x = to_fp4_order(x) if isinstance(segments[0], Fp4) else x
     k_splits = count_k_splits(starts[-1] // TILE, x.shape[1] // columns) if split_k else 1
-    steps = x.shape[1] // columns // k_splits
-    stages, groups = min(STAGES, steps), columns // FP4_GROUP
-    ring = Pipeline(launch, stages, copies=1, others=1 + four_bits)
-
-    def body(
-        expert: Array | None, x_ref: Any, segment_refs: Any, out_ref: Any, *scratch: Any
-    ) -> None:
-        codes_smem, scales_smem, x_smem, ready = scratch
-        pipeline = ring.bind(ready)
-        split, top = lax.axis_index("split"), lax.axis_index("n") * TILE
-        x_rows = tile_rows(x_ref, row_tile)
-
-        def in_expert(array: Any, index: Any) -> Any:
-            """Turn an index into one expert's rows of `array` into an index into all of them."""
-            return index if expert is None else expert * (array.shape[0] // count) + index
-
-        def panel(array: Any, row: Array) -> Any:
-            return pl.ds(
-                row if expert is None else pl.multiple_of(in_expert(array, row), TILE), TILE
-            )
-
-        def in_own_segment(function: Callable[[Any, Array], Any]) -> Any:
-            """Call `function(segment, row)` with this block's segment and its first row there."""
-            branches = [
-                lambda segment=segment, start=start: function(
-                    segment, pl.multiple_of(top - start, TILE)
-                )
-                for segment, start in zip(segment_refs, starts, strict=False)
-            ]
-            index = sum((top >= start).astype(jnp.int32) for start in starts[1:-1])
-            return lax.switch(index, branches)
-
-        def fetch(step: Any, slot: Any) -> None:
-            def window(source: Any, rows: Any, width: int) -> Any:
-                return source.at[rows, pl.ds((split * steps + step) * width, width)]
-
-            @in_own_segment
-            def _(segment: Any, row: Array) -> None:
-                codes = window(segment.codes, panel(segment.codes, row), CODE_BYTES)
-                pipeline.copy(codes, codes_smem.at[slot], slot)
-                if four_bits:
-                    scales = window(segment.scales, panel(segment.scales, row), groups)
-                    pipeline.copy_any(scales, scales_smem.at[slot], slot, by_quarters(groups))
-
-            pipeline.copy_activations(window(x_ref, x_rows, columns), x_smem.at[slot], slot)
-
-        def unpack(step: Array, slot: Array) -> list[Array]:
-            pipeline.wait(slot, step, steps)
-            if four_bits:
-                codes, scales = (load_quarters(ref.at[slot]) for ref in (codes_smem, scales_smem))
-                return [unpack_nvfp4(launch, codes, scales)]
-            values = widen_fp8(launch, load(codes_smem.at[slot], WGMMA))
-            block = split * steps + step
-            if isinstance(segments[0], Fp8Blocks):
-                values *= in_own_segment(
-                    lambda segment, row: segment.scales[
-                        in_expert(segment.scales, lax.div(row, FP8_BLOCK)), block
-                    ]
-                )
-            return [values.astype(jnp.bfloat16)]
-
-        (result,) = pipelined_products(pipeline, steps, x_smem, fetch, unpack)
-        if four_bits:
-            result *= 256 * in_own_segment(
-                lambda segment, _: segment.factor[in_expert(segment.factor, 0)]
-            )
-        elif isinstance(segments[0], Fp8):
-            scales = in_own_segment(
-                lambda segment, row: load(
-                    segment.scales.at[panel(segment.scales, row)], WGMMA.reduce(1)
-                )
-            )
-            result *= broadcast(scales, result.shape, 0, WGMMA)
-        store_transposed(out_ref.at[split, tile_rows(out_ref, row_tile), pl.ds(top, TILE)], result)
-
-    code_dtype = segments[0].codes.dtype
-    out = launch_tiles(
-        launch,
-        body,
-        experts,
-        "quantised_matmul",
-        out_type=jax.ShapeDtypeStruct(
-            (k_splits, round_up(rows, row_tile), starts[-1]), jnp.float32
-        ),
-        grid=(k_splits, starts[-1] // TILE, pl.cdiv(rows, row_tile)),
-        grid_names=("split", "n", "rows"),
-        scratch_types=[
-            plgpu.SMEM((stages, TILE, CODE_BYTES), code_dtype, transforms=SWIZZLED_BYTES),
-            plgpu.SMEM((stages, TILE, groups), jnp.float8_e4m3fn),
-            plgpu.SMEM((stages, row_tile, columns), x.dtype, transforms=SWIZZLED),
-            ring.barriers,
-        ],
-    )(x, tuple(segments))
+    is_wide = launch.instructions.wgmma and experts is None and len(x) % WIDE_ROW_TILE == 0
+    if is_wide and (panels := choose_panels(starts[-1], k_splits * len(x) // WIDE_ROW_TILE)):
+        out = _many_rows(launch, x, segments, k_splits, panels)
+    else:
+        out = _few_rows(launch, x, segments, k_splits, experts)
     if starts[-1] == sum(sizes):
-        return out[:, :rows]
+        return out
     spans = zip(starts, sizes, strict=False)
-    pieces = [out[:, :rows, start : start + size] for start, size in spans]
-    return jnp.concatenate(pieces, axis=2)
+    return jnp.concatenate([out[..., start : start + size] for start, size in spans], axis=2)

@@ -11,6 +11,7 @@ from pallas_kernels.batch_invariant import sum_partials
 from pallas_kernels.quantised import QuantisedMatrix
 from tests.kernels.arrays import assert_close, assert_same_bits, normal, wide
 from tests.loading.releases import quantise
+from tests.support import slow
 
 
 def packed(k, *runs, first_seed=0):
@@ -48,6 +49,26 @@ def packed(k, *runs, first_seed=0):
 def test_matmul(kernels, rows, k, runs):
     x, (weight, values) = normal(9, rows, k), packed(k, *runs)
     assert_close(sum_partials(kernels.matmul(x, weight)), wide(x) @ values.T, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "panels"), [("modelopt", 3), slow("channel", 2), slow("block", 3)]
+)
+def test_many_rows_share_a_tile_across_segments(kernels, monkeypatch, scheme, panels):
+    """Two thread blocks take turns, and with three panels the last tile overlaps the one before."""
+    if kernels.name != "pallas":
+        pytest.skip("only Hopper has a kernel for many rows")
+    from pallas_kernels.gpu import warp_specialised
+    from pallas_kernels.matmul import quantised_kernel
+
+    monkeypatch.setattr(warp_specialised, "NUM_SMS", 2)
+    monkeypatch.setattr(quantised_kernel, "choose_panels", lambda *_: panels)
+    x, (weight, values) = normal(9, 128, 1024), packed(1024, (scheme, 64), (scheme, 192))
+    assert "many_rows" in str(jax.make_jaxpr(kernels.matmul)(x, weight))
+    many = kernels.matmul(x, weight)
+    assert_close(sum_partials(many), wide(x) @ values.T, 1e-5)
+    if jax.default_backend() != "cpu":
+        assert_same_bits(many[:, :8], kernels.matmul(x[:8], weight))
 
 
 @pytest.mark.parametrize("skip", [64, 72])

@@ -53,7 +53,7 @@ def test_the_many_row_matmul_fills_every_tile(monkeypatch, capfd, gated, panels)
     from pallas_kernels.matmul import many_rows_kernel as kernel
     from pallas_kernels.mosaic import Launcher
 
-    monkeypatch.setattr(kernel, "NUM_SMS", 3)
+    monkeypatch.setattr("pallas_kernels.gpu.warp_specialised.NUM_SMS", 3)
     monkeypatch.setattr(kernel, "SHARED_BYTES", 100 * 1024)
     x, weights = normal(0, 32, 256) / 16, [normal(seed, 384, 256) for seed in range(1, 2 + gated)]
     tiles = kernel.WideTiles(8, 2 - gated, panels)
