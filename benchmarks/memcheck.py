@@ -3,7 +3,7 @@
     export XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async XLA_PYTHON_CLIENT_PREALLOCATE=false
     export XLA_FLAGS=--xla_gpu_enable_command_buffer=
     compute-sanitizer --target-processes application-only --padding 4096 --error-exitcode 1 \\
-        python benchmarks/memcheck.py {smollm2,burst,pool,overrun}
+        python benchmarks/memcheck.py {smollm2,burst,pool,hybrid,kernels,overrun}
 
 The sanitizer sees only allocations, and this allocator gives each array its own; under `platform`,
 the planted overrun goes unseen. Each limit is chosen so that the headroom ends on the cache's last slot.
@@ -14,11 +14,13 @@ import argparse
 import jax
 import jax.numpy as jnp
 import numpy as np
+import qwen3_27b
 from jax import lax
 
 import jaxspec
 from jaxspec import Tree
 from pallas_kernels import mosaic
+from pallas_kernels.self_check import check_kernels
 
 
 def run_to_limit(target, draft, tree, prompts, limit):
@@ -99,6 +101,29 @@ def pool(_):
     )
 
 
+def hybrid(_):
+    """A small DeltaNet hybrid in NVFP4, whose prompts end at the limit, against plain decoding."""
+    shape = {"hidden_size": 512, "intermediate_size": 1024, "vocab_size": 4096}
+    shape |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 4}
+    shape |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    target, limit = jaxspec.load_target(qwen3_27b.NVFP4 | shape, weights="random"), 512 - 8
+    prompts = [np.resize([5, 6, 7], limit - room) for room in (1, 5, 12)]
+    drafted = run_to_limit(target, jaxspec.load_draft("ngram", target), Tree(7), prompts, limit)
+    plain = run_to_limit(target, None, None, prompts, limit)
+    assert [text for text, _ in drafted] == [text for text, _ in plain]
+    print(
+        f"{len(prompts)} prompts of a hybrid in NVFP4 equal plain decoding at the limit of {limit}"
+    )
+
+
+def kernels(args):
+    """Every kernel of the backend once, on the inputs of the check at first use."""
+    plan = jaxspec.make_plan(small_pair()[0], batch=1, max_context=1, backend=args.backend)
+    findings = check_kernels(plan.kernels)
+    assert all(finding.passed for finding in findings), findings
+    print(f"{len(findings)} checks of the {plan.backend} kernels passed")
+
+
 def overrun(_):
     """Read nine rows from an array of eight, to show that the sanitizer can fail."""
 
@@ -115,7 +140,7 @@ def overrun(_):
 
 
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (smollm2, burst, pool, overrun)}
+    cases = {case.__name__: case for case in (smollm2, burst, pool, hybrid, kernels, overrun)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=cases)
     parser.add_argument("--backend", choices=("pallas", "portable"), default="pallas")

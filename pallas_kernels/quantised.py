@@ -207,7 +207,12 @@ def _segment_product(product: Product, x: Array, segment: Quantised) -> Array:
 
     def block(start: Array) -> Array:
         rows = jnp.minimum(start + jnp.arange(size), n - 1)
-        return product(x, round_to(segment.unpack(rows), x.dtype))
+        weights = segment.unpack(rows)
+        if on_cpu() or not isinstance(segment, Fp4 | Mxfp4):
+            return product(x, round_to(weights, x.dtype))
+        # With a matrix for each half of a byte, a thread of XLA's kernel writes twice as many weights.
+        halves = [(a[:, 0::2], a[:, 1::2]) for a in (x, weights.astype(x.dtype))]
+        return jnp.add(*map(product, *halves))
 
     # The barrier ties the weight to `x`, so XLA cannot hoist its dequantisation out of a loop.
     x, segment = lax.optimization_barrier((x, segment))

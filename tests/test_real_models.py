@@ -69,6 +69,19 @@ def differences(outputs, references):
     return found
 
 
+@pytest.mark.skipif(not ON_HOPPER, reason="only a GPU shows the order of its sums")
+@pytest.mark.parametrize("backend", ["portable", "xla"])
+def test_the_bundled_chain_keeps_every_bit_on_the_other_backends(backend):
+    target = jaxspec.load_target(SMALL, dtype="bfloat16")
+    prompts = [target.tokenizer.encode_chat([{"role": "user", "content": p}]) for p in PROMPTS]
+    options = {"max_new_tokens": 160, "stop_ids": (), "backend": backend}
+    draft = jaxspec.load_draft("bundled", target)
+    drafted = jaxspec.generate(target, prompts, draft=draft, tree=jaxspec.Tree(7), **options)
+    plain = [jaxspec.generate(target, [ids], **options)[0] for ids in prompts]
+    assert list(map(bits, drafted)) == list(map(bits, plain)), differences(drafted, plain)
+    assert sum(out.num_rounds for out in drafted) < 100 * len(prompts)
+
+
 @pytest.mark.skipif(not ON_HOPPER, reason="runs through the Pallas kernels")
 @pytest.mark.parametrize(
     "sampling", [None, jaxspec.Sampling(temperature=0.8, top_p=0.95, top_k=40)]

@@ -60,7 +60,7 @@ class Program:
             return function(jax.tree.unflatten(structure, leaves), *arguments)
 
         call.__name__ = getattr(function, "func", function).__name__
-        graph_options = loop_options() if rounds and not layout else {}
+        graph_options = loop_options(backend) if rounds and not layout else {}
         options: dict[str, Any] = {
             "donate_argnums": [i + 1 for i in donate],
             "keep_unused": keep_unused,

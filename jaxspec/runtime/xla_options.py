@@ -34,6 +34,8 @@ _LOOP_OPTIONS = {
     # A slice that is fused with a kernel would keep its whole loop out of the graph.
     "xla_gpu_enable_dynamic_slice_fusion": False,
 }
+_SIDE_BY_SIDE = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
+"""Lets a graph run independent kernels at once. A layer of the XLA backend has many small ones."""
 
 
 def _launches_early() -> bool:
@@ -55,7 +57,7 @@ def compiler_options(backend: str | None = None) -> dict[str, Any]:
     return ({_PDL: False} if _launches_early() else {}) | (_MATMUL_OPTIONS if fixes_matmuls else {})
 
 
-def loop_options() -> dict[str, Any]:
+def loop_options(backend: str | None = None) -> dict[str, Any]:
     """Return the options that put a `while_loop` into the CUDA graph.
 
     They have been tried only on Hopper, and are empty elsewhere, or if `XLA_FLAGS` sets that option.
@@ -65,7 +67,7 @@ def loop_options() -> dict[str, Any]:
     """
     if not on_hopper() or _in_xla_flags(_COMMAND_BUFFER):
         return {}
-    return _LOOP_OPTIONS
+    return _LOOP_OPTIONS | (_SIDE_BY_SIDE if backend == "xla" else {})
 
 
 def planned_options() -> dict[str, Any]:

@@ -175,18 +175,20 @@ def busy_memory():
         thread.join()
 
 
-@pytest.mark.skipif(not ON_HOPPER, reason="runs through the Pallas kernels")
+@pytest.mark.skipif(not ON_HOPPER, reason="only a GPU has other streams")
 @pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 @pytest.mark.parametrize("sampling", [None, jaxspec.Sampling(top_k=40, top_p=0.95)])
-def test_a_busy_gpu_changes_no_bit(sampling):
+@pytest.mark.parametrize("backend", ["pallas", "xla"])
+def test_a_busy_gpu_changes_no_bit(backend, sampling):
     """D4 and D5."""
     sizes = {"hidden_size": 128, "head_dim": 64, "vocab_size": 49152, "dtype": "bfloat16"}
+    sizes["max_position_embeddings"] = 4096
     target = tiny_target(**sizes)
     drafting = {"draft": block_draft(target, **sizes), "tree": jaxspec.Tree(7, 4, 16)}
-    options = {"sampling": sampling, "max_new_tokens": 64, "stop_ids": (), "backend": "pallas"}
+    options = {"sampling": sampling, "max_new_tokens": 64, "stop_ids": (), "backend": backend}
 
     def run(**more):
-        prompts = [prompt(44), prompt(88, seed=1)]
+        prompts = [prompt(44), prompt(2100, seed=1)]  # XLA's attention loops over a long one
         return [bits(out) for out in jaxspec.generate(target, prompts, **options, **more)]
 
     quiet = run()
