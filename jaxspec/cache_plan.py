@@ -180,7 +180,7 @@ class CachePlan:
 
         The pools, `slots` and `snapshots` stay on the device. A round's own per-sequence arrays are
         copies of its slots' rows. `swap` is one page of each pool, on its way to or from the host.
-        `tails` holds the target's activations from a packed prefill.
+        `tails` holds a packed prefill's features, and the hidden state and logits of each slab's last row.
         """
         models = {group: dense[group] for group in ("target", "draft")}
         loop = tuple(
@@ -198,7 +198,8 @@ class CachePlan:
 
         hidden = BufferSpec("hidden", ("snapshots", target.hidden_size), target.dtype)
         tails = (
-            BufferSpec("hidden", ("chunk", target.hidden_size), target.dtype),
+            BufferSpec("hidden", ("slabs", target.hidden_size), target.dtype),
+            BufferSpec("logits", ("slabs", "vocab"), "float32"),
             *dense["prefill"],
         )
         pools = [(group, spec) for group in models for spec in models[group] if spec.paged]

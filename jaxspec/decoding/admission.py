@@ -8,6 +8,8 @@ These functions take a plan whose batch has one row for each data-parallel repli
 """
 
 import dataclasses
+import functools
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -59,14 +61,23 @@ def prefill_chunk(
 def start_sequence(
     plan: Plan, target: Target, store: Arrays, words: Array, stop_mask: Array, bias: Array
 ) -> Arrays:
-    """Fill the slot of a `start_order` from a snapshot, and pick the sequence's first new token.
+    """Fill the slot of a `start_order` from a snapshot, and pick the sequence's first new token."""
+    head = functools.partial(target.logits, plan.kernels)
+    return fill_slot(plan, head, store, words, stop_mask, bias)
+
+
+def fill_slot(
+    plan: Plan, head: Callable[[Array], Array], store: Arrays, words: Array, stop_mask: Array,
+    bias: Array,
+) -> Arrays:  # fmt: skip
+    """Do the work of `start_sequence`. `head` gives the logits of the snapshot's hidden state.
 
     A sequence that shares a prompt's last, partly filled page gets its own copy of that page.
     """
     order = messages.unpack(plan, "start_order", words)
     rows = read_rows(plan, store, "snapshots", order["snapshot"])
     tokens, lengths = order["tokens"], order["length"]
-    logits = target.logits(plan.kernels, rows.pop("hidden"))
+    logits = head(rows.pop("hidden"))
     sampling, history = None, {}
     if plan.group("sampler"):
         history = first_history(plan, tokens, lengths, order["seed"], bias)

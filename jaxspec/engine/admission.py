@@ -52,14 +52,13 @@ class AdmissionPrograms:
             blank(plan, "chunk_order")[0],
             adds=("chunk_order.count",),
         )
+        by_token = (
+            np.empty((plan.batch, plan.size("vocab")), dtype) for dtype in (bool, np.float32)
+        )
+        start = blank(plan, "start_order")[0], *by_token
+        log = tuple(f"log.{name}" for name in plan.group("log"))
         self.start = compile_program(
-            admission.start_sequence,
-            plan,
-            (target,),
-            everything,
-            blank(plan, "start_order")[0],
-            *(np.empty((plan.batch, plan.size("vocab")), dtype) for dtype in (bool, np.float32)),
-            adds=tuple(f"log.{name}" for name in plan.group("log")),
+            admission.start_sequence, plan, (target,), everything, *start, adds=log
         )
         self.empty = compile_program(_empty_store, plan, (), [], adds=tuple(everything))
         self._all = [self.chunk, self.start, self.empty]
@@ -68,10 +67,10 @@ class AdmissionPrograms:
             names, orders = stored_names(plan, "snapshots", "tails"), ("tails_order", "chunk_order")
             packed, single = (blank(plan, order)[0] for order in orders)
             self.tails = compile_program(packing.prefill_tails, plan, (target,), names, packed)
-            self.finish_tail = compile_program(
-                packing.finish_tail, plan, (target, draft), names, single
+            self.start_tail = compile_program(
+                packing.start_tail, plan, (target, draft), everything, single, *start, adds=log
             )
-            self._all += [self.tails, self.finish_tail]
+            self._all += [self.tails, self.start_tail]
         if plan.cache.can_run_short:
             arguments = plan, (), list(pools(plan)), blank(plan, "swap_order")[0]
             pages = _shapes(plan, "swap")

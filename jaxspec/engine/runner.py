@@ -190,16 +190,18 @@ class Runner:
             return [self.start([tails[0][1]])]
         words, first_rows = _tails_order(self._row, [job for job, _ in tails])
         self._run(self.programs.tails, (self.target,), words)
-        logs = []
-        for (job, start), row in zip(tails, first_rows, strict=True):
-            self._run(
-                self.programs.finish_tail, (self.target, self._draft), self._chunk_order([job], row)
-            )
-            logs.append(self.start([start]))
-        return logs
+        call = self.programs.start_tail, (self.target, self._draft)
+        return [
+            self._start([start], *call, self._chunk_order([job], row))
+            for (job, start), row in zip(tails, first_rows, strict=True)
+        ]
 
     def start(self, jobs: list[StartJob | None]) -> Log:
         """Start one sequence on each replica that has a job. The log has their first tokens."""
+        return self._start(jobs, self.programs.start, (self.target,))
+
+    def _start(self, jobs: list[StartJob | None], program: StoreProgram, *call: Any) -> Log:
+        """Give the jobs to a program that fills slots. `call` holds its models and first arguments."""
         words, order = messages.blank(self._row, "start_order")
         order["slot"][:] = order["snapshot"][:] = IDLE
         tables: list[tuple[frozenset[int], Any]] = [(frozenset(), None)] * len(jobs)
@@ -228,7 +230,7 @@ class Runner:
                     order[name][row] = fields[name]
                 bias = None if settings.sampling is None else settings.sampling.logit_bias
                 tables[row] = settings.stop_ids, bias
-        log = self._run(self.programs.start, (self.target,), words, *self._tables(tuple(tables)))
+        log = self._run(program, *call, words, *self._tables(tuple(tables)))
         return _on_its_way(self.programs.log_plan, rows, log.__getitem__)
 
     def stretch(

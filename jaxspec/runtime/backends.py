@@ -37,7 +37,8 @@ def pallas_obstacle(
     obstacles = [target.kernel_obstacle, draft and draft.kernel_obstacle]
     if kernels.name == "portable":
         buffers = (*target.cache, *(draft.state if draft else ()))
-        obstacles += [portable_obstacle(int(x.axes[-1])) for x in buffers if x.paged]
+        heads = [x.axes[-1] for x in buffers if x.paged]
+        obstacles += [portable_obstacle(head) for head in heads if isinstance(head, int)]
     if obstacle := next(filter(None, obstacles), None):
         return obstacle
     return None if compute_capability(default_device()) == HOPPER else check_obstacle(kernels)

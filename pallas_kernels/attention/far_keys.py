@@ -64,7 +64,7 @@ class _Tile:
         self.own = block.kv_head, block.batch, pl.ds(self.first_query, self.count)
         self.sequence, begin, self.end = (far.spans[block.batch, index, i] for i in range(3))
         self.lowest, self.beyond = lax.div(begin, KEY_BLOCK), pl.cdiv(self.end, KEY_BLOCK)
-        self._limits_ref = far.limits.at[block.batch, index]
+        self._limits_ref: Any = far.limits.at[block.batch, index]
         # With one stage, the limits are reread in each step to free registers for an SM's third block.
         self._limits = self._read_limits() if schedule.stages > 1 else None
 

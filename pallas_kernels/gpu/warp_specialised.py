@@ -100,7 +100,7 @@ class WideGrid(NamedTuple):
             return Tile(split, row_tile, read), column
 
         def copy_tile(turn: Array) -> None:
-            tile, _ = place(turn)
+            tile = place(turn)[0]
 
             @pl.loop(0, steps)
             def _(step: Array) -> None:
