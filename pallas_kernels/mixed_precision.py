@@ -6,17 +6,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels.backend import XLA, Kernels
 from pallas_kernels.device import on_cpu
+from pallas_kernels.matmul.reference import precision_for
 from pallas_kernels.quantised import Matrix, dequantised_product
 
 
 def einsum(spec: str, a: Array, b: Array, out: DTypeLike = jnp.float32) -> Array:
     """Compute an einsum that accumulates in float32 and rounds its result once, to dtype `out`."""
-    precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
+    precision = precision_for(a)
     if on_cpu():  # a CPU lacks some bfloat16 matmuls, and is slow at others
         wide = (x.astype(jnp.float32) for x in (a, b))
         return jnp.einsum(spec, *wide, precision=precision).astype(out)

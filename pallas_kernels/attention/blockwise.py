@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
@@ -48,6 +49,11 @@ class _Part(NamedTuple):
     out: Array  # [..., rows, head]
 
 
+def _units(weights: Array) -> Array:
+    """Round weights of 0 to 1 to whole units. From 8 to 16, a float32's last bit is worth one unit."""
+    return lax.bitcast_convert_type(weights + 8, jnp.int32) - np.float32(8).view(np.int32)
+
+
 def _attend(
     queries: Float[Array, "*lanes rows head"],
     kv: Float[Array, "2 *lanes blocks keys head"],
@@ -58,13 +64,11 @@ def _attend(
     values = jnp.where(mask.any(-2)[..., None], kv[1], 0)  # a zero weight would not cancel a NaN
     # With the queries repeated for each block, the scores need no transpose.
     queries = queries[..., None, :, :].astype(kv.dtype).repeat(kv.shape[-3], axis=-3)
-    scores = jnp.where(mask, isolated_product("...qd,...kd->...qk", queries, kv[0]), MASKED_SCORE)
-    row_max = lax.optimization_barrier(scores.max(-1))
-    weights = jnp.where(mask, jnp.exp((scores - row_max[..., None]) * scale), 0)
-    weights = round_to(weights, kv.dtype)
-    units = jnp.round(weights.astype(jnp.float32) * _UNITS).astype(jnp.int32)
-    row_sum = units.sum(-1).astype(jnp.float32) / _UNITS
-    out = isolated_product("...nqk,...nkd->...nqd", weights, values)
+    scores = jnp.where(mask, isolated_product("...qd,...kd->...qk", queries, kv[0]), -jnp.inf)
+    row_max = lax.optimization_barrier(scores.max(-1, initial=MASKED_SCORE))
+    weights = jnp.exp((scores - row_max[..., None]) * scale)
+    row_sum = _units(weights).sum(-1).astype(jnp.float32) / _UNITS
+    out = isolated_product("...qk,...kd->...qd", weights.astype(kv.dtype), values)
     return list(map(_Part, *(jnp.unstack(x, axis=kv.ndim - 4) for x in (row_max, row_sum, out))))
 
 

@@ -16,7 +16,7 @@ from pallas_kernels.gpu.layouts import NUM_SMS, TILE
 SHARED_BYTES = 224 * 1024
 MIN_BUSY = 0.8
 """The least share of the SMs' time that the tiles must fill. Otherwise smaller tiles are faster."""
-_REGISTERS = {2: (232, 40), 3: (160, 24)}
+_REGISTERS = {3: (160, 24), 2: (232, 40)}
 """By the number of panels, the registers of a thread that multiplies and of one that copies."""
 
 
@@ -30,7 +30,7 @@ def choose_panels(n: int, tiles: int) -> int | None:
         waves = pl.cdiv(tiles * pl.cdiv(n, panels * TILE), NUM_SMS)
         return tiles * n / (waves * NUM_SMS * panels * TILE)
 
-    panels = max(_REGISTERS, key=busy)
+    panels = max(_REGISTERS, key=busy)  # three win a tie, since they copy less
     return panels if busy(panels) >= MIN_BUSY and n >= panels * TILE else None
 
 

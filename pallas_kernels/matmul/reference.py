@@ -18,9 +18,13 @@ MIN_ROWS = 16
 K_SPLITS, MAX_SPLIT_OUTPUTS = 4, 6144
 
 
+def precision_for(operand: Array) -> lax.Precision | None:
+    """Keep an accelerator from multiplying float32 operands in a narrower format."""
+    return lax.Precision.HIGHEST if operand.dtype == jnp.float32 else None
+
+
 def _einsum(spec: str, a: Array, b: Array) -> Array:
-    precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
-    return jnp.einsum(spec, a, b, preferred_element_type=jnp.float32, precision=precision)
+    return jnp.einsum(spec, a, b, preferred_element_type=jnp.float32, precision=precision_for(a))
 
 
 def isolated_product(spec: str, a: Array, b: Array) -> Array:

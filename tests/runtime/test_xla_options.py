@@ -103,6 +103,7 @@ def test_the_core_and_generate_apply_the_options(core, on_hopper, options_seen):
 
 def test_this_jax_knows_the_options_for_a_gpu():
     options = OFF | xla_options._LOOP_OPTIONS | xla_options._MATMUL_OPTIONS
+    options |= xla_options._SIDE_BY_SIDE
     assert jax.jit(lambda x: x + 1, compiler_options=options)(1) == 2
 
 
