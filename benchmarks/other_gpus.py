@@ -1,9 +1,9 @@
-"""Compile a model's prefill and rounds for NVIDIA GPUs that are not at hand. Nothing is run.
+"""Compile a model's prefill and rounds for an NVIDIA GPU that is not at hand. Nothing is run.
 
-    python benchmarks/other_gpus.py TARGET [DRAFT] [--gpus 8.0 8.6 8.9 10.0 12.0] [--batch 1]
+    python benchmarks/other_gpus.py {8.0,8.6,8.9,10.0,12.0} TARGET [DRAFT] [--batch 1]
 
 It needs `jax[cuda13]`, and no GPU. Only the models' configs are read. The portable kernels go through CUDA's
-assembler for each compute capability, within that GPU's shared memory. To see each kernel's registers and
+assembler for the given compute capability, within that GPU's shared memory. To see each kernel's registers and
 spills, set MOSAIC_GPU_DUMP_PTXAS=1.
 """
 
@@ -46,7 +46,7 @@ def decode(plan, target, draft, tokens):
 
 
 def count_kernels(gpu, target, draft, batch):
-    """Compile for one compute capability, and return the program's launches of Pallas kernels."""
+    """Compile, and return the program's launches of Pallas kernels."""
     major, minor = capability = tuple(map(int, gpu.split(".")))
     smem, features = SMEM_KB[gpu] * 1024, "ACCELERATED_FEATURES" if capability >= HOPPER else "NONE"
     description = DESCRIPTION.format(major=major, minor=minor, features=features, smem=smem)
@@ -63,7 +63,6 @@ def count_kernels(gpu, target, draft, batch):
         mock.patch.object(utils, "_infer_arch", return_value=capability),
         mock.patch.object(core, "_SMEM_SIZE_BOUND", smem),
     ):
-        jax.clear_caches()
         kernels = pallas_kernels.pallas(instructions=portable_set(capability))
         sizes = {"batch": batch, "max_context": 2048, "memory_limit": 1e12}
         run = functools.partial(decode, jaxspec.make_plan(target, draft, backend=kernels, **sizes))
@@ -72,17 +71,13 @@ def count_kernels(gpu, target, draft, batch):
 
 
 parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("gpu", choices=SMEM_KB, help="its compute capability")
 parser.add_argument("target")
 parser.add_argument("draft", nargs="?", default="ngram")
-parser.add_argument("--gpus", nargs="+", choices=SMEM_KB, default=SMEM_KB)
 parser.add_argument("--batch", type=int, default=1)
 args = parser.parse_args()
 
 target = jaxspec.load_target(args.target, "bfloat16", weights="abstract")
 draft = jaxspec.load_draft(args.draft, target, weights="abstract")
-for gpu in args.gpus:
-    launches = count_kernels(gpu, target, draft, args.batch)
-    print(
-        f"Compute capability {gpu}: compiled, with {launches} launches of Pallas kernels",
-        flush=True,
-    )
+launches = count_kernels(args.gpu, target, draft, args.batch)
+print(f"Compute capability {args.gpu}: compiled, with {launches} launches of Pallas kernels")
