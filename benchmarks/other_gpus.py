@@ -2,9 +2,9 @@
 
     python benchmarks/other_gpus.py {8.0,8.6,8.9,10.0,12.0} TARGET [DRAFT] [--batch 1]
 
-It needs `jax[cuda13]`, and no GPU. Only the models' configs are read. The portable kernels go through CUDA's
-assembler for the given compute capability, within that GPU's shared memory. To see each kernel's registers and
-spills, set MOSAIC_GPU_DUMP_PTXAS=1.
+It needs `jax[cuda13]`, and no GPU. Only the models' configs are read. The portable kernels go through
+CUDA's assembler for the given compute capability, within that GPU's shared memory. To see each kernel's
+registers and spills, set MOSAIC_GPU_DUMP_PTXAS=1.
 """
 
 import argparse

@@ -210,7 +210,8 @@ def _segment_product(product: Product, x: Array, segment: Quantised) -> Array:
         weights = segment.unpack(rows)
         if on_cpu() or not isinstance(segment, Fp4 | Mxfp4):
             return product(x, round_to(weights, x.dtype))
-        # With a matrix for each half of a byte, a thread of XLA's kernel writes twice as many weights.
+        # Even and odd columns are multiplied apart. A thread of XLA's kernel then dequantises eight
+        # weights instead of four, which is almost twice as fast.
         halves = [(a[:, 0::2], a[:, 1::2]) for a in (x, weights.astype(x.dtype))]
         return jnp.add(*map(product, *halves))
 
@@ -226,7 +227,7 @@ def _segment_product(product: Product, x: Array, segment: Quantised) -> Array:
 def dequantised_product(product: Product, x: Array, weight: Matrix) -> Float[Array, "rows n"]:
     """Compute `x @ weight.T` for a weight that may be quantised.
 
-    `product` does the same for plain arrays. It is given one dequantised block of rows at a time.
+    `product` does the same for plain arrays. It is given one dequantised block of the weight at a time.
     """
     if not isinstance(weight, QuantisedMatrix):
         return product(x, weight)

@@ -27,7 +27,7 @@ from pallas_kernels.quantised import FP4_GROUP, MXFP4_GROUP, Fp4, Fp8, Mxfp4, Qu
 
 TOLERANCE = 0.02
 """The largest error of a row, relative to its norm. Rounding to bfloat16 gives about a tenth of this."""
-ROWS, MANY_ROWS, LARGE_BATCH, K = 16, 256, 48, 1024
+ROWS, MANY_ROWS, LARGE_BATCH, CHUNK, K = 16, 256, 48, 96, 1024
 
 Run = Callable[[Kernels, int], Any]
 """Runs one operation on its first rows or sequences. They are the first axis of each result."""
@@ -161,11 +161,12 @@ def _deltanet(kernels: Kernels, batch: int) -> Any:
 
 
 def _delta_prompt(kernels: Kernels, rows: int) -> Any:
-    """Enough tokens to refill the kernel's pipeline."""
-    queries, keys, values = (_floats(seed, MANY_ROWS, 1, WIDTH)[:rows] for seed in range(3))
-    beta = np.abs(_floats(3, MANY_ROWS, 1)[:rows]) / 4
-    steps = DeltaSteps(keys / math.sqrt(WIDTH), values, -beta / 8, beta)
-    return kernels.delta_prompt(_floats(4, 1, WIDTH, WIDTH), queries, steps)[1]
+    """Two chunks, each with enough tokens to refill the kernel's pipeline."""
+    queries, keys, values = (_floats(seed, CHUNK, 1, WIDTH) for seed in range(3))
+    beta = np.abs(_floats(3, CHUNK, 1)) / 4
+    chunk = queries, DeltaSteps(keys / math.sqrt(WIDTH), values, -beta / 8, beta)
+    state, _ = kernels.delta_prompt(_floats(4, 1, WIDTH, WIDTH), *chunk)
+    return kernels.delta_prompt(state, *jax.tree.map(lambda x: x[:rows], chunk))[1]
 
 
 def _large_batch_attention(kernels: Kernels, batch: int) -> Any:
@@ -199,7 +200,7 @@ def _cases() -> Iterator[tuple[str, Run, int]]:
     yield "attention for a large batch", _large_batch_attention, LARGE_BATCH
     yield "top-k", _topk, ROWS
     yield "DeltaNet", _deltanet, 2
-    yield "DeltaNet prefill", _delta_prompt, 96
+    yield "DeltaNet prefill", _delta_prompt, CHUNK
 
 
 def _by_row(results: Any) -> list[np.ndarray]:

@@ -22,6 +22,7 @@ from pallas_kernels.instruction_sets import HOPPER, compute_capability
 
 _PDL = "xla_gpu_enable_pdl"
 _COMMAND_BUFFER = "xla_gpu_enable_command_buffer"
+_SCHEDULING = "xla_gpu_command_buffer_scheduling_mode"
 _SKIP_PASSES = "xla_disable_hlo_passes"
 _MATMUL_OPTIONS = {
     # Without split-K, every tiling of XLA's own matmul sums in the same order. cuBLAS's need not.
@@ -34,8 +35,7 @@ _LOOP_OPTIONS = {
     # A slice that is fused with a kernel would keep its whole loop out of the graph.
     "xla_gpu_enable_dynamic_slice_fusion": False,
 }
-_SIDE_BY_SIDE = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
-"""Lets a graph run independent kernels at once. A layer of the XLA backend has many small ones."""
+_SIDE_BY_SIDE = {_SCHEDULING: "CONCURRENT"}
 
 
 def _launches_early() -> bool:
@@ -60,14 +60,16 @@ def compiler_options(backend: str | None = None) -> dict[str, Any]:
 def loop_options(backend: str | None = None) -> dict[str, Any]:
     """Return the options that put a `while_loop` into the CUDA graph.
 
-    They have been tried only on Hopper, and are empty elsewhere, or if `XLA_FLAGS` sets that option.
+    They have been tried only on Hopper, and are empty elsewhere, or if `XLA_FLAGS` sets that option. For
+    the `"xla"` backend, they also let the graph run independent kernels at once.
 
     In such a loop, the condition must launch a kernel. If it only reads a flag from the carry, XLA
     orders that read after nothing, and on a busy GPU the loop can be skipped.
     """
     if not on_hopper() or _in_xla_flags(_COMMAND_BUFFER):
         return {}
-    return _LOOP_OPTIONS | (_SIDE_BY_SIDE if backend == "xla" else {})
+    side_by_side = backend == "xla" and not _in_xla_flags(_SCHEDULING)
+    return _LOOP_OPTIONS | (_SIDE_BY_SIDE if side_by_side else {})
 
 
 def planned_options() -> dict[str, Any]:

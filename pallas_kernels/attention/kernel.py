@@ -52,6 +52,8 @@ MAX_QUERY_TILE, MAX_TILE_ELEMENTS = 32, 32 * 256
 """The most queries in one tile, and the most elements. More running sums would spill from the registers."""
 QUERY_BYTES = 26 * 1024
 """The shared memory that is kept for a tile's queries, its softmax weights and its reductions."""
+SHORT_CACHE = 4096
+"""The most tokens of a *short* KV cache, in which a split has at most four KV blocks."""
 MIN_MERGING_TILES, MAX_MERGING_HEAD = 192, 128
 """A thread block merges its own splits if most SMs then get two blocks, and the sums fit its registers."""
 
@@ -66,6 +68,15 @@ class _Tasks(NamedTuple):
     pipeline: Pipeline
 
 
+def _merges(splits: int, tiles: int, capacity: int, head: int) -> bool:
+    """Return whether each of the launch's `tiles` gets a single thread block, which merges its splits.
+
+    In a cache that is not short, one long sequence could then keep the other SMs waiting.
+    """
+    fits = head <= MAX_MERGING_HEAD and capacity <= SHORT_CACHE
+    return fits and splits > 1 and tiles >= MIN_MERGING_TILES
+
+
 def _schedule(
     splits: int, tiles: int, queries: int, capacity: int, head: int, most_bytes: int
 ) -> Schedule:
@@ -74,21 +85,18 @@ def _schedule(
     In a small grid, each thread block gets a deep pipeline. In a large grid, the blocks on an SM
     hide one another's memory latency, so each gets less shared memory.
 
-    A KV cache is *short* if a split has at most four KV blocks, which is 4,096 tokens over 16 splits.
-    Given enough tiles, each then has one thread block, which merges the splits. In a longer cache, one
-    long sequence could keep the other SMs waiting. With fewer tiles, if the pipelined blocks of a short
-    cache cannot all run at once, pipelining is off, which frees shared memory for more blocks on each SM.
-    It is also off if two KV blocks do not fit in the `most_bytes` of one thread block.
+    If the pipelined blocks of a short cache cannot all run at once, pipelining is off. That frees shared
+    memory for more blocks on each SM. It is also off if two KV blocks do not fit in the `most_bytes` of one
+    thread block.
     """
     limit = max(1, 8 * NUM_SMS // tiles)
     workers = max(count for count in range(1, min(splits, limit) + 1) if splits % count == 0)
     smem_bytes = (96 if tiles * workers <= NUM_SMS else 64) * 1024
     steps, block_bytes = pl.cdiv(capacity, KEY_BLOCK * splits), 4 * KEY_BLOCK * head
     at_once = NUM_SMS * min(3, most_bytes // (2 * block_bytes))
-    is_short = steps <= 4
-    if is_short and splits > 1 and tiles >= MIN_MERGING_TILES and head <= MAX_MERGING_HEAD:
+    if _merges(splits, tiles, capacity, head):
         return Schedule(splits, 1, 64 * 1024 // block_bytes, merges=True)
-    if is_short and tiles * workers > at_once:
+    if capacity <= SHORT_CACHE and tiles * workers > at_once:
         # With a full tile, a loop over splits would take the registers of an SM's third block.
         return Schedule(splits, splits if queries == MAX_QUERY_TILE else workers, 1)
     stages = max(2, smem_bytes // block_bytes)
@@ -108,10 +116,11 @@ def _query_tile(batch: int, nodes: int, kv_heads: int, group: int, head: int, sp
 
 
 def _partial_types(
-    batch: int, nodes: int, kv_heads: int, group: int, head: int, splits: int
-) -> list[Partial]:
+    batch: int, nodes: int, kv_heads: int, group: int, head: int, splits: int, capacity: int
+) -> tuple[Partial | Merged, Partial]:
     """Return the shapes and dtypes of the far keys' partial results, and of the near keys'."""
-    queries = round_up(nodes * group, _query_tile(batch, nodes, kv_heads, group, head, splits))
+    count = _query_tile(batch, nodes, kv_heads, group, head, splits)
+    queries = round_up(nodes * group, count)
 
     def partial_type(*shape: int) -> Partial:
         results = jax.ShapeDtypeStruct((*shape, head), jnp.bfloat16)
@@ -119,15 +128,20 @@ def _partial_types(
 
     far = partial_type(splits, kv_heads, batch, queries)
     near = partial_type(kv_heads, batch * nodes, round_up(group, ROWS))
-    return [far, near]
+    if not _merges(splits, batch * kv_heads * queries // count, capacity, head):
+        return far, near
+    totals, scalars = (jax.ShapeDtypeStruct(x.shape[1:], jnp.float32) for x in far)
+    return Merged((totals,), scalars, scalars), near
 
 
 def attention_scratch(
     batch: int, nodes: int, path: int, capacity: int, kv_heads: int, group: int, head: int
 ) -> dict[str, jax.ShapeDtypeStruct]:
     """See `pallas_kernels.attention.reference.attention_scratch`."""
-    far, near = _partial_types(batch, nodes, kv_heads, group, head, _count_splits(capacity))
-    return dict(zip(("far", "far_lse", "near", "near_lse"), (*far, *near), strict=True))
+    splits = _count_splits(capacity)
+    far, near = _partial_types(batch, nodes, kv_heads, group, head, splits, capacity)
+    names = ("far", "far_exponent", "far_weight") if isinstance(far, Merged) else ("far", "far_lse")
+    return dict(zip((*names, "near", "near_lse"), jax.tree.leaves((far, near)), strict=True))
 
 
 def _far_tables(queries: Array, splits: int, sequences: Array, first: Array, last: Array) -> Far:
@@ -144,11 +158,6 @@ def _far_tables(queries: Array, splits: int, sequences: Array, first: Array, las
     return Far(spans, jnp.stack([first, last], axis=2))
 
 
-def _merged_type(far: Partial) -> Merged:
-    totals, scalars = (jax.ShapeDtypeStruct(x.shape[1:], jnp.float32) for x in far)
-    return Merged((totals,), scalars, scalars)
-
-
 def _attend(
     launch: Launcher, queries: Array, cache: Array, pages: Pages, layer: Array, far: Far,
     near: Near | None, nodes: int, scale: float,
@@ -163,7 +172,7 @@ def _attend(
     )
     if queries.shape[1] < (rows := padded_query_rows(batch * nodes, group)):
         queries = pad_axis(queries, 1, rows)
-    far_type, near_type = _partial_types(batch, nodes, kv_heads, group, head, splits)
+    far_type, near_type = _partial_types(batch, nodes, kv_heads, group, head, splits, capacity)
     attend_far: Any = attend_and_merge if schedule.merges else attend_splits
 
     def far_task(block: Block, far: Far, out: Any, pipeline: Pipeline, task: Array) -> None:
@@ -196,9 +205,8 @@ def _attend(
             scratch_types=[kind.pipeline.barriers for kind in kinds],
         )(*arrays, [kind.table for kind in kinds])[0]
 
-    out_type = _merged_type(far_type) if schedule.merges else far_type
     pipeline = Pipeline(launch, schedule.stages, copies=2)
-    far_tasks = _Tasks(far_task, schedule.workers * tiles, far, out_type, pipeline)
+    far_tasks = _Tasks(far_task, schedule.workers * tiles, far, far_type, pipeline)
     if near is None:
         return run("attention", far_tasks)[0], None
     near_tasks = _Tasks(near_task, nodes, near, near_type, near_pipeline(launch, near))

@@ -7,7 +7,6 @@ import jax
 import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from pallas_kernels.mosaic import Launcher, broadcast, load, row_layout, store
@@ -28,7 +27,10 @@ class Partial(NamedTuple):
 
 
 class Merged(NamedTuple):
-    """The splits so far: the sums of their weighted results and of their weights, over `2**exponent`."""
+    """The splits so far: the sums of their weighted results and of their weights.
+
+    Both are divided by `2**exponent`.
+    """
 
     totals: tuple[Any, ...]  # each holds some of the head's elements
     exponent: Any
@@ -44,9 +46,9 @@ def add_split(
     So every product is exact: the sums are rescaled by a power of two, and a weight has only 16 bits.
     """
     exponent = jnp.maximum(merged.exponent, jnp.round(lse))
-    rescale, weight = jnp.exp2(merged.exponent - exponent), jnp.exp2(lse - exponent)
-    bits = lax.bitcast_convert_type(weight, jnp.uint32) & np.uint32(0xFFFFFF00)
-    weight = lax.bitcast_convert_type(bits, jnp.float32)
+    biased = jnp.maximum(merged.exponent - exponent + 127, 0).astype(jnp.int32)
+    bits = biased << 23, lax.bitcast_convert_type(jnp.exp2(lse - exponent), jnp.int32) & -256
+    rescale, weight = (lax.bitcast_convert_type(x, jnp.float32) for x in bits)
     old, new = for_each_element(rescale), for_each_element(weight)
     totals = tuple(
         total * old + new * jnp.where(new == 0, 0, result.astype(jnp.float32))
@@ -75,10 +77,10 @@ def merge_splits(
     The leading axes of `far` are `[splits, kv_heads, batch]`, without the first if it is already merged.
     Those of `near` are `[kv_heads, batch * nodes]`. The result has `rows` rows, of which those past
     `batch * nodes` are zero. An attention sink counts as one more split, whose result is zero. `sink_lse`
-    holds its log-sum-exp, `[kv_heads, group]`.
+    holds its log-sum-exp, `[kv_heads, group]`. A query that sees no key gets NaN, as in the reference.
     """
     (kv_heads, live_rows, _, head), dtype = near.results.shape, near.results.dtype
-    batch = far[1].shape[-2]
+    batch = (far.weight if isinstance(far, Merged) else far.lse).shape[-2]
     nodes, by_warp = live_rows // batch, kv_heads % _WARPS == 0
     layout = _head_for_each_warp(head) if by_warp else row_layout(head)
 
@@ -106,7 +108,7 @@ def merge_splits(
             if sink_ref is not None:
                 splits.append(([zeros()], for_each_head(sink_ref, (kv_head, member))))
             if isinstance(far, Merged):
-                scalars = (for_each_head(ref, query) for ref in far[1:])
+                scalars = (for_each_head(ref, query) for ref in (far.exponent, far.weight))
                 merged = Merged((load(far.totals[0].at[query], layout),), *scalars)
             else:
                 merged = Merged((zeros(),), NO_SPLITS, 0.0)

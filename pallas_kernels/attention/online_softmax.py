@@ -30,7 +30,7 @@ class SoftmaxState(NamedTuple):
     row_max: Array
     """The running maximum, `[queries]`. It starts finite, so a masked key gets a weight of zero."""
     row_sum: Array
-    """The denominator, `[keys, queries]`. Summing over keys crosses warps, so `finish` does it."""
+    """The denominator, `[keys, queries]`. Summing over keys crosses warps, so `normalised` does it."""
     out: tuple[Array, ...]
     """The unnormalised output, as a `[64, queries]` array for each 64 elements of the head."""
 

@@ -1,7 +1,8 @@
 """The kernel that runs the gated delta rule over a chunk of a prompt, in one launch.
 
 A thread block keeps 32 value columns of one head's state in registers for the whole chunk, and steps
-through the tokens in float32. The state is held transposed, so that a thread loads four keys at once.
+through the tokens in float32. The state is held transposed, so that a thread loads four elements of a
+key at once.
 """
 
 import functools
@@ -14,13 +15,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.batch_invariant import pad_axis
-from pallas_kernels.deltanet.reference import DeltaSteps
+from pallas_kernels.deltanet.reference import COLUMNS, DeltaSteps
 from pallas_kernels.gpu.layouts import BY_ROW, IN_EACH_WARP
 from pallas_kernels.gpu.pipeline import Pipeline
 from pallas_kernels.mosaic import Launcher, broadcast, load, store
 
-COLUMNS, TOKENS, STAGES, UNROLL = 32, 32, 2, 4
-"""A thread block's value columns, the tokens of a pipeline stage, and those of one turn of the loop."""
+STAGES, TOKENS, UNROLL = 2, 32, 4
+"""The stages of the pipeline, the tokens in a stage, and the tokens in one turn of the inner loop."""
 _STATE = plgpu.Layout.TILED(
     plgpu.Tiling(((16, 32), (4, 32), (4,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1
 )

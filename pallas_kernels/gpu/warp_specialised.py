@@ -78,7 +78,9 @@ class WideGrid(NamedTuple):
         multiply: Callable[..., None],
         finish: Callable[[Tile, Array, list[Array]], None],
     ) -> None:
-        """Compute this thread block's tiles. Steps count along all of `k`, and panels within a tile.
+        """Compute this thread block's tiles.
+
+        A `step` counts from the start of `k`, not of the split. A `panel` counts within its tile.
 
         Args:
             fetch: `fetch(tile, step, slot)` starts a step's copies, which arrive at the first barrier.

@@ -29,8 +29,9 @@ from pallas_kernels.gpu.pipeline import Pipeline
 from pallas_kernels.gpu.tensor_cores import pipelined_products, start_wgmma
 from pallas_kernels.gpu.warp_specialised import SHARED_BYTES, Tile, WideGrid, choose_panels
 from pallas_kernels.matmul.quantised_panels import (
-    CODE_BYTES,
+    PANEL_BYTES,
     Panel,
+    count_copies,
     padded,
     panel_buffers,
     step_columns,
@@ -66,7 +67,8 @@ def _few_rows(
     row_tile = round_up(pl.cdiv(rows, pl.cdiv(rows, MAX_ROW_TILE)), ROWS)
     row_tile = experts.size if experts else row_tile
     steps = x.shape[1] // columns // k_splits
-    ring = Pipeline(launch, min(STAGES, steps), copies=1, others=1 + isinstance(segments[0], Fp4))
+    others = count_copies(segments[0])  # any scales, and the activations
+    ring = Pipeline(launch, min(STAGES, steps), copies=1, others=others)
 
     def body(
         expert: Array | None, x_ref: Any, segment_refs: Any, out_ref: Any, *scratch: Any
@@ -110,8 +112,8 @@ def _many_rows(
 ) -> Array:
     """Give each tile `panels` panels, one split and 128 rows."""
     n, columns = sum(len(segment.codes) for segment in segments), step_columns(segments[0])
-    steps, copies = x.shape[1] // columns // k_splits, 1 + isinstance(segments[0], Fp4)
-    stages = SHARED_BYTES // (2 * WIDE_ROW_TILE * columns + panels * TILE * CODE_BYTES * 9 // 8)
+    steps, copies = x.shape[1] // columns // k_splits, count_copies(segments[0])
+    stages = SHARED_BYTES // (2 * WIDE_ROW_TILE * columns + panels * PANEL_BYTES)
     grid = WideGrid(k_splits, len(x) // WIDE_ROW_TILE, n, panels, steps, stages)
 
     def body(x_ref: Any, segment_refs: Any, out_ref: Any, *scratch: Any) -> None:
@@ -139,7 +141,7 @@ def _many_rows(
             own = None if staging is None else staging.at[index]
             start_wgmma(launch, total, wide, x_smem.at[slot], own)
             plgpu.wgmma_wait(0)  # meanwhile, the other warpgroups dequantise
-            plgpu.commit_smem()
+            plgpu.commit_smem()  # the loads of the codes must end before the slot is refilled
 
         def finish(tile: Tile, index: Array, results: list[Array]) -> None:
             own = panel(tile, index)

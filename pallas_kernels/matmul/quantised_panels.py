@@ -25,11 +25,18 @@ from pallas_kernels.quantised import FP4_GROUP, FP8_BLOCK, Fp4, Fp8, Fp8Blocks, 
 CODE_BYTES = 128
 """The number of bytes that one pipeline step reads from each row of the weight."""
 _GROUPS = 2 * CODE_BYTES // FP4_GROUP
+PANEL_BYTES = TILE * (CODE_BYTES + _GROUPS)
+"""The shared memory for one step of a panel."""
 
 
 def step_columns(segment: Any) -> int:
     """Return the columns of the weight in one pipeline step."""
     return 2 * CODE_BYTES if isinstance(segment, Fp4) else CODE_BYTES
+
+
+def count_copies(segment: Any) -> int:
+    """Return the copies of `Panel.fetch`: one for the codes, and in NVFP4 one for the scales."""
+    return 2 if isinstance(segment, Fp4) else 1
 
 
 def padded(segment: Quantised) -> Any:

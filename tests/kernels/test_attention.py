@@ -127,8 +127,7 @@ def test_a_large_batch_merges_in_the_thread_block(kernels, monkeypatch, lengths,
     assert "far_attention" in str(jax.make_jaxpr(merging)())
     merged = merging()[:rows]
     assert_close(merged, expected_tree(queries, new_kv, cache, view), 6e-3)
-    if ON_HOPPER:  # on a CPU, `exp2` of a whole number is not exact
-        assert_same_bits(merged, apart)
+    assert_same_bits(merged, apart)
 
 
 def test_sinks_take_their_share_of_the_softmax(kernels):

@@ -8,7 +8,7 @@ import pytest
 from jaxspec.loading.formats.quantised import assemble
 from pallas_kernels import XLA
 from pallas_kernels.batch_invariant import sum_partials
-from pallas_kernels.quantised import QuantisedMatrix
+from pallas_kernels.quantised import QuantisedMatrix, dequantised_product
 from tests.kernels.arrays import assert_close, assert_same_bits, normal, wide
 from tests.loading.releases import quantise
 from tests.support import slow
@@ -69,6 +69,19 @@ def test_many_rows_share_a_tile_across_segments(kernels, monkeypatch, scheme, pa
     assert_close(sum_partials(many), wide(x) @ values.T, 1e-5)
     if jax.default_backend() != "cpu":
         assert_same_bits(many[:, :8], kernels.matmul(x[:8], weight))
+
+
+def test_an_accelerators_reference_multiplies_even_and_odd_columns_apart(monkeypatch):
+    monkeypatch.setattr("pallas_kernels.quantised.on_cpu", lambda: False)
+    x, (weight, values), widths = normal(9, 3, 256), packed(256, ("modelopt", 40)), []
+
+    def product(a, b):
+        widths.append(b.shape[1])
+        return jnp.float32(a) @ jnp.float32(b).T
+
+    with jax.default_matmul_precision("highest"):
+        assert_close(dequantised_product(product, x, weight), wide(x) @ values.T, 1e-5)
+    assert widths == [128, 128]
 
 
 @pytest.mark.parametrize("skip", [64, 72])
