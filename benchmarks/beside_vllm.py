@@ -5,7 +5,8 @@
 The target and its draft are hub ids or folders. Only their configs are read, and the weights are random.
 Without a draft, only plain decoding is timed. Three processes compile side by side, which takes some
 minutes, so the GPU must hold the target three times. It need only hold it twice if `--work` lists only
-kinds with the draft, or only kinds without it.
+kinds with the draft, or only kinds without it. The kind `lossless` adds a packed copy, and needs a
+dense target in bfloat16, so it runs only if it is listed.
 
 A figure is the median of three. The limit is the time to read the weights and the KV caches once. Of a
 mixture's experts, it counts only those of one token.
@@ -24,7 +25,7 @@ os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_PYTHON_CLIENT_MEM_
 
 import engine_contenders
 import jax
-from engine_contenders import LONG, SHORT
+from engine_contenders import LONG, SHORT, load_target
 from timed_process import TimedProcess
 
 import jaxspec
@@ -33,7 +34,7 @@ from jaxspec.display.tables import format_table
 from jaxspec.engine.plans import POOL_SHARE
 from jaxspec.runtime.devices import memory_bytes
 
-KINDS = ("plain", "round", "fp8", "first-token", "start-up")
+KINDS = ("plain", "round", "fp8", "lossless", "first-token", "start-up")
 SHORT_PROMPT, SPARE_BYTES = 64, 2**31
 FP8_BATCHES = 2
 """How many of the smallest batches also run with the FP8 draft."""
@@ -46,18 +47,19 @@ class Row(NamedTuple):
     context: int
     draft: str | None = None
     first_token: bool = False
+    lossless: bool = False
 
     @property
     def name(self):
         if self.first_token:
             return f"first token, {self.batch} x {self.context:,} tokens"
         kind = {None: "plain step", "checkpoint": "round", "fp8": "round, FP8 draft"}[self.draft]
-        return f"{kind}, batch {self.batch}"
+        return f"{kind}{', lossless' * self.lossless}, batch {self.batch}"
 
     @property
     def for_vllm(self):
-        """vLLM always runs the draft as it is published."""
-        return self._replace(draft=self.draft and "checkpoint")
+        """vLLM always runs the models as they are published."""
+        return self._replace(draft=self.draft and "checkpoint", lossless=False)
 
 
 def list_work(args):
@@ -66,6 +68,7 @@ def list_work(args):
         "plain": [Row(batch, context) for batch in batches],
         "round": [Row(batch, context, "checkpoint") for batch in batches],
         "fp8": [Row(batch, context, "fp8") for batch in batches[:FP8_BATCHES]],
+        "lossless": [Row(batches[0], context, draft, lossless=True) for draft in (None, "fp8")],
         "first-token": [
             Row(*x, first_token=True) for x in ((1, context), (args.short_prompts, SHORT_PROMPT))
         ],
@@ -74,7 +77,8 @@ def list_work(args):
     return [row for row in rows if args.draft or not row.draft]
 
 
-def plan_row(target, args, row):
+def plan_row(args, row):
+    target = load_target(args.target, row.lossless, "abstract")
     options = {"weights": "abstract", "storage": row.draft}
     draft = jaxspec.load_draft(args.draft, target, **options) if row.draft else None
     tree = jaxspec.Tree(args.depth) if row.draft else None
@@ -89,7 +93,13 @@ def start(engine, setup, work, **environment):
 
 def start_jaxspec(setup, plans):
     """Give the process only the memory that it needs, since JAX never returns any."""
-    weights = max(plan.weight_bytes for plan in plans.values())
+    weights = sum(
+        max(
+            (plan.weight_bytes for row, plan in plans.items() if row.lossless == lossless),
+            default=0,
+        )
+        for lossless in (False, True)
+    )
     buffers = max(plan.buffer_bytes for plan in plans.values())
     share = (1.02 * weights + buffers / POOL_SHARE + SPARE_BYTES) / memory_bytes()
     memory = {
@@ -124,8 +134,8 @@ def shown(figure):
 
 
 def main(args):
-    target, work = jaxspec.load_target(args.target, "bfloat16", weights="abstract"), list_work(args)
-    plans = {row: plan_row(target, args, row) for row in work}
+    target, work = load_target(args.target, False, "abstract"), list_work(args)
+    plans = {row: plan_row(args, row) for row in work}
     setup = {
         "target": args.target,
         "draft": args.draft,
@@ -175,7 +185,7 @@ if __name__ == "__main__":
     parser.add_argument("draft", nargs="?")
     parser.add_argument("--method", default="dspark", help="vLLM's name for the draft's kind")
     parser.add_argument("--depth", type=int, default=7, help="the proposals in a round")
-    parser.add_argument("--work", nargs="+", choices=KINDS, default=KINDS)
+    parser.add_argument("--work", nargs="+", choices=KINDS, default=set(KINDS) - {"lossless"})
     parser.add_argument("--context", type=int, default=1024, help="the tokens of a prompt")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 32, 64])
     parser.add_argument(

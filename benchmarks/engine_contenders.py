@@ -1,9 +1,10 @@
 """The processes of `beside_vllm.py`: jaxspec or vLLM on random weights, through its public API.
 
-Each engine gives a function `run(draft, prompts, tokens)`, which decodes greedily past any stop token,
-and returns the mean rounds of a sequence. `draft` is a draft's storage, or None for plain decoding.
+Each engine gives a function `run(row, prompts, tokens)`, which decodes greedily past any stop token,
+and returns the mean rounds of a sequence. `row` holds the fields of a `Row` of `beside_vllm.py`.
 """
 
+import functools
 import json
 import sys
 import time
@@ -15,19 +16,29 @@ SHORT, LONG = 8, 72
 """The tokens of the two calls whose difference gives the time of a round."""
 
 
+@functools.cache
+def load_target(source, lossless, weights="random"):
+    import jaxspec
+
+    storage = "lossless" if lossless else "checkpoint"
+    return jaxspec.load_target(source, "bfloat16", storage=storage, weights=weights, progress=False)
+
+
 def with_jaxspec(setup, work):
     import jaxspec
 
-    options = {"weights": "random", "progress": False}
-    target = jaxspec.load_target(setup["target"], "bfloat16", **options)
-    drafts = {
-        storage: jaxspec.load_draft(setup["draft"], target, storage=storage, **options)
-        for storage in {row["draft"] for row in work} - {None}
-    }
+    @functools.cache
+    def models(draft, lossless):
+        target = load_target(setup["target"], lossless)
+        if draft is None:
+            return target, {}
+        options = {"storage": draft, "weights": "random", "progress": False}
+        loaded = jaxspec.load_draft(setup["draft"], target, **options)
+        return target, {"draft": loaded, "tree": jaxspec.Tree(setup["depth"])}
 
-    def run(draft, prompts, tokens):
-        options = {"draft": drafts[draft], "tree": jaxspec.Tree(setup["depth"])} if draft else {}
-        done = jaxspec.generate(target, prompts, max_new_tokens=tokens, stop_ids=(), **options)
+    def run(row, prompts, tokens):
+        target, drafting = models(row["draft"], row["lossless"])
+        done = jaxspec.generate(target, prompts, max_new_tokens=tokens, stop_ids=(), **drafting)
         return np.mean([completion.num_rounds for completion in done])
 
     return run
@@ -85,7 +96,7 @@ def main(engine, setup, work):
         shape = row["batch"], row["context"]
         prompts = np.random.default_rng(0).integers(setup["vocab_size"], size=shape).tolist()
         started = time.perf_counter()
-        rounds = run(row["draft"], prompts, tokens)
+        rounds = run(row, prompts, tokens)
         return np.array([1e3 * (time.perf_counter() - started), rounds])
 
     def milliseconds(row):
