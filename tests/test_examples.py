@@ -22,7 +22,6 @@ def test_the_manual_shows_the_example_as_it_is():
     assert f"```python\n{EXAMPLE.read_text()}```" in (ROOT / "docs" / "own-draft.md").read_text()
 
 
-@pytest.mark.slow
 def test_the_readmes_chart_has_the_performance_pages_times():
     rows = runpy.run_path(ROOT / "benchmarks" / "vllm_chart.py")["read_rows"]()
     chart = (ROOT / "docs" / "beside-vllm.svg").read_text("utf-8")
@@ -31,6 +30,7 @@ def test_the_readmes_chart_has_the_performance_pages_times():
     assert drawn == [(ours, theirs) for _, ours, theirs in rows]
 
 
+@pytest.mark.slow
 def test_the_bigram_draft_proposes_each_tokens_last_follower():
     target, ids = tiny_target(), prompt(40)
     out = plain(target, ids, 60, draft=bigram_draft(), trace=True)
