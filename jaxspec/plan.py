@@ -620,12 +620,34 @@ def make_plan(
         >>> print(make_plan(target, draft, Tree(depth=6), batch=4, max_context=2048))
     """
     check_model_types(target, draft)
+    options: dict[str, Any] = {"batch": batch, "max_context": max_context, "backend": backend}
+    weight_bytes = device_bytes((target, draft))
+    plan = derive_plan(target, draft, tree, trace=trace, weight_bytes=weight_bytes, **options)
+    limit = devices.memory_bytes() if memory_limit is None else memory_limit
+    if isinstance(limit, bool) or not isinstance(limit, numbers.Real) or not float(limit) > 0:
+        raise PlanError(f"memory_limit={limit!r} is out of bounds. Pass a number of bytes above 0.")
+    check_memory(plan, limit)
+    return plan
+
+
+def derive_plan(
+    target: HasSpec[TargetSpec],
+    draft: HasSpec[DraftSpec] | None,
+    tree: Tree | None,
+    *,
+    batch: int,
+    max_context: int,
+    backend: str | Kernels,
+    trace: bool,
+    weight_bytes: int,
+) -> Plan:
+    """Do what `make_plan` does, but leave `check_model_types` and `check_memory` to the caller."""
     draft_spec = None if draft is None else draft.spec
     batch = whole_number("batch", batch, 1, MAX_BATCH)
     if tree is None:
         tree = default_tree(draft_spec, shard_size("the batch", batch, target.spec.mesh, DATA))
     depth, topk, nodes = _fill_tree(tree, draft_spec)
-    plan = Plan(
+    return Plan(
         target=target.spec,
         draft=draft_spec,
         depth=depth,
@@ -636,13 +658,8 @@ def make_plan(
         chunk=devices.prefill_chunk(),
         trace=bool(trace),
         kernels=choose_kernels(backend, target.spec, draft_spec),
-        weight_bytes=device_bytes((target, draft)),
+        weight_bytes=weight_bytes,
     )
-    limit = devices.memory_bytes() if memory_limit is None else memory_limit
-    if isinstance(limit, bool) or not isinstance(limit, numbers.Real) or not float(limit) > 0:
-        raise PlanError(f"memory_limit={limit!r} is out of bounds. Pass a number of bytes above 0.")
-    check_memory(plan, limit)
-    return plan
 
 
 def check_memory(plan: Plan, limit: float, others: int = 0) -> None:

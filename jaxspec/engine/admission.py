@@ -10,8 +10,9 @@ import numpy as np
 from jaxspec.decoding import admission, packing
 from jaxspec.decoding.messages import blank
 from jaxspec.decoding.store import pools, stored_names
+from jaxspec.engine.models import Flat
 from jaxspec.engine.plans import with_extras
-from jaxspec.engine.programs import Flat, compile_program
+from jaxspec.engine.programs import compile_program
 from jaxspec.parallel.mesh import DATA, axis_size
 from jaxspec.plan import Plan
 from jaxspec.specs import Arrays

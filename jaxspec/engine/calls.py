@@ -9,6 +9,7 @@ from typing import Any
 from jaxspec.decoding.loop import FORCED
 from jaxspec.display.progress import progress_bar
 from jaxspec.engine.completion import Completion, Timings
+from jaxspec.engine.models import Models
 from jaxspec.engine.plans import scoring_round
 from jaxspec.engine.programs import compiled_so_far
 from jaxspec.engine.request import Request, call_plan
@@ -16,14 +17,14 @@ from jaxspec.engine.runner import Runner, Variant
 from jaxspec.engine.scheduler import Scheduler
 from jaxspec.engine.sequence import Sequence, Settings, Update
 from jaxspec.plan import Plan
-from jaxspec.protocols import Draft, Target
+from jaxspec.protocols import Draft
 
 
 def start_scheduler(
-    plan: Plan, target: Target, draft: Draft | None, rules: Iterable[str], interactive: bool = False
+    plan: Plan, models: Models, rules: Iterable[str], interactive: bool = False
 ) -> tuple[Scheduler, Callable[[], None]]:
     """Start compiling a scheduler with one shape of round. Call the second result before its first step."""
-    runner = Runner(plan, target, draft)
+    runner = Runner(plan, models)
     variants = [
         Variant(*(scoring_round(plan) if rule == FORCED else (plan, rule))) for rule in rules
     ]
@@ -41,16 +42,14 @@ def start_scheduler(
 class Call:
     """Decodes a list of sequences on a cache of its own. Nothing runs until `updates` is read."""
 
-    def __init__(
-        self, plan: Plan, target: Target, draft: Draft | None, settings: list[Settings]
-    ) -> None:
-        self._plan, self._models = call_plan(plan, settings), (target, draft)
-        self.sequences = [Sequence(x, target.tokenizer, plan.depth) for x in settings]
+    def __init__(self, plan: Plan, models: Models, settings: list[Settings]) -> None:
+        self._plan, self._models = call_plan(plan, settings), models
+        self.sequences = [Sequence(x, models.target.tokenizer, plan.depth) for x in settings]
         self._timings = Timings(0.0, 0.0, 0.0)
 
     @classmethod
     def of(cls, request: Request, plan: Plan) -> "Call":
-        return cls(plan, request.target, request.draft, request.settings(plan, plan.trace))
+        return cls(plan, request.models, request.settings(plan, plan.trace))
 
     def updates(self, interactive: bool = False) -> Iterator[Update]:
         """Yield each sequence's progress. A completion has the call's timings up to that moment."""
@@ -58,7 +57,7 @@ class Call:
         for sequence in self.sequences:
             sequence.is_watched = interactive
         rules = dict.fromkeys(sequence.settings.rule for sequence in self.sequences)
-        scheduler, wait = start_scheduler(self._plan, *self._models, rules, interactive)
+        scheduler, wait = start_scheduler(self._plan, self._models, rules, interactive)
         wait()
         compiled = time.perf_counter()
         seconds = (compiled - started) * (compiled_so_far() > misses)
@@ -75,7 +74,7 @@ class Call:
                     )
         finally:
             scheduler.runner.free()
-        warn_if_malformed(self._models[1], self.sequences)
+        warn_if_malformed(self._models.draft, self.sequences)
 
     def _timed(self, completion: Completion) -> Completion:
         return dataclasses.replace(completion, timings=self._timings)

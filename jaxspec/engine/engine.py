@@ -17,6 +17,7 @@ from jaxspec.decoding.inputs import MAX_SEED
 from jaxspec.engine.calls import by_prompt, completions_of, warn_if_malformed
 from jaxspec.engine.completion import Completion
 from jaxspec.engine.handle import Mailbox, RequestHandle
+from jaxspec.engine.models import Models
 from jaxspec.engine.plans import (
     PoolOptions,
     device_memory,
@@ -25,7 +26,6 @@ from jaxspec.engine.plans import (
     scoring_round,
     with_extras,
 )
-from jaxspec.engine.programs import flatten, without_text
 from jaxspec.engine.request import Request, context_limit, prompt_ids
 from jaxspec.engine.runner import Runner, Variant
 from jaxspec.engine.scheduler import Scheduler
@@ -128,7 +128,7 @@ class Engine:
             "rejection": engine_rounds(self._plan, tree is None, "rejection"),
         }
         variants = [Variant(*shape) for shape in (*rounds, scoring_round(self._plan))]
-        runner = Runner(self._plan, target, draft)
+        runner = Runner(self._plan, Models(target, draft))
         runner.compile(variants[0])
         runner.allocate()
         self._worker = Worker(Scheduler(runner, variants, interactive=True))
@@ -292,10 +292,10 @@ class Engine:
             if self._on_several_hosts:  # gathering a sharded array must not race with the engine
                 worker.when_idle(lambda: None)
             target = updated_target(self._target, source)
-            leaves = flatten(without_text(target), target.spec.mesh).leaves
+            flat, _ = Models(target, None).flat()
 
             def replace() -> None:
-                worker.scheduler.set_weights(leaves)
+                worker.scheduler.set_weights(flat.leaves)
                 self._target = target
 
             worker.when_idle(replace)

@@ -1,84 +1,36 @@
 """Compiles the functions that work on an engine's store, and caches them by plan and by shape."""
 
 import contextlib
-import copy
 import functools
 import statistics
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxspec.decoding.sharded import buffer_spec
-from jaxspec.errors import PlanError
+from jaxspec.engine.models import Flat, Shapes, shapes_of
 from jaxspec.parallel.collectives import with_local_shards
 from jaxspec.parallel.mesh import (
     BATCH_SHARDED,
     REPLICATED,
     no_ambient_mesh,
-    replicate,
     shard_map_on,
 )
 from jaxspec.parallel.weights import partition_specs
 from jaxspec.plan import Plan
-from jaxspec.protocols import Draft, Target
 from jaxspec.runtime.devices import default_device
 from jaxspec.runtime.program import Layout, Program
 from jaxspec.specs import Arrays
-from jaxspec.targets.custom import CustomTarget
-from jaxspec.targets.transformer import Transformer
 
 _FOR_THE_HOST = ("log.", "swap.", "chunk_order.")
 """The buffers that the host reads. On a mesh, a program leaves them whole on every device."""
 
-Shapes = tuple[tuple[Any, ...], Any]
-"""A hashable description of a pytree: its leaves' shapes and dtypes, and its structure."""
-
-
-def _shapes(leaves: list[Any], structure: Any) -> Shapes:
-    return tuple((x.shape, x.dtype) for x in leaves), structure
-
 
 def _abstract(shapes: Shapes) -> Any:
     return jax.tree.unflatten(shapes[1], [jax.ShapeDtypeStruct(*x) for x in shapes[0]])
-
-
-def is_built_in(draft: Draft | None) -> bool:
-    return draft is None or type(draft).__module__.startswith("jaxspec.")
-
-
-def without_text(target: Target) -> Target:
-    """Drop a target's tokenizer and stop tokens, so that changing them compiles nothing."""
-    if type(target) in (Transformer, CustomTarget):
-        bare: Any = copy.copy(target)
-        bare.tokenizer, bare.stop_ids = None, ()
-        return bare
-    return target
-
-
-class Flat(NamedTuple):
-    """A model, flattened once, because that costs milliseconds."""
-
-    leaves: list[Any]
-    shapes: Shapes
-
-
-def flatten(model: Any, mesh: Mesh | None) -> Flat:
-    """Flatten a model. On a mesh, weights that are not on it yet, as in a user's draft, are replicated."""
-    leaves, structure = jax.tree.flatten(model)
-    for leaf in leaves:
-        if isinstance(leaf, jax.ShapeDtypeStruct):
-            raise PlanError(
-                "Abstract weights cannot run. Load the model without weights='abstract'."
-            )
-        if not hasattr(leaf, "shape"):
-            raise PlanError(
-                f"A model holds {leaf!r:.80}, which is not an array. A draft must be a pytree of "
-                "arrays: derive its class from flax.nnx.Module."
-            )
-    return Flat(leaves if mesh is None else replicate(mesh, leaves), _shapes(leaves, structure))
 
 
 class StoreProgram(Program):
@@ -122,7 +74,7 @@ def compile_program(
     `store` holds the plan's buffers `names`, and the function returns those and the buffers `adds`. An
     argument is an array with a row for each sequence, or a dict of the plan's buffers.
     """
-    shapes = tuple(model.shapes for model in models), _shapes(*jax.tree.flatten(arguments))
+    shapes = tuple(model.shapes for model in models), shapes_of(*jax.tree.flatten(arguments))
     options = tuple(static.items())
     return _compile(function, plan, default_device(), *shapes, tuple(names), adds, options)
 

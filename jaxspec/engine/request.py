@@ -1,7 +1,7 @@
 """A request: the prompts of one call with its settings, and the plan that they need."""
 
 import dataclasses
-import math
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from jaxspec.cache_plan import MAX_TOP_LOGPROBS
 from jaxspec.constraints.constraint import checked_automaton, start_state
 from jaxspec.decoding.inputs import checked_seeds, make_sampling_inputs
+from jaxspec.engine.models import Models
 from jaxspec.engine.plans import PoolOptions, device_memory, paged_plan
 from jaxspec.engine.sequence import Settings
 from jaxspec.errors import PlanError, whole_number
@@ -21,7 +22,7 @@ from jaxspec.plan import (
     Tree,
     check_model_types,
     default_tree,
-    make_plan,
+    derive_plan,
 )
 from jaxspec.protocols import Draft, Target
 from jaxspec.sampling.parameters import Sampling
@@ -103,6 +104,10 @@ class Request:
     top_logprobs: int | None = None
     constraint: Any = None
 
+    @functools.cached_property
+    def models(self) -> Models:
+        return Models(self.target, self.draft)
+
     def replace(self, **changes: Any) -> "Request":
         return dataclasses.replace(self, **changes)
 
@@ -169,9 +174,8 @@ class Request:
         if tree is None and any(getattr(x, "rule", None) == "rejection" for x in self.samplings()):
             tree = default_tree(None if self.draft is None else self.draft.spec, batch, chain=True)
         options: dict[str, Any] = {"batch": batch, "backend": self.backend, "trace": trace}
-        return make_plan(
-            self.target, self.draft, tree, max_context=context, memory_limit=math.inf, **options
-        )
+        options |= {"max_context": context, "weight_bytes": self.models.weight_bytes()}
+        return derive_plan(self.target, self.draft, tree, **options)
 
     def check_context(self, limit: int, owner: str, unlimited: int) -> int:
         """Return the longest context that a prompt needs with its budget, or raise if it is beyond `limit`.

@@ -22,20 +22,12 @@ from jaxspec.drafts.forced import ForcedDraft
 from jaxspec.engine.admission import AdmissionPrograms
 from jaxspec.engine.automaton_pool import AutomatonPool
 from jaxspec.engine.cache_manager import ChunkJob
+from jaxspec.engine.models import Flat, Models, ready_to_run
 from jaxspec.engine.plans import EXTRAS
-from jaxspec.engine.programs import (
-    Flat,
-    StoreProgram,
-    compile_program,
-    copier,
-    flatten,
-    is_built_in,
-    without_text,
-)
+from jaxspec.engine.programs import StoreProgram, compile_program, copier
 from jaxspec.engine.sequence import Sequence
 from jaxspec.parallel.mesh import DATA, axis_size, replicate, to_host
 from jaxspec.plan import Plan
-from jaxspec.protocols import Draft, Target
 from jaxspec.runtime import xla_options
 from jaxspec.runtime.devices import default_device
 from jaxspec.runtime.program import Program
@@ -91,13 +83,12 @@ class Runner:
     The constructor starts compiling the programs that admit a prompt, and `allocate` waits for them.
     """
 
-    def __init__(self, plan: Plan, target: Target, draft: Draft | None) -> None:
+    def __init__(self, plan: Plan, models: Models) -> None:
         assert plan.cache is not None
         self.plan, self.replicas = plan, axis_size(plan.mesh, DATA)
-        # None of jaxspec's models reads the tokenizer while it is traced, but a user's draft might.
-        self.target = flatten(without_text(target) if is_built_in(draft) else target, plan.mesh)
-        self._draft, self._store = flatten(draft, plan.mesh), Arrays()
-        self.marks_end = not is_built_in(draft) and bool(plan.group("draft"))
+        self.target, self._draft = models.flat()
+        self._store = Arrays()
+        self.marks_end = not models.draft_is_built_in and bool(plan.group("draft"))
         """Whether a snapshot may depend on `Committed.ends_prompt`, which no built-in draft reads."""
         on_gpu = default_device().platform == "gpu"
         self.overlaps = plan.mesh is None and (not on_gpu or bool(xla_options.loop_options()))
@@ -274,7 +265,7 @@ class Runner:
         self._run(self.programs.write_pages, (), self._swap_order(replica, pages), contents)
 
 
-_FORCED_DRAFT = flatten(ForcedDraft(), None)
+_FORCED_DRAFT = ready_to_run(*jax.tree.flatten(ForcedDraft()), None)
 
 
 def _tails_order(plan: Plan, jobs: list[ChunkJob]) -> tuple[np.ndarray, list[int]]:

@@ -169,5 +169,5 @@ def score(
     )
     plan = request.plan(request.slots(batch, DEFAULT_BATCH))
     warn_if_inexact(backend, target.spec)
-    scores = read_scores(settings, Call(plan, target, None, settings).run(), top_logprobs)
+    scores = read_scores(settings, Call(plan, request.models, settings).run(), top_logprobs)
     return scores[0] if isinstance(prompts, str) else scores

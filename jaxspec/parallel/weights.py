@@ -191,7 +191,7 @@ def device_bytes(models: Any) -> int:
 
         if sharding:
             _map_sharded(count, node.get_value(), sharding)
-        else:  # every call of `generate` comes here, and `get_value` is slow
+        else:  # most weights are not sharded, and `get_value` is slow
             for x in jax.tree.leaves(node):
                 count(x, (), 0)
     return sum(sizes.values())

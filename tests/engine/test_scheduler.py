@@ -34,7 +34,7 @@ def whole(completion):
 def interactive_scheduler(prompts, budgets=40):
     request = Request(tiny_target(), None, prompts, budgets, stop_ids=())
     call = calls.Call.of(request, request.plan(8))
-    scheduler, wait = calls.start_scheduler(call._plan, request.target, None, ["shared"], True)
+    scheduler, wait = calls.start_scheduler(call._plan, request.models, ["shared"], True)
     wait()
     for sequence in call.sequences:
         scheduler.add(sequence)

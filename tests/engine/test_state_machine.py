@@ -16,6 +16,7 @@ from jaxspec import Sampling, Tree, make_plan
 from jaxspec.cache_plan import NULL_PAGE
 from jaxspec.engine import scheduler as scheduling
 from jaxspec.engine.calls import start_scheduler
+from jaxspec.engine.models import Models
 from jaxspec.engine.plans import PoolOptions, paged_plan
 from jaxspec.engine.request import Request
 from jaxspec.engine.sequence import Sequence
@@ -123,7 +124,7 @@ def test_every_result_equals_its_solo_run_and_no_page_leaks(
     dense = make_plan(first, draft, tree, batch=SLOTS, max_context=CONTEXT, trace=True)
     plan = paged_plan(dense, PoolOptions(True, False, 3, cache_tokens=7 * 64), 0, 1e12)
     plan = packing(plan) if first.spec.packs_tails else plan
-    scheduler, wait = start_scheduler(plan, first, draft, ["shared"], interactive=True)
+    scheduler, wait = start_scheduler(plan, Models(first, draft), ["shared"], interactive=True)
     wait()
     pace = np.random.default_rng(1)
     monkeypatch.setattr(

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxspec.engine.calls import start_scheduler
+from jaxspec.engine.models import Models
 from jaxspec.engine.request import call_plan
 from jaxspec.engine.sequence import Sequence, Settings
 from jaxspec.errors import TrainingError
@@ -78,7 +79,7 @@ def run_scripts(
     decoding is batch-invariant, a result depends on its script alone.
     """
     paged = call_plan(plan, [Settings([], 0, sampling)])
-    scheduler, wait = start_scheduler(paged, target, None, ["shared"])
+    scheduler, wait = start_scheduler(paged, Models(target, None), ["shared"])
     queue, busy, finished = enumerate(scripts), dict[Sequence, tuple[int, Script]](), {}
     next_index = generated = 0
 
