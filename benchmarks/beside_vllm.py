@@ -36,8 +36,8 @@ from jaxspec.runtime.devices import memory_bytes
 
 KINDS = ("plain", "round", "fp8", "lossless", "first-token", "start-up")
 SHORT_PROMPT, SPARE_BYTES = 64, 2**31
-FP8_BATCHES = 2
-"""How many of the smallest batches also run with the FP8 draft."""
+FP8_BATCHES, PLAIN_BATCHES = 2, 3
+"""How many of the smallest batches also run with the FP8 draft, and without any draft."""
 
 
 class Row(NamedTuple):
@@ -48,29 +48,34 @@ class Row(NamedTuple):
     draft: str | None = None
     first_token: bool = False
     lossless: bool = False
+    in_engine: bool = False
+    """Whether jaxspec has an `Engine` ready, as vLLM does, and is not called through `generate`."""
 
     @property
     def name(self):
         if self.first_token:
-            return f"first token, {self.batch} x {self.context:,} tokens"
+            return (
+                f"first token, {self.batch} x {self.context:,} tokens{', Engine' * self.in_engine}"
+            )
         kind = {None: "plain step", "checkpoint": "round", "fp8": "round, FP8 draft"}[self.draft]
         return f"{kind}{', lossless' * self.lossless}, batch {self.batch}"
 
     @property
     def for_vllm(self):
         """vLLM always runs the models as they are published."""
-        return self._replace(draft=self.draft and "checkpoint", lossless=False)
+        return self._replace(draft=self.draft and "checkpoint", lossless=False, in_engine=False)
 
 
 def list_work(args):
     batches, context = sorted(args.batches), args.context
     kinds = {
-        "plain": [Row(batch, context) for batch in batches],
+        "plain": [Row(batch, context) for batch in batches[:PLAIN_BATCHES]],
         "round": [Row(batch, context, "checkpoint") for batch in batches],
         "fp8": [Row(batch, context, "fp8") for batch in batches[:FP8_BATCHES]],
         "lossless": [Row(batches[0], context, draft, lossless=True) for draft in (None, "fp8")],
         "first-token": [
-            Row(*x, first_token=True) for x in ((1, context), (args.short_prompts, SHORT_PROMPT))
+            *(Row(1, context, first_token=True, in_engine=x) for x in (False, True)),
+            *[Row(args.short_prompts, SHORT_PROMPT, first_token=True)] * (args.short_prompts > 0),
         ],
     }
     rows = [row for kind, rows in kinds.items() if kind in args.work for row in rows]
@@ -109,24 +114,27 @@ def start_jaxspec(setup, plans):
     return start("jaxspec", setup, list(plans), **memory)
 
 
-def start_vllm(setup, work):
+def start_vllm(setup, plans, context):
     """Start one engine without the draft and one with it, and map each row to its engine."""
     engines = {}
     for draft in (None, "checkpoint"):
-        if rows := list(dict.fromkeys(row.for_vllm for row in work if row.for_vllm.draft == draft)):
-            engines |= dict.fromkeys(rows, start("vLLM", setup, rows))
+        own = {row.for_vllm: plan for row, plan in plans.items() if row.for_vllm.draft == draft}
+        # The short prompts are left out, since a plan rounds them up far more than vLLM does.
+        if sizes := [plan.buffer_bytes for row, plan in own.items() if row.context == context]:
+            cache = {"cache_bytes": SPARE_BYTES + max(sizes)}
+            engines |= dict.fromkeys(own, start("vLLM", setup | cache, list(own)))
     return engines
 
 
 def start_up_seconds(setup, row):
-    """Time a new process to its first token, with an empty compilation cache and then a filled one."""
+    """Time a process's first call and its whole start, with an empty compilation cache and a filled one."""
     with tempfile.TemporaryDirectory() as folder:
         for _ in range(2):
             started = time.perf_counter()
             process = start("jaxspec", setup, [row], JAX_COMPILATION_CACHE_DIR=folder)
             seconds = time.perf_counter() - started if process.wait() else None
+            yield process.measure("first_call_seconds"), seconds
             process.close()
-            yield seconds
 
 
 def shown(figure):
@@ -143,12 +151,9 @@ def main(args):
         "method": args.method,
         "vocab_size": target.spec.vocab_size,
         "is_multimodal": "text_config" in target.meta.config,
-        # The short prompts are left out, since a plan rounds them up far more than vLLM does.
-        "cache_bytes": SPARE_BYTES // 2
-        + max(x.buffer_bytes for row, x in plans.items() if row.context == args.context),
     }
     ours = start_jaxspec(setup, plans)
-    theirs = start_vllm(setup, work) if importlib.util.find_spec("vllm") else {}
+    theirs = start_vllm(setup, plans, args.context) if importlib.util.find_spec("vllm") else {}
     processes = {ours, *theirs.values()}
     for process in processes:
         process.wait()
@@ -171,12 +176,11 @@ def main(args):
         process.close()
 
     if "start-up" in args.work:
-        cold, warm = start_up_seconds(
-            setup, Row(1, args.context, args.draft and "checkpoint", True)
-        )
-        print(
-            f"A new jaxspec process to its first token, s: {shown(cold)} cold, {shown(warm)} warm"
-        )
+        row = Row(1, args.context, args.draft and "checkpoint", True)
+        table = [("a new jaxspec process", "first call, s", "with imports and weights, s")]
+        for cache, seconds in zip(("cold", "warm"), start_up_seconds(setup, row), strict=True):
+            table.append((cache, *map(shown, seconds)))
+        print(format_table(table, "<>>"))
 
 
 if __name__ == "__main__":
@@ -189,6 +193,6 @@ if __name__ == "__main__":
     parser.add_argument("--context", type=int, default=1024, help="the tokens of a prompt")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 32, 64])
     parser.add_argument(
-        "--short-prompts", type=int, default=256, help="how many are prefilled at once"
+        "--short-prompts", type=int, default=256, help="how many are prefilled at once, if any"
     )
     main(parser.parse_args())

@@ -25,6 +25,8 @@ def load_target(source, lossless, weights="random"):
 
 
 def with_jaxspec(setup, work):
+    import jax
+
     import jaxspec
 
     @functools.cache
@@ -36,12 +38,29 @@ def with_jaxspec(setup, work):
         loaded = jaxspec.load_draft(setup["draft"], target, **options)
         return target, {"draft": loaded, "tree": jaxspec.Tree(setup["depth"])}
 
+    @functools.cache
+    def resident(context):
+        engine = jaxspec.Engine(models(None, False)[0], batch=1, max_context=context + LONG)
+        engine.wait_until_compiled()
+        return engine
+
     def run(row, prompts, tokens):
         target, drafting = models(row["draft"], row["lossless"])
-        done = jaxspec.generate(target, prompts, max_new_tokens=tokens, stop_ids=(), **drafting)
+        options = {"max_new_tokens": tokens, "stop_ids": (), **drafting}
+        if row["in_engine"]:
+            done = resident(row["context"]).generate(prompts, **options)
+        else:
+            done = jaxspec.generate(target, prompts, **options)
         return np.mean([completion.num_rounds for completion in done])
 
+    for row in work:  # so that the first call's time leaves out the loading
+        jax.block_until_ready(models(row["draft"], row["lossless"]))
     return run
+
+
+def vllm_rounds(engine):
+    """Return the rounds that a vLLM engine has run with its draft, summed over the sequences."""
+    return sum(m.value for m in engine.get_metrics() if m.name == "vllm:spec_decode_num_drafts")
 
 
 def with_vllm(setup, work):
@@ -75,26 +94,25 @@ def with_vllm(setup, work):
         disable_log_stats=not has_draft,
     )
 
-    def rounds_so_far():
-        return sum(m.value for m in engine.get_metrics() if m.name == "vllm:spec_decode_num_drafts")
-
     def run(_, prompts, tokens):
-        before = rounds_so_far() if has_draft else 0
+        before = vllm_rounds(engine) if has_draft else 0
         sampling = vllm.SamplingParams(
             temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False
         )
         engine.generate([{"prompt_token_ids": ids} for ids in prompts], sampling, use_tqdm=False)
-        return (rounds_so_far() - before) / len(prompts) if has_draft else tokens - 1
+        return (vllm_rounds(engine) - before) / len(prompts) if has_draft else tokens - 1
 
     return run
 
 
 def main(engine, setup, work):
     run = {"jaxspec": with_jaxspec, "vLLM": with_vllm}[engine](setup, work)
+    fresh = np.random.default_rng(1)  # so that an engine's prefix cache never holds a prompt
 
     def timed(row, tokens):
         shape = row["batch"], row["context"]
-        prompts = np.random.default_rng(0).integers(setup["vocab_size"], size=shape).tolist()
+        source = fresh if row["first_token"] else np.random.default_rng(0)
+        prompts = source.integers(setup["vocab_size"], size=shape).tolist()
         started = time.perf_counter()
         rounds = run(row, prompts, tokens)
         return np.array([1e3 * (time.perf_counter() - started), rounds])
@@ -105,9 +123,11 @@ def main(engine, setup, work):
         extra_ms, extra_rounds = timed(row, LONG) - timed(row, SHORT)
         return extra_ms / extra_rounds
 
-    for row in work:
-        milliseconds(row)
-    serve(milliseconds)
+    def first_call_seconds():
+        return warm_ups[0] / 1e3
+
+    warm_ups = [milliseconds(row) for row in work]
+    serve(milliseconds, once=[first_call_seconds])
 
 
 if __name__ == "__main__":

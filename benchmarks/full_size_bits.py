@@ -2,8 +2,9 @@
 
 python benchmarks/full_size_bits.py TARGET [DRAFT ...] [--topk 4]
 
-Each model is a hub id, a folder or a config file, and a draft may also be `mtp` or `ngram`. Three prompts,
-two of which share a prefix, are decoded as one batch with each draft, and then plainly and alone.
+Each model is a hub id, a folder or a config file, and a draft may also be `mtp` or `ngram`. Some prompts,
+two of which share a prefix, are decoded as one batch with each draft, and then plainly and alone. In the
+batch their chunks are packed, and alone they are not.
 """
 
 import argparse
@@ -15,19 +16,22 @@ from random_requests import random_prompts
 
 import jaxspec
 
-DEPTH, TOKENS = 3, 16
+TOKENS = 16
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("target")
 parser.add_argument("drafts", nargs="*", default=["ngram"])
 parser.add_argument("--topk", type=int, help="also decode with a tree of this topk")
+parser.add_argument("--depth", type=int, default=3)
+parser.add_argument("--batch", type=int, default=3, help="how many prompts, from 3 up")
 parser.add_argument("--backend", default="auto")
 args = parser.parse_args()
 
 target = jaxspec.load_target(args.target, "bfloat16", weights="random", progress=False)
-first, second = random_prompts(target, 2, 400)
+first, second, *rest = random_prompts(target, args.batch - 1, 400)
 prompts = [first, first[:300] + second[:50], second[:290]]
-trees = [jaxspec.Tree(DEPTH), *([jaxspec.Tree(DEPTH, args.topk, 8)] if args.topk else [])]
+prompts += [ids[: 400 - 7 * index % 100] for index, ids in enumerate(rest)]
+trees = [jaxspec.Tree(args.depth), *([jaxspec.Tree(args.depth, args.topk, 8)] if args.topk else [])]
 options = {
     "sampling": jaxspec.Sampling(),
     "stop_ids": (),
@@ -37,7 +41,8 @@ options = {
 
 
 def together(draft, tree):
-    return jaxspec.generate(target, prompts, draft=draft, tree=tree, seed=range(3), **options)
+    seeds = range(len(prompts))
+    return jaxspec.generate(target, prompts, draft=draft, tree=tree, seed=seeds, **options)
 
 
 def alone():

@@ -1,6 +1,6 @@
-"""The time of a step, a round, a prefill and a first call at Qwen3-8B shapes, on random weights.
+"""The time of a step, a round and a prefill at Qwen3-8B shapes, on random weights.
 
-python benchmarks/qwen3_8b_times.py {rounds,prefill,start-up,baselines}
+python benchmarks/qwen3_8b_times.py {rounds,prefill,baselines}
 
 It needs a Hopper GPU with about 50 GB. `baselines` also needs the `oracles` extra. Everything is compiled
 first, which takes some minutes, and then timed alone.
@@ -8,10 +8,6 @@ first, which takes some minutes, and then timed alone.
 
 import argparse
 import os
-import subprocess
-import sys
-import tempfile
-import time
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # other processes share the GPU
 
@@ -19,7 +15,7 @@ import jax
 import plain_xla
 import qwen3_8b
 import transformers_times
-from random_requests import compile_all, random_case, random_prompts
+from random_requests import compile_all, random_case
 
 import jaxspec
 from jaxspec import Sampling, Tree
@@ -39,8 +35,6 @@ WORK = {
     "plain step": {},
     "plain step, batch 8": {"batch": 8},
     "plain step, batch 32": {"batch": 32},
-    "chain, batch 8": CHAIN | {"batch": 8},
-    "chain, batch 32": CHAIN | {"batch": 32},
 }
 
 
@@ -84,29 +78,13 @@ def rounds(args):
 
 def prefill(_):
     target = load_pair()[0]
-    lengths = CONTEXT, PREFILL, LONG
+    lengths = PREFILL, LONG
     cases = [random_case(target, length, tokens=2) for length in lengths]
     compile_all(cases)
     print("Compiled. Timing now.", flush=True)
     for length, (request, plan) in zip(lengths, cases, strict=True):
         speed = 1e3 * length / time_plan(request, plan, 3).first_token_ms
         print(f"{length:,} tokens: {speed:,.0f} tokens a second", flush=True)
-
-
-def first_call(_):
-    """Print the seconds that this process's first call of `generate` takes."""
-    target, draft = jax.block_until_ready(load_pair())
-    prompts, started = random_prompts(target, 1, CONTEXT), time.perf_counter()
-    jaxspec.generate(target, prompts, draft=draft, max_new_tokens=1, **CHAIN)
-    print(time.perf_counter() - started)
-
-
-def start_up(_):
-    with tempfile.TemporaryDirectory() as folder:
-        environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": folder}
-        command = [sys.executable, __file__, "first-call"]
-        cold, warm = (float(subprocess.check_output(command, env=environment)) for _ in range(2))
-    print(f"First call: {cold:.1f} s with an empty cache, and {warm:.1f} s with a filled one")
 
 
 def baselines(args):
@@ -125,9 +103,7 @@ def baselines(args):
 
 
 if __name__ == "__main__":
-    parts = {
-        f.__name__.replace("_", "-"): f for f in (rounds, prefill, start_up, baselines, first_call)
-    }
+    parts = {f.__name__: f for f in (rounds, prefill, baselines)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--smollm2", default="HuggingFaceTB/SmolLM2-135M-Instruct")

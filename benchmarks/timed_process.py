@@ -22,7 +22,7 @@ class TimedProcess:
     def _answer(self):
         for line in self._process.stdout:
             if line.startswith(MARK):
-                return float(line.removeprefix(MARK))
+                return json.loads(line.removeprefix(MARK))
         print(f"{self._name} failed, as shown above. Its figures are left out.", file=sys.stderr)
         self._failed = True
         return None
@@ -35,7 +35,7 @@ class TimedProcess:
         return not self._failed
 
     def measure(self, name, *arguments):
-        """Return the median of a few calls of one of the script's functions."""
+        """Return the result of one of the script's functions, as `serve` describes."""
         if not self.wait():
             return None
         print(json.dumps([name, *arguments]), file=self._process.stdin, flush=True)
@@ -45,10 +45,14 @@ class TimedProcess:
         self._process.communicate()
 
 
-def serve(*functions):
-    """Report that this process is ready, and then answer `measure` until the input ends."""
-    by_name = {function.__name__: function for function in functions}
+def serve(*functions, once=()):
+    """Report that this process is ready, and then answer `measure` until the input ends.
+
+    The answer is the median of a few calls. A function in `once` is called once, and may return any JSON.
+    """
+    by_name = {function.__name__: function for function in (*functions, *once)}
     print(f"\n{MARK}0", flush=True)
     for name, *arguments in map(json.loads, sys.stdin):
-        figure = statistics.median(by_name[name](*arguments) for _ in range(REPEATS))
-        print(f"\n{MARK}{figure}", flush=True)
+        calls = (by_name[name](*arguments) for _ in range(REPEATS))
+        answer = next(calls) if by_name[name] in once else float(statistics.median(calls))
+        print(f"\n{MARK}{json.dumps(answer)}", flush=True)

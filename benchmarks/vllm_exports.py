@@ -12,6 +12,8 @@ import argparse
 import os
 import sys
 
+from engine_contenders import vllm_rounds
+
 import jaxspec
 from jaxspec.text.prompt_files import read_prompts
 from jaxspec.text.prompts import encode_prompts
@@ -60,8 +62,7 @@ def in_vllm():
     )
     sampling = vllm.SamplingParams(temperature=0, max_tokens=args.max_new_tokens)
     done = engine.generate([{"prompt_token_ids": ids} for ids in prompts], sampling, use_tqdm=False)
-    rounds = sum(m.value for m in engine.get_metrics() if m.name == "vllm:spec_decode_num_drafts")
-    return accepted_length([result.outputs[0].token_ids for result in done], rounds)
+    return accepted_length([result.outputs[0].token_ids for result in done], vllm_rounds(engine))
 
 
 theirs, ours = in_vllm(), in_jaxspec()

@@ -20,8 +20,10 @@ WORKING_SNAPSHOT = 0
 """The snapshot that carries a prefill's state from chunk to chunk, where that is not to be kept."""
 MAX_STRETCH = 32
 """The most rounds in one call to the device."""
-SLAB = 8
-"""The rows in a slab of a packed `Chunk`. A slab belongs to one prompt, as attention's tiles need."""
+LONG_PASS = 4
+"""The length, in chunks, of the longest packed pass."""
+MAX_FINISHED = 16
+"""The most chunks of a packed pass that one call finishes."""
 MAX_TOP_LOGPROBS = 20
 MAX_AUTOMATA, MAX_TRANSITIONS = 32, 2**22
 """The most different constraints that run at once, and the room for each one's table."""
@@ -97,8 +99,8 @@ class CachePlan:
     """Whether the slots hold what sampling, `top_logprobs` and scoring need."""
     automata: int = 0
     """How many different constraints the store holds. Every replica has them all."""
-    packs_tails: bool = False
-    """Whether several prompts' last chunks may share a pass. See `jaxspec.decoding.packing`."""
+    packs_chunks: bool = False
+    """Whether several chunks may share a pass. See `jaxspec.decoding.packing`."""
 
     def __post_init__(self) -> None:
         if self.pages < self.pages_for(self.max_context):
@@ -151,19 +153,26 @@ class CachePlan:
         whole = self.slots * self.pages_for(self.max_context)
         return self.slots > 1 and any(self.pool_pages(window) < whole for window in self.windows)
 
-    def sizes(self, replicas: int, capacity: int, vocab: int) -> dict[str, tuple[int, str]]:
+    def sizes(self, replicas: int, capacity: int, target: TargetSpec) -> dict[str, tuple[int, str]]:
         """Return the sizes that the cache adds to `Plan.sizes`, each with its formula."""
+        packed = LONG_PASS * self.page_size * self.packs_chunks
+        # One tile of attention takes a slab's queries, and is slow if they are few.
+        slab = 8 if target.attention is None or target.attention.group > 2 else 16
         sizes = {
             "slots": (replicas * self.slots, "given"),
             "snapshots": (replicas * (self.snapshots + 1), "those kept, and a working one"),
             "table": (capacity // self.page_size, "capacity / chunk"),
             "pools": (len(self.windows), "one for each sliding window, and for none"),
             "stretch": (MAX_STRETCH, "the most rounds in one call"),
-            "slabs": (
-                self.page_size // SLAB * self.packs_tails,
-                f"chunk / {SLAB}, if prefill is packed",
+            "packed_rows": (packed, f"{LONG_PASS} * chunk, if prefill is packed"),
+            "slab": (slab, "8 rows, or 16 if a KV head has at most two query heads"),
+            "slabs": (packed // slab, "packed_rows / slab"),
+            "packed_prompts": (min(packed // slab, self.slots), "min(slabs, slots)"),
+            "finished": (
+                min(MAX_FINISHED, self.slots + LONG_PASS) * self.packs_chunks,
+                "the most packed chunks that one call finishes",
             ),
-            "top": (min(MAX_TOP_LOGPROBS, vocab), "the most top_logprobs"),
+            "top": (min(MAX_TOP_LOGPROBS, target.vocab_size), "the most top_logprobs"),
             "automata": (self.automata, "the most different constraints at once"),
             "transitions": (MAX_TRANSITIONS, "the most in one constraint's automaton"),
         }
@@ -180,7 +189,7 @@ class CachePlan:
 
         The pools, `slots` and `snapshots` stay on the device. A round's own per-sequence arrays are
         copies of its slots' rows. `swap` is one page of each pool, on its way to or from the host.
-        `tails` holds a packed prefill's features, and the hidden state and logits of each slab's last row.
+        `packed` holds a packed pass's activations, and the logits of each prompt that ends in it.
         """
         models = {group: dense[group] for group in ("target", "draft")}
         loop = tuple(
@@ -197,10 +206,10 @@ class CachePlan:
             return tuple(_renamed(spec, f"{group}.", batch=axis) for group, spec in unpaged)
 
         hidden = BufferSpec("hidden", ("snapshots", target.hidden_size), target.dtype)
-        tails = (
-            BufferSpec("hidden", ("slabs", target.hidden_size), target.dtype),
-            BufferSpec("logits", ("slabs", "vocab"), "float32"),
-            *dense["prefill"],
+        packed = (
+            BufferSpec("hidden", ("packed_rows", target.hidden_size), target.dtype),
+            BufferSpec("features", ("packed_rows", "features"), target.dtype),
+            BufferSpec("logits", ("packed_prompts", "vocab"), "float32"),
         )
         pools = [(group, spec) for group in models for spec in models[group] if spec.paged]
         replicas = size("slots") // self.slots
@@ -212,7 +221,7 @@ class CachePlan:
             "sampler": sampler,
             "slots": rows(kept | models, "slots"),
             "snapshots": (hidden, *rows(models, "snapshots")),
-            "tails": tails * self.packs_tails,
+            "packed": packed * self.packs_chunks,
             "swap": tuple(swap) * (size("batch") == replicas),
             **(_AUTOMATA if self.automata else {}),
             **self._messages(size, trace),
@@ -237,7 +246,8 @@ class CachePlan:
         words = sum(math.prod(size(str(axis)) for axis in spec.axes[1:]) for spec in record)
         top = _per_row(top=("stretch", "path", 2, "top")) * self.sampled
         packed = _per_row(sequence=("slabs",), start=("slabs",), count=("slabs",))
-        packed += _per_row(tokens=("chunk",), tables=("slabs", *tables))
+        packed += _per_row(tokens=("packed_rows",), tables=("slabs", *tables))
+        packed += _per_row(ends=("packed_prompts",))
         return {
             "chunk_order": _per_row(
                 start=(),
@@ -246,10 +256,11 @@ class CachePlan:
                 source=(),
                 keep=(),
                 packed_at=(),
+                logits_at=(),
                 tokens=("chunk",),
                 tables=tables,
             ),
-            "tails_order": packed * self.packs_tails,
+            "packed_order": packed * self.packs_chunks,
             "start_order": (
                 *_per_row(slot=(), snapshot=(), length=(), budget=(), copies=("pools", 2)),
                 *_per_row(sampled=(), wants_top=(), forced=(), settings=(SETTINGS,)),

@@ -245,7 +245,7 @@ class Plan:
             "traced_rounds": Size(self.max_context * traced, "max_context if the state is traced"),
         }
         if self.cache is not None:
-            paged = self.cache.sizes(axis_size(self.mesh, DATA), capacity, self.target.vocab_size)
+            paged = self.cache.sizes(axis_size(self.mesh, DATA), capacity, self.target)
             sizes |= {name: Size(*size) for name, size in paged.items()}
         return sizes
 

@@ -38,9 +38,9 @@ class Chunk:
 
     `tokens` is padded to the plan's chunk size.
 
-    Only a target whose spec says `packs_tails` also gets *packed* chunks, which hold the ends of several
-    prompts. Their rows are divided into equal groups, called slabs, and the first three fields have an
-    entry for each slab. The sequences are numbered from 0, in the order of their slabs.
+    Only a target whose spec says `packs_chunks` also gets several chunks *packed* into one, which may
+    have more rows. The rows are then divided into equal groups, called slabs, and the first three fields
+    have an entry for each slab. Each of the chunks counts as a sequence, and they are numbered from 0.
     """
 
     sequence: Int[Array, "*slabs"]

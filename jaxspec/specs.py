@@ -78,7 +78,7 @@ class TargetSpec:
     """The factor by which the model multiplies the rows of its embedding."""
     without_kernel: tuple[str, ...] = ()
     """The operations for which the Pallas backend takes the batch-invariant reference, in XLA."""
-    packs_tails: bool = False
+    packs_chunks: bool = False
     """Whether `prefill` also takes a packed `Chunk`. Every buffer of `cache` must then be paged."""
 
     def advice_beyond(self, limit: int) -> str:

@@ -54,6 +54,7 @@ class Kernels:
     topk_logprobs: Callable[..., tuple[Array, Array]]
     delta_steps: Callable[..., tuple[Array, Array, deltanet.DeltaSteps]]
     gated_norm: Callable[..., Array]
+    delta_convolve: Callable[..., tuple[Array, Array, Array]] = deltanet_rows.convolve_prompt
     delta_prompt: Callable[..., tuple[Array, Array]] = deltanet.run_prompt
     delta_verify: Callable[..., Array]
     delta_commit: Callable[..., Array]
@@ -111,6 +112,7 @@ def pallas(
     from pallas_kernels.attention import kernel as attention
     from pallas_kernels.deltanet import kernel as deltanet
     from pallas_kernels.deltanet import rowwise_kernel as deltanet_rows
+    from pallas_kernels.deltanet.convolution_kernel import convolve_prompt
     from pallas_kernels.deltanet.prompt_kernel import run_prompt
     from pallas_kernels.experts import kernel as experts
     from pallas_kernels.experts.route_kernel import route
@@ -140,6 +142,7 @@ def pallas(
         topk_logprobs=bind(topk.topk_logprobs),
         delta_steps=bind(deltanet_rows.tree_steps),
         gated_norm=bind(deltanet_rows.gated_norm),
+        delta_convolve=bind(convolve_prompt),
         delta_prompt=bind(run_prompt),
         delta_verify=bind(deltanet.verify_tree),
         delta_commit=bind(deltanet.commit_path),

@@ -160,6 +160,13 @@ def _deltanet(kernels: Kernels, batch: int) -> Any:
     return out[:batch], kernels.delta_commit(states, ones, records, zeros, ones)
 
 
+def _delta_convolve(kernels: Kernels, rows: int) -> Any:
+    inputs = _normal(0, 3 + ROWS, 4 * WIDTH)[: 3 + rows]
+    return kernels.delta_convolve(
+        _normal(1, 4 * WIDTH, 4), inputs, _ints(rows), key_heads=1, key=WIDTH
+    )
+
+
 def _delta_prompt(kernels: Kernels, rows: int) -> Any:
     """Two chunks, each with enough tokens to refill the kernel's pipeline."""
     queries, keys, values = (_floats(seed, CHUNK, 1, WIDTH) for seed in range(3))
@@ -200,6 +207,7 @@ def _cases() -> Iterator[tuple[str, Run, int]]:
     yield "attention for a large batch", _large_batch_attention, LARGE_BATCH
     yield "top-k", _topk, ROWS
     yield "DeltaNet", _deltanet, 2
+    yield "DeltaNet convolution", _delta_convolve, ROWS
     yield "DeltaNet prefill", _delta_prompt, CHUNK
 
 

@@ -168,14 +168,19 @@ def checked_decode(plan, target, draft, prompts, count=None):
     return checked(plan, target, draft, count)(*padded(prompts))
 
 
-def packing(plan):
+def packing(plan, packs=True):
     """An engine's plan with packed prefill, which a CPU otherwise does without."""
-    return dataclasses.replace(plan, cache=dataclasses.replace(plan.cache, packs_tails=True))
+    return dataclasses.replace(plan, cache=dataclasses.replace(plan.cache, packs_chunks=packs))
+
+
+def long_passes(monkeypatch):
+    """Give long packed passes to the XLA backend too, as the only one that is quick on a CPU."""
+    monkeypatch.setattr("jaxspec.engine.packing.WITHOUT_LONG_PASS", ())
 
 
 def abstract_store(plan):
     """The shapes of an engine's arrays on the device, for tracing its programs."""
-    names = stored_names(plan, "slots", "snapshots", "automata", "log", "tails")
+    names = stored_names(plan, "slots", "snapshots", "automata", "log", "packed")
     return {name: jax.ShapeDtypeStruct(*plan.buffers[name][:2]) for name in names}
 
 

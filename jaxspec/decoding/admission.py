@@ -61,7 +61,16 @@ def prefill_chunk(
 def start_sequence(
     plan: Plan, target: Target, store: Arrays, words: Array, stop_mask: Array, bias: Array
 ) -> Arrays:
-    """Fill the slot of a `start_order` from a snapshot, and pick the sequence's first new token."""
+    """Fill the slot of a `start_order` from a snapshot, and pick the sequence's first new token.
+
+    A sequence that shares a prompt's last, partly filled page gets its own copy of that page.
+    """
+    store, copies = dict(store), messages.unpack(plan, "start_order", words)["copies"][0]
+    for name, pool in pools(plan).items():
+        source, copy = copies[pool]
+        # Without the barrier, XLA would fuse the read into the write, and copy the whole pool.
+        page = lax.optimization_barrier(_page(store[name], source))
+        store[name] = lax.dynamic_update_slice_in_dim(store[name], page, copy, _POOL_AXIS)
     head = functools.partial(target.logits, plan.kernels)
     return fill_slot(plan, head, store, words, stop_mask, bias)
 
@@ -70,10 +79,7 @@ def fill_slot(
     plan: Plan, head: Callable[[Array], Array], store: Arrays, words: Array, stop_mask: Array,
     bias: Array,
 ) -> Arrays:  # fmt: skip
-    """Do the work of `start_sequence`. `head` gives the logits of the snapshot's hidden state.
-
-    A sequence that shares a prompt's last, partly filled page gets its own copy of that page.
-    """
+    """Do what `start_sequence` does, but copy no page. `head` turns the hidden state into logits."""
     order = messages.unpack(plan, "start_order", words)
     rows = read_rows(plan, store, "snapshots", order["snapshot"])
     tokens, lengths = order["tokens"], order["length"]
@@ -106,11 +112,6 @@ def fill_slot(
     }
     rows |= named(loop=loop, sampler=update_history(history, first[:, None], ~failed[:, None]))
     store = write_rows(plan, store, "slots", order["slot"], rows)
-    for name, pool in pools(plan).items():
-        source, copy = order["copies"][0, pool]
-        # Without the barrier, XLA would fuse the read into the write, and copy the whole pool.
-        page = lax.optimization_barrier(_page(store[name], source))
-        store[name] = lax.dynamic_update_slice_in_dim(store[name], page, copy, _POOL_AXIS)
 
     record = {"active": zeros + 1, "count": ~failed, "failed": failed}
     record |= dict.fromkeys(("accepted", "malformed"), zeros)

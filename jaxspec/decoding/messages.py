@@ -3,7 +3,7 @@
 Each transfer costs the host tens of microseconds, so a message's fields travel together. A message
 is one of the plan's groups of buffers, and each of its fields has a row for each sequence:
 
-- `chunk_order` asks for one chunk of a prefill, `tails_order` for the last chunks of several prompts,
+- `chunk_order` asks for one chunk of a prefill, `packed_order` for several chunks in one pass,
   `start_order` for a sequence's first token, `stretch_order` for some rounds, and `swap_order` for a
   copy of one page of each pool.
 - `record` is what one round produced. A stretch's records come back together, as its log.

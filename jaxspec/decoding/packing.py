@@ -1,17 +1,16 @@
-"""Packed prefill: the last, partly filled chunks of several prompts share one pass of the target.
+"""Packed prefill: several chunks, of one prompt or of many, share one pass of the target.
 
-Such a chunk is a prompt's *tail*, and for a short prompt it is the whole. `prefill_tails` runs the
-target and its LM head, and leaves the results in the store. `start_tail` then does for one tail what is
-left of `prefill_chunk` and `start_sequence`, so a draft sees the same call as for a lone chunk. A row's bits
-do not depend on the rows beside it, so each tail also gets the bits of a lone chunk.
+`prefill_packed` runs the target and its LM head, and leaves the results in the store. `finish_chunks` then
+does for each chunk what is left of `prefill_chunk` and `start_sequence`, so a draft sees the same calls as
+for lone chunks. Each layer writes the keys of all the rows before any row attends to them. A row's bits do
+not depend on the rows beside it, so each chunk gets the bits of a lone one.
 """
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxspec.cache_plan import SLAB
 from jaxspec.decoding import messages
-from jaxspec.decoding.admission import fill_slot, read_chunk_order
+from jaxspec.decoding.admission import fill_slot, first_token_plan, read_chunk_order
 from jaxspec.decoding.prefill import commit_chunk
 from jaxspec.decoding.store import named, pools, write_rows
 from jaxspec.decoding.weight_dtypes import explains_cast_weights
@@ -21,37 +20,58 @@ from jaxspec.specs import Arrays
 
 
 @explains_cast_weights
-def prefill_tails(plan: Plan, target: Target, store: Arrays, words: Array) -> Arrays:
-    """Run the target on the tails of a `tails_order`, and write their keys and values to their pages."""
-    order = lax.optimization_barrier(messages.unpack(plan, "tails_order", words))
-    order = {name: x[0] for name, x in order.items()}
+def prefill_packed(plan: Plan, target: Target, store: Arrays, words: Array, rows: int) -> Arrays:
+    """Run the target on the first `rows` rows of a `packed_order`, and fill its chunks' pages."""
+    order = lax.optimization_barrier(messages.unpack(plan, "packed_order", words))
+    tokens, slabs = order.pop("tokens")[0, :rows], rows // plan.size("slab")
+    order = {name: x[0, :slabs] for name, x in order.items()}
     cache: Arrays = {}
     for spec in plan.target.cache:
         name = f"target.{spec.name}"
         cache |= {spec.name: store[name], spec.table: order["tables"][:, pools(plan)[name]]}
-    tails = Chunk(order["sequence"], order["start"], order["count"], order["tokens"])
-    out, cache = target.prefill(plan.kernels, cache, tails, plan.taps)
-    ends = out.hidden[jnp.arange(0, plan.chunk, SLAB) + jnp.maximum(tails.count - 1, 0)]
-    kept = {"features": out.features, "hidden": ends, "logits": target.logits(plan.kernels, ends)}
-    results = named(target=cache, tails=kept)
+    chunks = Chunk(order["sequence"], order["start"], order["count"], tokens)
+    out, cache = target.prefill(plan.kernels, cache, chunks, plan.taps)
+    logits = target.logits(plan.kernels, out.hidden[order["ends"]])
+    results = named(target=cache)
+    for name, new in named(packed=out._asdict() | {"logits": logits}).items():
+        if name in store:
+            results[name] = lax.dynamic_update_slice_in_dim(store[name], new, 0, axis=0)
     for name in store.keys() & results.keys():
         plan.check(name, results[name])
     return {name: results.get(name, array) for name, array in store.items()}
 
 
 @explains_cast_weights
-def start_tail(
+def finish_chunks(
+    plan: Plan, target: Target, draft: Draft | None, store: Arrays, words: Array, *tables: Array
+) -> Arrays:
+    """Finish some of the latest pass's chunks in turn, and return the store with a log row for each.
+
+    Each row of `words` is a `chunk_order` followed by a `start_order`, which is idle unless the chunk ends
+    its prompt. The rows after the last chunk are zeros. `tables` are the last arguments of `start_sequence`.
+    """
+    chunks, starts = jnp.split(words, [messages.width(plan, "chunk_order")], axis=1)
+    count = (messages.unpack(plan, "chunk_order", chunks)["count"] > 0).sum()
+    one_row = named(log=first_token_plan(plan).allocate("log"))
+    log = {name: x[:, :1].repeat(len(words), axis=0) for name, x in one_row.items()}
+
+    def finish(index: Array, arrays: Arrays) -> Arrays:
+        orders = chunks[index][None], starts[index][None], *tables
+        after = _finish_chunk(plan, target, draft, {name: arrays[name] for name in store}, *orders)
+        return after | {name: arrays[name].at[index].set(after[name][0]) for name in log}
+
+    return lax.fori_loop(0, count, finish, store | log)
+
+
+def _finish_chunk(
     plan: Plan, target: Target, draft: Draft | None, store: Arrays, words: Array, *start: Array
 ) -> Arrays:
-    """Pass the tail of a `chunk_order` to the draft and its snapshot, and start its sequence.
-
-    The tail began at row `packed_at` of the pass. `start` holds the last arguments of `start_sequence`.
-    """
+    """Pass a chunk, which began at row `packed_at`, to the draft and its snapshot, and start its sequence."""
     order, chunk, (_, state) = read_chunk_order(plan, store, words)
     rows = order["packed_at"][0] + chunk.positions - chunk.start  # padding repeats the last row
-    empty, slab = jnp.zeros((plan.chunk, 0), plan.target.dtype), rows[-1:] // SLAB
-    features = store["tails.features"][rows] if plan.taps else empty
-    state = commit_chunk(plan, target, draft, state, chunk, features, jnp.bool_(True))
-    after = named(draft=state) | {"hidden": store["tails.hidden"][slab]}
+    empty = jnp.zeros((plan.chunk, 0), plan.target.dtype)
+    features = store["packed.features"][rows] if plan.taps else empty
+    state = commit_chunk(plan, target, draft, state, chunk, features, order["ends_prompt"][0] > 0)
+    after = named(draft=state) | {"hidden": store["packed.hidden"][rows[-1:]]}
     store = write_rows(plan, store, "snapshots", order["keep"], after)
-    return fill_slot(plan, lambda _: store["tails.logits"][slab], store, *start)
+    return fill_slot(plan, lambda _: store["packed.logits"][order["logits_at"]], store, *start)

@@ -1,7 +1,7 @@
 """The store: the arrays that an engine keeps on the device, keyed by their names in the plan.
 
 It holds the pools of KV pages, a row for each slot (`slots.*`), the prefix cache's snapshots
-(`snapshots.*`), and the latest packed prefill's activations and logits (`tails.*`).
+(`snapshots.*`), and the latest packed pass's activations and logits (`packed.*`).
 
 A program copies the rows that it works on out of the store, and writes them back at its end. So a
 sequence that sits out a call is left exactly as it was.

@@ -11,13 +11,15 @@ from jaxspec.decoding import admission, packing
 from jaxspec.decoding.messages import blank
 from jaxspec.decoding.store import pools, stored_names
 from jaxspec.engine.models import Flat
+from jaxspec.engine.orders import blank_finish_orders
+from jaxspec.engine.packing import pass_sizes
 from jaxspec.engine.plans import with_extras
-from jaxspec.engine.programs import compile_program
+from jaxspec.engine.programs import StoreProgram, compile_program
 from jaxspec.parallel.mesh import DATA, axis_size
 from jaxspec.plan import Plan
 from jaxspec.specs import Arrays
 
-_KEPT = ("slots", "snapshots", "automata", "tails")
+_KEPT = ("slots", "snapshots", "automata", "packed")
 
 
 def _shapes(plan: Plan, group: str) -> dict[str, jax.ShapeDtypeStruct]:
@@ -42,7 +44,7 @@ class AdmissionPrograms:
     Their `plan` has one row for each replica, and `log_plan` is the plan of a first token's log.
     """
 
-    def __init__(self, whole: Plan, target: Flat, draft: Flat) -> None:
+    def __init__(self, whole: Plan, target: Flat, draft: Flat, lengths: list[int] | None) -> None:
         self.plan, self.log_plan = plan, _ = _row_plans(whole)
         everything = stored_names(plan, *_KEPT)
         self.chunk = compile_program(
@@ -64,14 +66,19 @@ class AdmissionPrograms:
         self.empty = compile_program(_empty_store, plan, (), [], adds=tuple(everything))
         self._all = [self.chunk, self.start, self.empty]
         assert plan.cache is not None
-        if plan.cache.packs_tails:
-            names, orders = stored_names(plan, "snapshots", "tails"), ("tails_order", "chunk_order")
-            packed, single = (blank(plan, order)[0] for order in orders)
-            self.tails = compile_program(packing.prefill_tails, plan, (target,), names, packed)
-            self.start_tail = compile_program(
-                packing.start_tail, plan, (target, draft), everything, single, *start, adds=log
+        self.packed: dict[int, StoreProgram] = {}
+        """The packed passes, by their rows."""
+        for rows in pass_sizes(plan, lengths):
+            stored = stored_names(plan, "snapshots", "packed"), blank(plan, "packed_order")[0]
+            self.packed[rows] = compile_program(
+                packing.prefill_packed, plan, (target,), *stored, rows=rows
             )
-            self._all += [self.tails, self.start_tail]
+        if self.packed:
+            orders = blank_finish_orders(plan), *start[1:]
+            self.finish = compile_program(
+                packing.finish_chunks, plan, (target, draft), everything, *orders, adds=log
+            )
+            self._all += [*self.packed.values(), self.finish]
         if plan.cache.can_run_short:
             arguments = plan, (), list(pools(plan)), blank(plan, "swap_order")[0]
             pages = _shapes(plan, "swap")

@@ -67,6 +67,7 @@ class CacheManager:
         self.tables = np.full((plan.slots, len(self.pools), width), NULL_PAGE, np.int32)
         self._first = np.zeros((plan.slots, len(self.pools)), int)
         self._end, self._final = np.zeros(plan.slots, int), np.zeros(plan.slots, int)
+        self._trims: list[tuple[int, int, bool]] = []
 
     def forget(self) -> None:
         """Empty the prefix cache."""
@@ -145,7 +146,6 @@ class CacheManager:
         """Place a prefill's next chunk and count it as done, or return None if no page is free."""
         size, start = self._plan.page_size, prefill.done
         stop, index = min(start + size, len(prefill.prompt)), start // size
-        self.trim(slot, start, evict_first=index < prefill.whole)
         if self.grow(slot, stop) < stop:
             return None
         source, prefill.snapshot, prefill.done = prefill.snapshot, WORKING_SNAPSHOT, stop
@@ -157,7 +157,15 @@ class CacheManager:
                 self.snapshots.publish(prefill.snapshot, prefill.keys[index])
                 self.snapshots.release(prefill.snapshot)
         tokens, is_last = prefill.prompt[start:stop], stop == len(prefill.prompt)
-        return ChunkJob(start, tokens, is_last, source, prefill.snapshot, self.tables[slot])
+        if not is_last:
+            self._trims.append((slot, stop, index + 1 < prefill.whole))
+        return ChunkJob(start, tokens, is_last, source, prefill.snapshot, self.tables[slot].copy())
+
+    def end_pass(self) -> None:
+        """Release the pages that left their windows during a pass, whose other chunks must not get them."""
+        for arguments in self._trims:
+            self.trim(*arguments)
+        self._trims.clear()
 
     def grow(self, slot: int, length: int) -> int:
         """Add pages for a slot to reach `length` tokens, if they are free. Returns the tokens it can hold."""

@@ -21,10 +21,17 @@ from jaxspec.protocols import Draft
 
 
 def start_scheduler(
-    plan: Plan, models: Models, rules: Iterable[str], interactive: bool = False
+    plan: Plan,
+    models: Models,
+    rules: Iterable[str],
+    interactive: bool = False,
+    lengths: list[int] | None = None,
 ) -> tuple[Scheduler, Callable[[], None]]:
-    """Start compiling a scheduler with one shape of round. Call the second result before its first step."""
-    runner = Runner(plan, models)
+    """Start compiling a scheduler with one shape of round. Call the second result before its first step.
+
+    `lengths` are those of all the prompts, if they are known.
+    """
+    runner = Runner(plan, models, lengths)
     variants = [
         Variant(*(scoring_round(plan) if rule == FORCED else (plan, rule))) for rule in rules
     ]
@@ -57,7 +64,8 @@ class Call:
         for sequence in self.sequences:
             sequence.is_watched = interactive
         rules = dict.fromkeys(sequence.settings.rule for sequence in self.sequences)
-        scheduler, wait = start_scheduler(self._plan, self._models, rules, interactive)
+        lengths = [len(sequence.prompt) for sequence in self.sequences]
+        scheduler, wait = start_scheduler(self._plan, self._models, rules, interactive, lengths)
         wait()
         compiled = time.perf_counter()
         seconds = (compiled - started) * (compiled_so_far() > misses)

@@ -64,10 +64,9 @@ class PoolOptions(NamedTuple):
     """How many different constraints there may be."""
 
 
-def _packs_tails(plan: Plan) -> bool:
-    """Packing costs two more compilations, which a CPU's short chunks would seldom repay."""
-    can_pack = plan.target.packs_tails and plan.mesh is None
-    return can_pack and plan.batch > 1 and not devices.on_cpu()
+def _packs_chunks(plan: Plan) -> bool:
+    """Packing costs more compilations, which a CPU's short chunks would seldom repay."""
+    return plan.target.packs_chunks and plan.mesh is None and not devices.on_cpu()
 
 
 def _with_pool(plan: Plan, options: PoolOptions, pages: int) -> Plan:
@@ -75,7 +74,11 @@ def _with_pool(plan: Plan, options: PoolOptions, pages: int) -> Plan:
     slots = plan.batch // axis_size(plan.mesh, DATA)
     headroom = MAX_HEADROOM if options.any_tree else plan.headroom
     shape = slots, plan.max_context, headroom, plan.chunk, pages, windows
-    extras = options.sampled, min(options.constraints, plan.batch, MAX_AUTOMATA), _packs_tails(plan)
+    extras = (
+        options.sampled,
+        min(options.constraints, plan.batch, MAX_AUTOMATA),
+        _packs_chunks(plan),
+    )
     paged = dataclasses.replace(plan, cache=CachePlan(*shape, pages, *extras))
     snapshot = sum(buffer.row_bytes for buffer in paged.group("snapshots").values())
     page = sum(paged.buffers[name].row_bytes for name in pools(paged))

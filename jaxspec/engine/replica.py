@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxspec.cache_plan import SLAB
 from jaxspec.engine.cache_manager import CacheManager, ChunkJob, Prefill
-from jaxspec.engine.runner import Runner, StartJob
+from jaxspec.engine.orders import StartJob
+from jaxspec.engine.packing import packed_rows
+from jaxspec.engine.runner import Runner
 from jaxspec.engine.sequence import Sequence
 from jaxspec.specs import Arrays
-from pallas_kernels.batch_invariant import round_up
 
 
 class _Swapped(NamedTuple):
@@ -53,11 +53,23 @@ class Replica:
         self.cache.release(slot)
         heapq.heappush(self.free_slots, slot)
 
-    def next_chunk(self, most: float = math.inf) -> ChunkJob | None:
-        """Return the next chunk to prefill, or None if there is none, or no room for it.
+    def next_chunk(self) -> ChunkJob | None:
+        """Return the next chunk to prefill alone, or None if there is none, or no room for it."""
+        job = self._take_chunk(math.inf)
+        self.cache.end_pass()
+        return job
 
-        It is also None if its prompt has more than `most` tokens left.
-        """
+    def next_chunks(self, rows: int) -> list[tuple[ChunkJob, StartJob | None]]:
+        """Take the chunks that fit a packed pass of `rows` rows, each with its start if it ends a prompt."""
+        chunks = []
+        while rows and (job := self._take_chunk(rows)):
+            chunks.append((job, self.next_start()))
+            rows -= packed_rows(self._runner.plan, [len(job.tokens)])
+        self.cache.end_pass()
+        return chunks
+
+    def _take_chunk(self, most: float) -> ChunkJob | None:
+        """Place the next chunk in the cache, unless it has more than `most` tokens."""
         if not self.queued or self.swapped:
             return None
         sequence, slot = next(iter(self.queued.items()))
@@ -67,17 +79,9 @@ class Replica:
             self._admitted = self.cache.admit(slot, self._prefill, sequence.final_length)
             if self._admitted and not sequence.was_preempted:  # else it finds its own chunks
                 sequence.cached_tokens = self._prefill.done
-        if not self._admitted or not 0 < len(sequence.prompt) - self._prefill.done <= most:
-            return None
-        return self.cache.next_chunk(slot, self._prefill)
-
-    def next_tails(self) -> list[tuple[ChunkJob, StartJob]]:
-        """Take the next chunks and their starts, while each ends its prompt and all fit in one pass."""
-        tails, room = [], self._runner.plan.size("slabs") * SLAB
-        while room and (job := self.next_chunk(room)) and (start := self.next_start()):
-            tails.append((job, start))
-            room -= round_up(len(job.tokens), SLAB)
-        return tails
+        count = min(len(sequence.prompt) - self._prefill.done, self._runner.plan.chunk)
+        fits = self._admitted and 0 < count <= most
+        return self.cache.next_chunk(slot, self._prefill) if fits else None
 
     def next_start(self) -> StartJob | None:
         """Count the first queued sequence as running if its prompt is in the cache, and return its start."""

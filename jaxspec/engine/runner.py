@@ -12,17 +12,19 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxspec.cache_plan import SLAB
 from jaxspec.constraints.token_automaton import TokenAutomaton
 from jaxspec.decoding import messages
 from jaxspec.decoding.loop import FORCED
 from jaxspec.decoding.store import IDLE, named, stored_names
 from jaxspec.decoding.stretch import run_stretch
 from jaxspec.drafts.forced import ForcedDraft
+from jaxspec.engine import orders
 from jaxspec.engine.admission import AdmissionPrograms
 from jaxspec.engine.automaton_pool import AutomatonPool
 from jaxspec.engine.cache_manager import ChunkJob
 from jaxspec.engine.models import Flat, Models, ready_to_run
+from jaxspec.engine.orders import StartJob
+from jaxspec.engine.packing import finishing_calls
 from jaxspec.engine.plans import EXTRAS
 from jaxspec.engine.programs import StoreProgram, compile_program, copier
 from jaxspec.engine.sequence import Sequence
@@ -31,19 +33,8 @@ from jaxspec.plan import Plan
 from jaxspec.runtime import xla_options
 from jaxspec.runtime.devices import default_device
 from jaxspec.runtime.program import Program
-from jaxspec.sampling import automata
 from jaxspec.sampling.logit_bias import bias_table
-from jaxspec.sampling.parameters import needs_sampler, to_words
 from jaxspec.specs import Arrays
-
-
-class StartJob(NamedTuple):
-    """The fields of a `start_order`."""
-
-    sequence: Sequence
-    slot: int
-    snapshot: int
-    copies: list[tuple[int, int]] | None
 
 
 class Log(NamedTuple):
@@ -81,9 +72,10 @@ class Runner:
     """Runs programs on one store. `plan` has a row for every slot, and fixes the store's shapes.
 
     The constructor starts compiling the programs that admit a prompt, and `allocate` waits for them.
+    If the prompts' `lengths` are known, it leaves out a long packed pass that they could not fill.
     """
 
-    def __init__(self, plan: Plan, models: Models) -> None:
+    def __init__(self, plan: Plan, models: Models, lengths: list[int] | None = None) -> None:
         assert plan.cache is not None
         self.plan, self.replicas = plan, axis_size(plan.mesh, DATA)
         self.target, self._draft = models.flat()
@@ -93,7 +85,7 @@ class Runner:
         on_gpu = default_device().platform == "gpu"
         self.overlaps = plan.mesh is None and (not on_gpu or bool(xla_options.loop_options()))
         """Whether the host is free while a stretch runs. A GPU loop outside a CUDA graph occupies it."""
-        self.programs = AdmissionPrograms(plan, self.target, self._draft)
+        self.programs = AdmissionPrograms(plan, self.target, self._draft, lengths)
         self._row = self.programs.plan
         self.automata = AutomatonPool(plan.cache.automata)
         self._tables = functools.lru_cache(maxsize=8)(
@@ -157,71 +149,46 @@ class Runner:
         self._store |= {name: results.pop(name) for name in program.names if name in self._store}
         return results
 
-    def _chunk_order(self, jobs: list[ChunkJob | None], packed_at: int = 0) -> np.ndarray:
-        words, order = messages.blank(self._row, "chunk_order")
-        order["source"][:] = order["keep"][:] = IDLE
-        order["packed_at"][:] = packed_at
-        for row, job in enumerate(jobs):
-            if job is not None:
-                order["count"][row] = count = len(job.tokens)
-                order["tokens"][row, :count] = job.tokens
-                for name in ("start", "ends_prompt", "source", "keep", "tables"):
-                    order[name][row] = getattr(job, name)
-        return words
-
     def prefill(self, jobs: list[ChunkJob | None]) -> Array:
         """Prefill one chunk on each replica that has a job. The result is only for waiting on."""
-        models, words = (self.target, self._draft), self._chunk_order(jobs)
-        return self._run(self.programs.chunk, models, words)["chunk_order.count"]
+        words, order = messages.blank(self._row, "chunk_order")
+        orders.write_chunks(order, jobs)
+        results = self._run(self.programs.chunk, (self.target, self._draft), words)
+        return results["chunk_order.count"]
 
-    def prefill_tails(self, tails: list[tuple[ChunkJob, StartJob]]) -> list[Log]:
-        """Prefill the last chunks of some prompts in one pass, and start their sequences."""
-        if len(tails) == 1:
-            self.prefill([tails[0][0]])
-            return [self.start([tails[0][1]])]
-        words, first_rows = _tails_order(self._row, [job for job, _ in tails])
-        self._run(self.programs.tails, (self.target,), words)
-        call = self.programs.start_tail, (self.target, self._draft)
-        return [
-            self._start([start], *call, self._chunk_order([job], row))
-            for (job, start), row in zip(tails, first_rows, strict=True)
-        ]
+    def prefill_packed(
+        self, rows: int, chunks: list[tuple[ChunkJob, StartJob | None]]
+    ) -> tuple[list[Log], Array]:
+        """Prefill some chunks in one pass of `rows` rows, and start the sequences that they complete.
+
+        Returns those sequences' logs, and an array that is only for waiting on.
+        """
+        if len(chunks) == 1:
+            ((job, start),) = chunks
+            done = self.prefill([job])
+            return ([], done) if start is None else ([log := self.start([start])], log.records)
+        words, places = orders.packed_order(self._row, [job for job, _ in chunks])
+        self._run(self.programs.packed[rows], (self.target,), words)
+        jobs = [orders.Finish(*chunk, place) for chunk, place in zip(chunks, places, strict=True)]
+        logs = []
+        for rules, part in finishing_calls(self._row, [start for _, start in chunks]):
+            words = orders.finish_orders(self._row, jobs[part], self.automata)
+            models, tables = (self.target, self._draft), self._tables((rules,))
+            results = self._run(self.programs.finish, models, words, *tables)
+            logs.append(self._first_tokens([job.start for job in jobs[part]], results))
+        return logs, logs[-1].records
 
     def start(self, jobs: list[StartJob | None]) -> Log:
         """Start one sequence on each replica that has a job. The log has their first tokens."""
-        return self._start(jobs, self.programs.start, (self.target,))
-
-    def _start(self, jobs: list[StartJob | None], program: StoreProgram, *call: Any) -> Log:
-        """Give the jobs to a program that fills slots. `call` holds its models and first arguments."""
         words, order = messages.blank(self._row, "start_order")
-        order["slot"][:] = order["snapshot"][:] = IDLE
-        tables: list[tuple[frozenset[int], Any]] = [(frozenset(), None)] * len(jobs)
-        rows = {}
-        for row, job in enumerate(jobs):
-            if job is not None:
-                rows[row], settings = job.sequence, job.sequence.settings
-                text = settings.prompt + (settings.forced or [])
-                order["tokens"][row, : len(text)] = text
-                fields = job._asdict() | {
-                    "length": len(settings.prompt),
-                    "budget": settings.budget,
-                    "seed": settings.seed,
-                    "settings": to_words(settings.sampling),
-                    "sampled": needs_sampler(settings.sampling),
-                    "wants_top": bool(settings.top_logprobs),
-                    "forced": settings.forced is not None,
-                    "copies": job.copies or 0,
-                }
-                if automaton := settings.automaton:
-                    index, width = self.automata.indices[automaton], automaton.transitions.shape[1]
-                    fields |= zip(
-                        automata.FIELDS, (index, width, settings.start_state), strict=True
-                    )
-                for name in order.keys() & fields.keys():
-                    order[name][row] = fields[name]
-                bias = None if settings.sampling is None else settings.sampling.logit_bias
-                tables[row] = settings.stop_ids, bias
-        log = self._run(program, *call, words, *self._tables(tuple(tables)))
+        orders.write_starts(order, jobs, self.automata)
+        tables = self._tables(tuple(map(orders.token_rules, jobs)))
+        return self._first_tokens(
+            jobs, self._run(self.programs.start, (self.target,), words, *tables)
+        )
+
+    def _first_tokens(self, jobs: list[StartJob | None], log: Arrays) -> Log:
+        rows = {row: job.sequence for row, job in enumerate(jobs) if job is not None}
         return _on_its_way(self.programs.log_plan, rows, log.__getitem__)
 
     def stretch(
@@ -266,23 +233,6 @@ class Runner:
 
 
 _FORCED_DRAFT = ready_to_run(*jax.tree.flatten(ForcedDraft()), None)
-
-
-def _tails_order(plan: Plan, jobs: list[ChunkJob]) -> tuple[np.ndarray, list[int]]:
-    """Pack chunks into a `tails_order`, and also return the row at which each one begins."""
-    words, order = messages.blank(plan, "tails_order")
-    order, first_rows, row = {name: x[0] for name, x in order.items()}, [], 0
-    order["sequence"][:] = len(jobs)  # an idle slab's table has only null pages
-    for sequence, job in enumerate(jobs):
-        offsets = np.arange(0, len(job.tokens), SLAB)
-        slabs = (row + offsets) // SLAB
-        order["sequence"][slabs], order["start"][slabs] = sequence, job.start + offsets
-        order["count"][slabs] = np.minimum(len(job.tokens) - offsets, SLAB)
-        order["tokens"][row : row + len(job.tokens)] = job.tokens
-        order["tables"][sequence] = job.tables
-        first_rows.append(row)
-        row += len(slabs) * SLAB
-    return words, first_rows
 
 
 def _vocabulary_tables(

@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxspec.cache_plan import MAX_STRETCH
 from jaxspec.decoding import messages
+from jaxspec.engine.packing import passes
 from jaxspec.engine.replica import Replica
 from jaxspec.engine.runner import Log, Runner, Variant
 from jaxspec.engine.sequence import Sequence, Update
@@ -148,22 +149,30 @@ class Scheduler:
         seconds = PREFILL_SECONDS if self._interactive else LONG_SECONDS
         limit = _steps(seconds, self.runner.programs.chunk.seconds, MAX_CHUNKS)
         chunks, logs, last, sent = 0, list[Log](), None, time.perf_counter()
-        while chunks < limit and len(logs) < MAX_CHUNKS:
-            if tails := self.replicas[0].next_tails():  # a cache that packs has one replica
-                logs += self.runner.prefill_tails(tails)
-                chunks, last = chunks + 1, logs[-1].records
-                continue
-            jobs = [replica.next_chunk() for replica in self.replicas]
-            if any(jobs):
+        while not (is_full := chunks >= limit or sum(len(x.rows) for x in logs) >= MAX_CHUNKS):
+            before = chunks
+            for rows, packed in self._packed_passes(limit - chunks):
+                started, last = self.runner.prefill_packed(rows, packed)
+                chunks, logs = chunks + rows // self.runner.plan.chunk, logs + started
+            if chunks == before and any(jobs := [r.next_chunk() for r in self.replicas]):
                 chunks, last = chunks + 1, self.runner.prefill(jobs)
             if any(starts := [replica.next_start() for replica in self.replicas]):
                 logs.append(self.runner.start(starts))
                 last = logs[-1].records
-            elif not any(jobs):
+            elif chunks == before:
                 break
         if last is not None:
             self._send(_Flight(None, chunks, logs, last, sent))
-        return (chunks == limit or len(logs) >= MAX_CHUNKS) and any(r.queued for r in self.replicas)
+        return is_full and any(replica.queued for replica in self.replicas)
+
+    def _packed_passes(self, chunks_left: int) -> list[tuple[int, list[Any]]]:
+        """Take as many chunks as one packed pass holds, and divide them into the passes that pay."""
+        plan, replica = self.runner.plan, self.replicas[0]  # a cache that packs has no other
+        rows = max(self.runner.programs.packed, default=0)
+        if self._interactive and replica.running and chunks_left * plan.chunk < rows:
+            rows = plan.chunk  # a long pass would pause the running streams for too long
+        taken = replica.next_chunks(rows)
+        return [(size, taken[part]) for size, part in passes(plan, [job for job, _ in taken])]
 
     def _send_stretches(self, prefill_remains: bool) -> None:
         """Send one stretch for each acceptance rule that a running sequence has.

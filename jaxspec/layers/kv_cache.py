@@ -71,7 +71,7 @@ class KVCache:
 
 
 class PrefillAttention:
-    """The prefill pass of attention layers, for one chunk of a prompt or the tails of several.
+    """The prefill pass of attention layers, for one chunk of a prompt or for several packed ones.
 
     Each call writes one layer's new keys and values to the KV cache, and then attends to the cache.
     """

@@ -30,14 +30,13 @@ def linear(kernels: Kernels, x: Array, weight: Matrix, bias: Array | None = None
 
 
 def add_bias(partials: Array, bias: nnx.Param | Array | None) -> Array:
-    """Add a bias to a matmul's split-K partial sums, by adding it to the first of them.
+    """Add a bias to a matmul's split-K partial sums, which leaves a single one.
 
-    `.at[0].add` would not do, because the sum with the residual then rounds by the number of rows.
+    The splits are added first, because for many rows the matmul has already done so.
     """
     if bias is None:
         return partials
-    first = partials[0] + jnp.atleast_2d(bias[...].astype(jnp.float32))
-    return jnp.concatenate([first[None], partials[1:]])
+    return (sum_partials(partials) + jnp.atleast_2d(bias[...].astype(jnp.float32)))[None]
 
 
 def flatten_rows(kernels: Kernels, x: Array, axes: int) -> Array:

@@ -22,10 +22,10 @@ from jaxspec.layers.linear import linear, unflatten_rows
 from jaxspec.layers.tree_attention import flat_rows
 from jaxspec.protocols import Chunk, Earlier, Nodes
 from jaxspec.specs import Arrays, BufferSpec
-from pallas_kernels import Kernels
+from pallas_kernels import XLA, Kernels
 from pallas_kernels.batch_invariant import round_to, sum_partials
-from pallas_kernels.deltanet.reference import DeltaSteps, run_prompt, where_live
-from pallas_kernels.deltanet.rowwise_reference import ConvWeights, make_steps
+from pallas_kernels.deltanet.reference import DeltaSteps, where_live
+from pallas_kernels.deltanet.rowwise_reference import ConvWeights, gates
 
 _STEP_RECORDS = ("keys", "values", "log_decay", "strength")
 """The buffer names of the fields of `DeltaSteps`. They are public, and `beta` is "strength"."""
@@ -84,7 +84,7 @@ class RecurrentState(NamedTuple):
             rates = linear(kernels, unflatten_rows(x, shape), conv.rates)
             state = jnp.zeros((dims.heads, dims.key_dim, dims.value_dim), jnp.float32)
             window = jnp.zeros((dims.conv_width - 1, dims.channels), x.dtype)
-            run = functools.partial(_run_rows, run_prompt, dims, conv, state, window, shape[1])
+            run = functools.partial(_run_rows, XLA, dims, conv, state, window, shape[1])
             return jax.vmap(run)(inputs, rates)[0]
 
         return recur
@@ -117,7 +117,7 @@ def _conv_input(
 
 
 def _run_rows(
-    recurrence: Callable[..., tuple[Array, Array]],
+    kernels: Kernels,
     dims: RecurrentState,
     conv: ConvWeights,
     state: Array,
@@ -132,10 +132,11 @@ def _run_rows(
     remaining rows are padding.
     """
     rows, inputs = len(inputs), jnp.concatenate([window, inputs])
-    history = [inputs[tap : tap + rows] for tap in range(dims.conv_width)]
-    queries, steps = make_steps(conv, history, rates, dims.key_heads, dims.key_dim)
-    steps = jax.tree.map(lambda x: where_live(jnp.arange(rows) < count, x), steps)
-    state, outputs = recurrence(state, queries, steps)
+    sizes = {"key_heads": dims.key_heads, "key": dims.key_dim}
+    queries, keys, values = kernels.delta_convolve(conv.filter, inputs, jnp.int32(count), **sizes)
+    live_gates = (where_live(jnp.arange(rows) < count, x) for x in gates(conv, rates))
+    steps = DeltaSteps(keys, values.reshape(rows, dims.heads, -1), *live_gates)
+    state, outputs = kernels.delta_prompt(state, queries, steps)
     return outputs, state, lax.dynamic_slice_in_dim(inputs, count, len(window))
 
 
@@ -162,7 +163,7 @@ class PrefillRecurrence:
         inputs, rates = _conv_input(dims, partials, x.dtype), linear(self._kernels, x, conv.rates)
         state, window = (where_live(chunk.start > 0, x[here]) for x in self._cache.values())
         outputs, *after = _run_rows(
-            self._kernels.delta_prompt, dims, conv, state, window, chunk.count, inputs, rates
+            self._kernels, dims, conv, state, window, chunk.count, inputs, rates
         )
         for name, value in zip(self._cache, after, strict=True):
             self._cache[name] = self._cache[name].at[here].set(value)

@@ -75,7 +75,7 @@ class Transformer(BaseTarget):
             pass_bytes=self.stack.pass_bytes + array_bytes(self.head),
             kernel_obstacle=stack.kernel_obstacle(dtype),
             without_kernel=stack.without_kernel,
-            packs_tails=all(spec.paged for spec in stack.arrays("buffers", dtype)),
+            packs_chunks=all(spec.paged for spec in stack.arrays("buffers", dtype)),
             context_advice=config.context_advice,
             # The scale is rounded to the model's dtype, as it was when the model was trained.
             embedding_scale=float(jnp.dtype(dtype).type(config.embedding_scale)),

@@ -46,8 +46,12 @@ class CopiedAncestors(_Ancestors):
             min(head, MAX_COPY_WIDTH),
         )
         self.pieces = [pl.ds(start, self.width) for start in range(0, head, self.width)]
-        shape = (round_up(length + ROWS - 1, ROWS), 2, self.width)
-        self.scratch = [plgpu.SMEM(shape, self.new_kv.dtype)] * len(self.pieces)
+
+    @staticmethod
+    def scratch(paths: Any, new_kv: Any) -> list[Any]:
+        length, head = paths.shape[-1], new_kv.shape[-1]
+        shape = (round_up(length + ROWS - 1, ROWS), 2, min(head, MAX_COPY_WIDTH))
+        return [plgpu.SMEM(shape, new_kv.dtype)] * pl.cdiv(head, MAX_COPY_WIDTH)
 
     @staticmethod
     def count_copies(length: int, head: int) -> int:
@@ -71,7 +75,9 @@ class CopiedAncestors(_Ancestors):
 class LoadedAncestors(_Ancestors):
     """Loads the path straight into registers, which needs neither TMA nor more shared memory."""
 
-    scratch = ()
+    @staticmethod
+    def scratch(paths: Any, new_kv: Any) -> list[Any]:
+        return []
 
     @staticmethod
     def count_copies(length: int, head: int) -> int:

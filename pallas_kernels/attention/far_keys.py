@@ -5,6 +5,7 @@ them itself. Both ways give the same bits.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.experimental.pallas as pl
@@ -17,6 +18,8 @@ from pallas_kernels.attention.merge_kernel import (
     Partial,
     add_split,
 )
+from pallas_kernels.attention.near_keys import ancestors_of
+from pallas_kernels.attention.near_runs import Runs, fold_runs
 from pallas_kernels.attention.online_softmax import (
     BY_QUERY,
     Softmax,
@@ -59,7 +62,7 @@ class _Tile:
         self, block: Block, far: Far, schedule: Schedule, pipeline: Pipeline, index: Array
     ) -> None:
         self.block, self.splits, self.pipeline = block, schedule.splits, pipeline
-        self.count = far.limits.shape[-1]
+        self.index, self.count = index, far.limits.shape[-1]
         self.first_query = pl.multiple_of(index * self.count, ROWS)
         self.own = block.kv_head, block.batch, pl.ds(self.first_query, self.count)
         self.sequence, begin, self.end = (far.spans[block.batch, index, i] for i in range(3))
@@ -89,7 +92,7 @@ class _Tile:
         self.block.fetch(self.sequence, index * KEY_BLOCK, kv_smem.at[slot], self.pipeline, slot)
 
     def fold(
-        self, softmax: Softmax, state: SoftmaxState, kv_smem: Any, index: Array, step: Array,
+        self, softmax: Softmax, state: SoftmaxState | None, kv_smem: Any, index: Array, step: Array,
         steps: Array, later: Array,
     ) -> SoftmaxState:  # fmt: skip
         """Add KV block `index` to the softmax, and then start to copy block `later` into its slot."""
@@ -103,18 +106,24 @@ class _Tile:
         return state
 
 
+def _near_scratch(block: Block, runs: Runs | None) -> list[Any]:
+    return [] if runs is None else ancestors_of(block.launch).scratch(*runs.near[1:])
+
+
 def attend_splits(
-    block: Block, far: Far, out: Partial, schedule: Schedule, pipeline: Pipeline, task: Array,
-    queries: int,
+    block: Block, tables: tuple[Far, Runs | None], out: Partial, pipelines: Sequence[Pipeline],
+    task: Array, schedule: Schedule, queries: int,
 ) -> None:  # fmt: skip
     """Attend a tile of queries to each split that falls to this thread block, and store the results.
 
     `task` numbers the pair of worker and tile, and `queries` is the count for one sequence and KV head.
+    With `Runs`, the last worker also stores the near keys' result, as one more split.
     """
+    (far, runs), pipeline = tables, pipelines[0]
     tiles, (splits, workers, stages, _) = far.limits.shape[1], schedule
     worker, tile = lax.div(task, tiles), _Tile(block, far, schedule, pipeline, lax.rem(task, tiles))
 
-    def work(softmax: Softmax, kv_smem: Any) -> None:
+    def work(softmax: Softmax, kv_smem: Any, *buffers: Any) -> None:
         def fill_pipeline(split: Array) -> None:
             first = tile.first_block(split)
             steps = jnp.minimum(tile.count_blocks(first), stages)
@@ -139,18 +148,25 @@ def attend_splits(
         fill_pipeline(worker)
         tile.take_queries(softmax, queries)
         pl.loop(0, splits // workers)(attend_split)
+        if runs is not None:
 
-    block.with_softmax(tile.count, stages, work)
+            @pl.when(worker == workers - 1)
+            def _() -> None:
+                state = fold_runs(block, runs, pipelines[1], tile.index, softmax, kv_smem, buffers)
+                softmax.finish(state, *(ref.at[splits, *tile.own] for ref in out))
+
+    block.with_softmax(tile.count, stages, work, *_near_scratch(block, runs))
 
 
 def attend_and_merge(
-    block: Block, far: Far, out: Merged, schedule: Schedule, pipeline: Pipeline, task: Array,
-    queries: int,
+    block: Block, tables: tuple[Far, Runs], out: Merged, pipelines: Sequence[Pipeline],
+    task: Array, schedule: Schedule, queries: int,
 ) -> None:  # fmt: skip
-    """Attend tile `task` to all the splits in turn, and merge them in registers.
+    """Attend tile `task` to all the splits in turn and then to its near keys, and merge in registers.
 
     One pipeline runs through all the splits that are not empty, so the copies never pause.
     """
+    (far, runs), (pipeline, near_pipeline) = tables, pipelines
     tile, splits = _Tile(block, far, schedule, pipeline, task), schedule.splits
     steps = tile.beyond - tile.lowest
 
@@ -163,32 +179,37 @@ def attend_and_merge(
         in_next_split = first_from(lax.rem(index, splits) + 1)
         return jnp.where(index + splits < tile.beyond, index + splits, in_next_split)
 
-    def work(softmax: Softmax, kv_smem: Any) -> None:
+    def work(softmax: Softmax, kv_smem: Any, *buffers: Any) -> None:
+        def with_split(merged: Merged, state: SoftmaxState) -> Merged:
+            results, lse = softmax.normalised(state)
+            rounded = [x.astype(block.cache.dtype) for x in results]
+            return add_split(merged, rounded, lse, for_each_key)
+
         def prefetch(step: Array, index: Array) -> Array:
             tile.fetch(kv_smem, index, step)
             return after(index)
 
-        def add_block(_: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        def add_block(_: Any, carry: tuple[Any, ...]) -> tuple[Any, ...]:
             state, step, index, later = carry
             state = tile.fold(softmax, state, kv_smem, index, step, steps, later)
             return state, step + 1, after(index), after(later)
 
         def merge_split(_: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
             merged, step, index, later = carry
-            carry = softmax.begin(), step, index, later
-            state, *place = lax.fori_loop(0, tile.count_blocks(index), add_block, carry)
-            results, lse = softmax.normalised(state)
-            rounded = [x.astype(block.cache.dtype) for x in results]
-            return add_split(merged, rounded, lse, for_each_key), *place
+            carry = add_block(0, (None, step, index, later))  # many splits have no other block
+            state, *place = lax.fori_loop(1, tile.count_blocks(index), add_block, carry)
+            return with_split(merged, state), *place
 
         later = lax.fori_loop(0, jnp.minimum(steps, schedule.stages), prefetch, first_from(0))
         tile.take_queries(softmax, queries)
         scalars = (for_each_query(x, tile.count) for x in (NO_SPLITS, 0))
         carry = Merged(softmax.begin().out, *scalars), jnp.int32(0), first_from(0), later
         merged, *_ = lax.fori_loop(0, jnp.minimum(steps, splits), merge_split, carry)
+        near = fold_runs(block, runs, near_pipeline, task, softmax, kv_smem, buffers)
+        merged = with_split(merged, near)
         for chunk, total in enumerate(merged.totals):
             store_transposed(out.totals[0].at[*tile.own, pl.ds(chunk * TILE, TILE)], total)
         store(out.exponent.at[tile.own], merged.exponent)
         store(out.weight.at[tile.own], merged.weight)
 
-    block.with_softmax(tile.count, schedule.stages, work)
+    block.with_softmax(tile.count, schedule.stages, work, *_near_scratch(block, runs))

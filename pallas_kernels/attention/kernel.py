@@ -10,8 +10,9 @@ the same numbers in the same order as plain decoding does at the node's position
   them. Key block `j` belongs to split `j % SPLITS`, whatever the cache's capacity, and a masked key
   adds an exact zero.
 
-One launch computes the partial results of both kinds, and `merge_splits` combines them. In a large batch
-each kind has a launch of its own, and the far keys' thread blocks merge their splits themselves.
+One launch computes the partial results of both kinds, and `merge_splits` combines them. In a larger
+batch, the nodes of a chain share their near keys. In a larger one still, a single thread block takes all
+the keys of a tile of queries, and merges their splits itself.
 """
 
 import functools
@@ -31,6 +32,7 @@ from pallas_kernels.attention.merge_kernel import (
     merge_splits,
 )
 from pallas_kernels.attention.near_keys import Near, attend_near, near_pipeline
+from pallas_kernels.attention.near_runs import find_runs
 from pallas_kernels.attention.reference import (
     KEY_BLOCK,
     Pages,
@@ -41,7 +43,7 @@ from pallas_kernels.attention.reference import (
     check_attention,
     near_start,
 )
-from pallas_kernels.attention.thread_block import Block
+from pallas_kernels.attention.thread_block import Block, by_tile
 from pallas_kernels.batch_invariant import pad_axis, round_to, round_up
 from pallas_kernels.gpu.layouts import NUM_SMS, ROWS, padded_query_rows
 from pallas_kernels.gpu.pipeline import Pipeline
@@ -56,6 +58,8 @@ SHORT_CACHE = 4096
 """The most tokens of a *short* KV cache, in which a split has at most four KV blocks."""
 MIN_MERGING_TILES, MAX_MERGING_HEAD = 192, 128
 """A thread block merges its own splits if most SMs then get two blocks, and the sums fit its registers."""
+MAX_NODE_BLOCKS = 2 * NUM_SMS
+"""The most thread blocks for the near keys of single nodes, if the nodes can share them."""
 
 
 class _Tasks(NamedTuple):
@@ -63,9 +67,9 @@ class _Tasks(NamedTuple):
 
     run: Callable[..., None]
     number: int
-    table: Far | Near
+    tables: Any
     out_type: Partial | Merged
-    pipeline: Pipeline
+    pipelines: tuple[Pipeline, ...]
 
 
 def _merges(splits: int, tiles: int, capacity: int, head: int) -> bool:
@@ -77,8 +81,18 @@ def _merges(splits: int, tiles: int, capacity: int, head: int) -> bool:
     return fits and splits > 1 and tiles >= MIN_MERGING_TILES
 
 
+def _count_workers(splits: int, most: int) -> int:
+    return max(count for count in range(1, max(most, 1) + 1) if splits % count == 0)
+
+
 def _schedule(
-    splits: int, tiles: int, queries: int, capacity: int, head: int, most_bytes: int
+    splits: int,
+    tiles: int,
+    queries: int,
+    capacity: int,
+    head: int,
+    most_bytes: int,
+    takes_near: bool = False,
 ) -> Schedule:
     """Choose the number of thread blocks for each tile of `queries`, and their pipeline depth.
 
@@ -89,13 +103,15 @@ def _schedule(
     memory for more blocks on each SM. It is also off if two KV blocks do not fit in the `most_bytes` of one
     thread block.
     """
-    limit = max(1, 8 * NUM_SMS // tiles)
-    workers = max(count for count in range(1, min(splits, limit) + 1) if splits % count == 0)
+    workers = _count_workers(splits, 8 * NUM_SMS // tiles)
     smem_bytes = (96 if tiles * workers <= NUM_SMS else 64) * 1024
     steps, block_bytes = pl.cdiv(capacity, KEY_BLOCK * splits), 4 * KEY_BLOCK * head
     at_once = NUM_SMS * min(3, most_bytes // (2 * block_bytes))
     if _merges(splits, tiles, capacity, head):
         return Schedule(splits, 1, 64 * 1024 // block_bytes, merges=True)
+    if capacity <= SHORT_CACHE and takes_near:  # an SM has the registers for two such blocks
+        workers = _count_workers(splits, 2 * NUM_SMS // tiles)
+        return Schedule(splits, workers, 64 * 1024 // block_bytes)
     if capacity <= SHORT_CACHE and tiles * workers > at_once:
         # With a full tile, a loop over splits would take the registers of an SM's third block.
         return Schedule(splits, splits if queries == MAX_QUERY_TILE else workers, 1)
@@ -116,9 +132,9 @@ def _query_tile(batch: int, nodes: int, kv_heads: int, group: int, head: int, sp
 
 
 def _partial_types(
-    batch: int, nodes: int, kv_heads: int, group: int, head: int, splits: int, capacity: int
-) -> tuple[Partial | Merged, Partial]:
-    """Return the shapes and dtypes of the far keys' partial results, and of the near keys'."""
+    batch: int, nodes: int, path: int, kv_heads: int, group: int, head: int, splits: int, capacity: int
+) -> tuple[Partial | Merged, Partial | None]:  # fmt: skip
+    """Return the shapes and dtypes of the far keys' partial results, and of the near keys' if apart."""
     count = _query_tile(batch, nodes, kv_heads, group, head, splits)
     queries = round_up(nodes * group, count)
 
@@ -127,11 +143,13 @@ def _partial_types(
         return Partial(results, jax.ShapeDtypeStruct(shape, jnp.float32))
 
     far = partial_type(splits, kv_heads, batch, queries)
-    near = partial_type(kv_heads, batch * nodes, round_up(group, ROWS))
-    if not _merges(splits, batch * kv_heads * queries // count, capacity, head):
-        return far, near
-    totals, scalars = (jax.ShapeDtypeStruct(x.shape[1:], jnp.float32) for x in far)
-    return Merged((totals,), scalars, scalars), near
+    if _merges(splits, batch * kv_heads * queries // count, capacity, head):
+        totals, scalars = (jax.ShapeDtypeStruct(x.shape[1:], jnp.float32) for x in far)
+        return Merged((totals,), scalars, scalars), None
+    may_be_chain = 1 < nodes <= path and head <= MAX_MERGING_HEAD
+    if may_be_chain and batch * nodes * kv_heads > MAX_NODE_BLOCKS:
+        return partial_type(splits + 1, kv_heads, batch, queries), None
+    return far, partial_type(kv_heads, batch * nodes, round_up(group, ROWS))
 
 
 def attention_scratch(
@@ -139,20 +157,16 @@ def attention_scratch(
 ) -> dict[str, jax.ShapeDtypeStruct]:
     """See `pallas_kernels.attention.reference.attention_scratch`."""
     splits = _count_splits(capacity)
-    far, near = _partial_types(batch, nodes, kv_heads, group, head, splits, capacity)
+    far, near = _partial_types(batch, nodes, path, kv_heads, group, head, splits, capacity)
     names = ("far", "far_exponent", "far_weight") if isinstance(far, Merged) else ("far", "far_lse")
-    return dict(zip((*names, "near", "near_lse"), jax.tree.leaves((far, near)), strict=True))
+    return dict(zip((*names, "near", "near_lse"), jax.tree.leaves((far, near)), strict=False))
 
 
 def _far_tables(queries: Array, splits: int, sequences: Array, first: Array, last: Array) -> Far:
     """Build the `Far` tables from the nodes' `first` and `last` positions, `[batch, nodes]`."""
     kv_heads, _, group, head = queries.shape
     count = _query_tile(len(first), first.shape[1], kv_heads, group, head, splits)
-
-    def tiled(x: Array, filler: int) -> Array:
-        return pad_axis(jnp.repeat(x, group, axis=1), 1, count, filler).reshape(len(x), -1, count)
-
-    first, last = tiled(first, 2**30), tiled(last, -1)
+    first, last = by_tile(first, group, count, 2**30), by_tile(last, group, count, -1)
     sequences = jnp.broadcast_to(sequences[:, None], first.shape[:2])
     spans = jnp.stack([sequences, first.min(-1), last.max(-1) + 1], axis=-1)
     return Far(spans, jnp.stack([first, last], axis=2))
@@ -167,52 +181,51 @@ def _attend(
     batch, tiles, _, count = far.limits.shape
     capacity = capacity_of(cache, pages)
     splits = 1 if near is None else _count_splits(capacity)
-    schedule = _schedule(
-        splits, batch * kv_heads * tiles, count, capacity, head, launch.instructions.smem_bytes
-    )
     if queries.shape[1] < (rows := padded_query_rows(batch * nodes, group)):
         queries = pad_axis(queries, 1, rows)
-    far_type, near_type = _partial_types(batch, nodes, kv_heads, group, head, splits, capacity)
-    attend_far: Any = attend_and_merge if schedule.merges else attend_splits
+    path = 0 if near is None else near.path.shape[1]
+    far_type, near_type = _partial_types(
+        batch, nodes, path, kv_heads, group, head, splits, capacity
+    )
 
-    def far_task(block: Block, far: Far, out: Any, pipeline: Pipeline, task: Array) -> None:
-        attend_far(block, far, out, schedule, pipeline, task, nodes * group)
+    sizes = batch * kv_heads * tiles, count, capacity, head, launch.instructions.smem_bytes
+    schedule = _schedule(splits, *sizes, takes_near=near_type is None)
 
-    def near_task(block: Block, near: Near, out: Any, pipeline: Pipeline, task: Array) -> None:
-        attend_near(block, near, out, pipeline, block.batch * nodes + task, group)
-
-    def run(name: str, *kinds: _Tasks) -> list[Any]:
+    def run(*kinds: _Tasks) -> list[Any]:
         def body(q_ref: Any, cache_ref: Any, pages_ref: Any, layer_ref: Any, *refs: Any) -> None:
             task, sequence, kv_head = map(lax.axis_index, ("task", "batch", "kv_head"))
             arrays, (tables, outs, *barriers) = (q_ref, cache_ref, pages_ref), refs
             block = Block(*arrays, launch, layer_ref[0], kv_head, sequence, scale)
-            for kind, table, out, ready in zip(kinds, tables, outs, barriers, strict=True):
-                own = functools.partial(
-                    kind.run, block, table, out, kind.pipeline.bind(ready), task
-                )
+            for kind, own_tables, out in zip(kinds, tables, outs, strict=True):
+                pipelines = [pipeline.bind(barriers.pop(0)) for pipeline in kind.pipelines]
+                own = functools.partial(kind.run, block, own_tables, out, pipelines, task)
                 pl.when((task >= 0) & (task < kind.number))(own)
                 task -= kind.number
 
         arrays = queries.reshape(kv_heads, -1, head), cache, pages, layer.reshape(1)
         return launch(
             body,
-            name,
+            "merging_attention" if schedule.merges else "attention",
             approximate=True,
             reduced=max(count, round_up(group, ROWS)),
             out_type=([kind.out_type for kind in kinds],),
             grid=(batch, sum(kind.number for kind in kinds), kv_heads),
             grid_names=("batch", "task", "kv_head"),
-            scratch_types=[kind.pipeline.barriers for kind in kinds],
-        )(*arrays, [kind.table for kind in kinds])[0]
+            scratch_types=[pipeline.barriers for kind in kinds for pipeline in kind.pipelines],
+        )(*arrays, [kind.tables for kind in kinds])[0]
 
-    pipeline = Pipeline(launch, schedule.stages, copies=2)
-    far_tasks = _Tasks(far_task, schedule.workers * tiles, far, far_type, pipeline)
+    far_ring = Pipeline(launch, schedule.stages, copies=2)
+    attend_far: Any = attend_and_merge if schedule.merges else attend_splits
+    far_work = functools.partial(attend_far, schedule=schedule, queries=nodes * group)
+    far_tasks = _Tasks(far_work, schedule.workers * tiles, (far, None), far_type, (far_ring,))
     if near is None:
-        return run("attention", far_tasks)[0], None
-    near_tasks = _Tasks(near_task, nodes, near, near_type, near_pipeline(launch, near))
-    if schedule.merges:  # alone, the near keys' thread blocks need less shared memory
-        return run("far_attention", far_tasks)[0], run("near_attention", near_tasks)[0]
-    far_part, near_part = run("attention", far_tasks, near_tasks)
+        return run(far_tasks)[0], None
+    near_ring = near_pipeline(launch, near)
+    if near_type is None:
+        tables = far, find_runs(near, batch, group, count)
+        return run(far_tasks._replace(tables=tables, pipelines=(far_ring, near_ring)))[0], None
+    near_work = functools.partial(attend_near, nodes=nodes, group=group)
+    far_part, near_part = run(far_tasks, _Tasks(near_work, nodes, near, near_type, (near_ring,)))
     return far_part, near_part
 
 
@@ -253,4 +266,4 @@ def tree_attention(
     near = Near(jnp.stack(spans, axis=-1).reshape(-1, 4), view.path.reshape(-1, depth), new_kv)
     far_part, near_part = _attend(launch, queries, cache, pages, layer, far, near, nodes, scale)
     sink_lse = None if sinks is None else sinks * math.log2(math.e)
-    return merge_splits(launch, far_part, near_part, sink_lse, group, rows)
+    return merge_splits(launch, far_part, near_part, sink_lse, nodes, group, rows)

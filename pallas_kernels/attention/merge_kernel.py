@@ -40,7 +40,7 @@ class Merged(NamedTuple):
 def add_split(
     merged: Merged, results: Sequence[Array], lse: Array, for_each_element: Callable[[Array], Array]
 ) -> Merged:
-    """Add one split, whose `results` are in bfloat16.
+    """Add one split, whose `results` are finite if it is empty, and have been rounded to bfloat16.
 
     Two kernels must get the same bits from this, whichever products the compiler fuses into additions.
     So every product is exact: the sums are rescaled by a power of two, and a weight has only 16 bits.
@@ -51,7 +51,7 @@ def add_split(
     rescale, weight = (lax.bitcast_convert_type(x, jnp.float32) for x in bits)
     old, new = for_each_element(rescale), for_each_element(weight)
     totals = tuple(
-        total * old + new * jnp.where(new == 0, 0, result.astype(jnp.float32))
+        total * old + new * result.astype(jnp.float32)
         for total, result in zip(merged.totals, results, strict=True)
     )
     return Merged(totals, exponent, merged.weight * rescale + weight)
@@ -67,24 +67,26 @@ def _head_for_each_warp(head: int) -> Any:
 def merge_splits(
     launch: Launcher,
     far: Partial | Merged,
-    near: Partial,
+    near: Partial | None,
     sink_lse: Array | None,
+    nodes: int,
     group: int,
     rows: int,
 ) -> Array:
     """Merge the partial results in a fixed order, with a warp or a thread block for each head of each row.
 
-    The leading axes of `far` are `[splits, kv_heads, batch]`, without the first if it is already merged.
-    Those of `near` are `[kv_heads, batch * nodes]`. The result has `rows` rows, of which those past
-    `batch * nodes` are zero. An attention sink counts as one more split, whose result is zero. `sink_lse`
-    holds its log-sum-exp, `[kv_heads, group]`. A query that sees no key gets NaN, as in the reference.
+    The leading axes of `far` are `[splits, kv_heads, batch]`. If it is already merged, it lacks the first.
+    Those of `near` are `[kv_heads, batch * nodes]`, and it is None if `far` includes the near keys. The
+    result has `rows` rows, of which those past `batch * nodes` are zero.
+
+    An attention sink counts as one more split, whose result is zero. `sink_lse` holds its log-sum-exp,
+    `[kv_heads, group]`. A query that sees no key gets NaN, as in the reference.
     """
-    (kv_heads, live_rows, _, head), dtype = near.results.shape, near.results.dtype
-    batch = (far.weight if isinstance(far, Merged) else far.lse).shape[-2]
-    nodes, by_warp = live_rows // batch, kv_heads % _WARPS == 0
+    kv_heads, batch, _, head = jax.tree.leaves(far)[0].shape[-4:]
+    live_rows, by_warp, dtype = batch * nodes, kv_heads % _WARPS == 0, jnp.bfloat16
     layout = _head_for_each_warp(head) if by_warp else row_layout(head)
 
-    def body(far: Partial | Merged, near: Partial, sink_ref: Any, out_ref: Any) -> None:
+    def body(far: Partial | Merged, near: Any, sink_ref: Any, out_ref: Any) -> None:
         row, index, member = map(lax.axis_index, ("row", "kv_head", "member"))
         kv_head = pl.ds(index * _WARPS, _WARPS) if by_warp else index
         out = out_ref.at[row, kv_head, member]
@@ -96,7 +98,9 @@ def merge_splits(
             return broadcast(x, out.shape, 0, layout) if by_warp else x
 
         def read(partial: Partial, *at: Any) -> tuple[list[Array], Array]:
-            return [load(partial.results.at[at], layout)], for_each_head(partial.lse, at)
+            result, lse = load(partial.results.at[at], layout), for_each_head(partial.lse, at)
+            is_empty = for_each_element(lse) < NO_SPLITS
+            return [jnp.where(is_empty, 0, result.astype(jnp.float32))], lse
 
         def zeros() -> Array:
             return plgpu.layout_cast(jnp.zeros(out.shape, jnp.float32), layout)
@@ -104,15 +108,17 @@ def merge_splits(
         @pl.when(row < live_rows)
         def _() -> None:
             query = (kv_head, lax.div(row, nodes), lax.rem(row, nodes) * group + member)
-            splits = [read(near, kv_head, row, member)]
-            if sink_ref is not None:
-                splits.append(([zeros()], for_each_head(sink_ref, (kv_head, member))))
             if isinstance(far, Merged):
                 scalars = (for_each_head(ref, query) for ref in (far.exponent, far.weight))
                 merged = Merged((load(far.totals[0].at[query], layout),), *scalars)
+                splits = []
             else:
                 merged = Merged((zeros(),), NO_SPLITS, 0.0)
-                splits = [read(far, split, *query) for split in range(far.lse.shape[0])] + splits
+                splits = [read(far, split, *query) for split in range(far.lse.shape[0])]
+            if near is not None:
+                splits.append(read(near, kv_head, row, member))
+            if sink_ref is not None:
+                splits.append(([zeros()], for_each_head(sink_ref, (kv_head, member))))
             for results, lse in splits:
                 merged = add_split(merged, results, lse, for_each_element)
             store(out, (merged.totals[0] / for_each_element(merged.weight)).astype(dtype))

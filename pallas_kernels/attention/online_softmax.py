@@ -9,6 +9,7 @@ import dataclasses
 import math
 from typing import Any, NamedTuple
 
+import jax.experimental.mosaic.gpu as mgpu
 import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
@@ -30,7 +31,7 @@ class SoftmaxState(NamedTuple):
     row_max: Array
     """The running maximum, `[queries]`. It starts finite, so a masked key gets a weight of zero."""
     row_sum: Array
-    """The denominator, `[keys, queries]`. Summing over keys crosses warps, so `normalised` does it."""
+    """The denominator, `[queries]`."""
     out: tuple[Array, ...]
     """The unnormalised output, as a `[64, queries]` array for each 64 elements of the head."""
 
@@ -41,6 +42,21 @@ def for_each_key(x: Array) -> Array:
 
 def for_each_query(value: float, count: int) -> Array:
     return plgpu.layout_cast(jnp.full((count,), value, jnp.float32), BY_QUERY)
+
+
+def _any_row(launch: Launcher, x: Array) -> Array:
+    """Return a row of a matrix whose rows are all equal. Each thread takes its own, which is free."""
+    if launch.interpret is not None:
+        return x[0]
+    row = plgpu.ShapeDtypeStruct(x.shape[1:], x.dtype, BY_QUERY)
+
+    @plgpu.inline_mgpu(arg_types=(WGMMA,), return_type=row)
+    def take(_: Any, x: Any) -> Any:
+        layout = BY_QUERY.to_mgpu()
+        registers = x.registers.reshape(-1, 2)[:, 0].reshape(layout.registers_shape(row.shape))
+        return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
+
+    return take(x)
 
 
 def slab_rows(slab: Array) -> Any:
@@ -88,35 +104,45 @@ class Softmax:
     def begin(self) -> SoftmaxState:
         count, head = self.queries.shape
         zeros = plgpu.layout_cast(jnp.zeros((TILE, count), jnp.float32), WGMMA)
-        return SoftmaxState(for_each_query(MASKED_SCORE, count), zeros, (zeros,) * (head // TILE))
+        row_max, row_sum = (for_each_query(value, count) for value in (MASKED_SCORE, 0))
+        return SoftmaxState(row_max, row_sum, (zeros,) * (head // TILE))
 
-    def fold(self, state: SoftmaxState, pair: Any, first: Array, last: Array) -> SoftmaxState:
+    def fold(
+        self, state: SoftmaxState | None, pair: Any, first: Array, last: Array
+    ) -> SoftmaxState:
         """Add one KV block to the running sums. `pair` holds its keys stacked on its values.
 
         A query attends to the block's slots `first` to `last`, both included. Each limit is a
-        scalar for all the queries, or a vector with an element for each.
+        scalar for all the queries, or a vector with an element for each. A `state` of None gives
+        the same bits as that of `begin`, with less work.
         """
-        shape = state.row_sum.shape
-        slot = plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=WGMMA)
+        count, head = self.queries.shape
+        slot = plgpu.broadcasted_iota(jnp.int32, (TILE, count), 0, layout=WGMMA)
         first, last = (for_each_key(x) if x.ndim else x for x in (first, last))
         mask = (slot >= first) & (slot <= last)
         (scores,) = products(self.launch, [pair.at[0]], self.queries)
         scores = jnp.where(mask, scores, -jnp.inf)
-        new_max = jnp.maximum(state.row_max, scores.max(axis=0))
+        new_max = jnp.maximum(MASKED_SCORE if state is None else state.row_max, scores.max(axis=0))
         weights = jnp.exp2((scores - for_each_key(new_max)) * self._log2_scale)
-        rescale = for_each_key(jnp.exp2((state.row_max - new_max) * self._log2_scale))
         store_transposed(self.weights, weights)
         commit_smem(self.launch)
-        values = [pair.at[1, :, pl.ds(chunk * TILE, TILE)] for chunk in range(len(state.out))]
-        weighted = products(self.launch, [x.transpose((1, 0)) for x in values], self.weights)
-        out = tuple(old * rescale + new for old, new in zip(state.out, weighted, strict=True))
-        return SoftmaxState(new_max, state.row_sum * rescale + weights, out)
+        values = [pair.at[1, :, pl.ds(at, TILE)].transpose((1, 0)) for at in range(0, head, TILE)]
+        # A product with ones sums the weights, which saves a reduction across lanes and warps.
+        ones = plgpu.layout_cast(jnp.ones((TILE, KEY_BLOCK), self.weights.dtype), WGMMA)
+        *out, sums = products(self.launch, [*values, ones], self.weights)
+        row_sum = _any_row(self.launch, sums)
+        if state is not None:
+            rescale = jnp.exp2((state.row_max - new_max) * self._log2_scale)
+            row_sum = state.row_sum * rescale + row_sum
+            out = [a * for_each_key(rescale) + b for a, b in zip(state.out, out, strict=True)]
+        return SoftmaxState(new_max, row_sum, tuple(out))
 
     def normalised(self, state: SoftmaxState) -> tuple[list[Array], Array]:
         """Return each query's result, arranged as `state.out` is, and its log-sum-exp in base 2."""
-        row_sum = jnp.maximum(state.row_sum.sum(axis=0), 1)  # below 1 only if every key was masked
+        row_sum = jnp.maximum(state.row_sum, 1)  # below 1 only if every key was masked
         normaliser = for_each_key(1 / row_sum)
-        lse = state.row_max * self._log2_scale + jnp.log2(row_sum)
+        # Without the maximum, some kernels would fuse the product into the sum, and others not.
+        lse = jnp.maximum(state.row_max * self._log2_scale, MASKED_SCORE) + jnp.log2(row_sum)
         return [out * normaliser for out in state.out], lse
 
     def finish(self, state: SoftmaxState, results_ref: Any, lse_ref: Any) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
+import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.attention.online_softmax import (
@@ -15,11 +16,17 @@ from pallas_kernels.attention.reference import (
     KEY_BLOCK,
     locate,
 )
+from pallas_kernels.batch_invariant import pad_axis
 from pallas_kernels.gpu.layouts import (
     SWIZZLED,
 )
 from pallas_kernels.gpu.pipeline import Pipeline
 from pallas_kernels.mosaic import Launcher
+
+
+def by_tile(x: Array, group: int, count: int, filler: int) -> Array:
+    """Turn a table `[batch, nodes]` into one with an entry for each query, `[batch, tiles, count]`."""
+    return pad_axis(jnp.repeat(x, group, axis=1), 1, count, filler).reshape(len(x), -1, count)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -44,32 +44,48 @@ def _normed(x: Array, squares: int = 1, eps: float = UNIT_EPS) -> Array:
     return x * lax.rsqrt(no_fma(ordered_sum(no_fma(x * x)) / squares) + eps)[..., None]
 
 
-def make_steps(
-    conv: ConvWeights,
-    history: Sequence[Float[Array, "*rows channels"]],
-    rates: Float[Array, "*rows two_heads"],
-    key_heads: int,
-    key: int,
-) -> tuple[Float[Array, "*rows key_heads key"], DeltaSteps]:
-    """Compute each token's queries and its `DeltaSteps`.
+def _for_each_row(vector: Array, rows: tuple[int, ...]) -> Array:
+    return lax.broadcast(vector.astype(jnp.float32), rows)
 
-    `history` holds the convolution's input at each tap, oldest first and the token's own last.
-    `rates` is the layer's input projected by `conv.rates`.
-    """
-    rows, heads = rates.shape[:-1], conv.decay.shape[1]
 
-    def broadcast(vector: Array) -> Array:
-        return lax.broadcast(vector.astype(jnp.float32), rows)
-
-    taps = (broadcast(conv.filter[:, tap]) * x.astype(jnp.float32) for tap, x in enumerate(history))
+def _convolve(
+    conv_filter: Array, history: Sequence[Float[Array, "*rows channels"]], key_heads: int, key: int
+) -> tuple[Array, Array, Float[Array, "*rows value_channels"]]:
+    """Return each token's queries, keys and values. `history` holds each tap's input, oldest first."""
+    rows = history[0].shape[:-1]
+    taps = (
+        _for_each_row(conv_filter[:, tap], rows) * x.astype(jnp.float32)
+        for tap, x in enumerate(history)
+    )
     convolved = swiglu(sum(map(no_fma, taps), jnp.float32(0)), 1)
     queries, keys, values = jnp.split(convolved, [n * key_heads * key for n in (1, 2)], -1)
     queries, keys = (_normed(x.reshape(*rows, key_heads, key)) for x in (queries, keys))
-    (rate, beta), (log_scale, bias) = jnp.split(rates, 2, -1), map(broadcast, conv.decay)
-    log_decay = -narrow_exp(log_scale) * jax.nn.softplus(rate + bias)
-    step = DeltaSteps(keys, values.reshape(*rows, heads, -1), log_decay, jax.nn.sigmoid(beta))
-    # The barrier makes verify use exactly the numbers that commit later reads from the records.
-    return lax.optimization_barrier((queries * key**-0.5, step))
+    return queries * key**-0.5, keys, values
+
+
+def gates(conv: ConvWeights, rates: Float[Array, "*rows two_heads"]) -> tuple[Array, Array]:
+    """Return each head's `log_decay` and `beta`. `rates` is the layer's input projected by `conv.rates`."""
+    rate, beta = jnp.split(rates, 2, -1)
+    log_scale, bias = (_for_each_row(x, rates.shape[:-1]) for x in conv.decay)
+    return -narrow_exp(log_scale) * jax.nn.softplus(rate + bias), jax.nn.sigmoid(beta)
+
+
+def convolve_prompt(
+    conv_filter: Float[Array, "channels taps"],
+    inputs: Float[Array, "earlier_and_rows channels"],
+    count: Int[Array, ""],
+    *,
+    key_heads: int,
+    key: int,
+) -> tuple[Array, Array, Float[Array, "rows value_channels"]]:
+    """Return the queries, keys and values of consecutive tokens, with zeros after the first `count`.
+
+    `inputs` begins with the `taps - 1` inputs before the first token.
+    """
+    rows = len(inputs) - conv_filter.shape[1] + 1
+    history = [inputs[tap : tap + rows] for tap in range(conv_filter.shape[1])]
+    results = _convolve(conv_filter, history, key_heads, key)
+    return jax.tree.map(lambda x: where_live(jnp.arange(rows) < count, x), results)
 
 
 def tree_steps(
@@ -102,7 +118,12 @@ def tree_steps(
     history = jnp.where(places[..., None] >= 0, current, where_live(places >= -earlier, old))
     rates = matmul(x[: batch * nodes], conv.rates, split_k=False).reshape(batch, nodes, -1)
     inputs = jnp.unstack(history, axis=2)
-    return inputs[-1], *make_steps(conv, inputs, rates, key_heads, key)
+    queries, keys, values = _convolve(conv.filter, inputs, key_heads, key)
+    values = values.reshape(batch, nodes, conv.decay.shape[1], -1)
+    steps = DeltaSteps(keys, values, *gates(conv, rates))
+    # The barrier makes verify use exactly the numbers that commit later reads from the records.
+    queries, steps = lax.optimization_barrier((queries, steps))
+    return inputs[-1], queries, steps
 
 
 def gated_norm(

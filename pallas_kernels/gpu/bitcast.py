@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import vector
+from jaxlib.mlir.dialects import llvm
 
 from pallas_kernels.gpu.layouts import TILE, WGMMA
 from pallas_kernels.mosaic import Launcher
@@ -93,3 +94,28 @@ def to_pairs(launch: Launcher, words: Array) -> Array:
         return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
 
     return reinterpret(words)
+
+
+def select_bits(launch: Launcher, mask: np.uint32, ones: Array, zeros: Array) -> Array:
+    """Take the bits of `ones` where `mask` is set, and elsewhere those of `zeros`.
+
+    This is one instruction. Written with `&` and `|`, the compiler would merge it with later masks,
+    and end up with more.
+    """
+    if launch.interpret is not None:
+        return ones & mask | zeros & ~mask
+
+    @plgpu.inline_mgpu(
+        arg_types=(WORDS, WORDS), return_type=plgpu.ShapeDtypeStruct(ones.shape, jnp.uint32, WORDS)
+    )
+    def select(_: Any, ones: Any, zeros: Any) -> Any:
+        word, ptx = ir.IntegerType.get_signless(32), f"lop3.b32 $0, $1, $2, {mask}, 0xE4;"
+
+        def one(*pair: Any) -> Any:
+            scalars = [mgpu.utils.bitcast(x, word) for x in pair]
+            return mgpu.utils.bitcast(llvm.inline_asm(word, scalars, ptx, "=r,r,r"), pair[0].type)
+
+        registers = np.frompyfunc(one, 2, 1)(ones.registers, zeros.registers)
+        return mgpu.FragmentedArray(_registers=registers, _layout=ones.layout, _is_signed=False)
+
+    return select(ones, zeros)

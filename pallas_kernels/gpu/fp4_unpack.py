@@ -11,7 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_kernels.gpu.bitcast import QUARTERS, by_quarters, to_pairs, to_words, widen_fp8
+from pallas_kernels.gpu.bitcast import (
+    QUARTERS,
+    by_quarters,
+    select_bits,
+    to_pairs,
+    to_words,
+    widen_fp8,
+)
 from pallas_kernels.mosaic import Launcher, load
 
 
@@ -42,20 +49,19 @@ def _decode(launch: Launcher, codes: Array) -> Iterator[Array]:
     """Turn words of codes into four blocks of bfloat16 columns, which read as `code / 2**126`.
 
     A code's sign bit moves to a bfloat16's sign, and its other three bits to the low end of the
-    exponent and the top of the mantissa. One integer multiplication performs both shifts.
+    exponent and the top of the mantissa. The two codes of a byte move together, and the lower one
+    then follows by four more bits. That is 11 integer instructions for eight codes.
     """
-    moved = [
-        (words & np.uint32(mask)) * np.uint32(shifts) & np.uint32(0x81C081C0)
-        for words in (codes, codes >> np.uint32(8))
-        for mask, shifts in ((0x000F000F, 2**6 + 2**12), (0x00F000F0, 2**2 + 2**8))
-    ]
-    return (to_pairs(launch, words) for words in moved)
+    sign_bits, kept, shift = np.uint32(0x88008800), np.uint32(0x81C081C0), np.uint32
+    for signs, rest in ((codes << shift(8), codes << shift(2)), (codes, codes >> shift(6))):
+        both = select_bits(launch, sign_bits, signs, rest)
+        yield from (to_pairs(launch, words & kept) for words in (both << shift(4), both))
 
 
 def unpack_nvfp4(launch: Launcher, codes: Array, scales: Array) -> Array:
     """Dequantise a tile to `code * scale / 256`, which bfloat16 holds exactly."""
     codes, scales = to_words(launch, codes), to_words(launch, widen_fp8(launch, scales) * 2.0**118)
-    scales |= scales >> np.uint32(16)  # the low half was empty
+    scales += scales >> np.uint32(16)  # the low half was empty
     scales = _for_each_word(launch, scales, codes)
     return jnp.concatenate([_scale(launch, x, scales) for x in _decode(launch, codes)], axis=1)
 

@@ -4,6 +4,7 @@ One warpgroup of a thread block only copies, and each of the others multiplies i
 A thread block takes one tile after another, so a tile's copies begin while the last one is being stored.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -50,6 +51,8 @@ class WideGrid(NamedTuple):
     panels: int
     steps: int
     stages: int
+    in_turn: int = 1
+    """How many splits of `steps` each tile computes in turn, adding their results in order."""
 
     @property
     def _n_tiles(self) -> int:
@@ -88,7 +91,7 @@ class WideGrid(NamedTuple):
                 waits for them.
             finish: `finish(tile, panel, results)` stores a panel that no earlier tile has.
         """
-        (ready, free), steps, stages = barriers, self.steps, self.stages
+        (ready, free), steps, stages = barriers, self.in_turn * self.steps, self.stages
         block, warpgroup = lax.axis_index("block"), lax.axis_index("warpgroup")
         (blocks,), width = self.options["grid"], self.panels * TILE
         turns = lax.div(self._tiles - block + blocks - 1, blocks)
@@ -114,8 +117,8 @@ class WideGrid(NamedTuple):
         def multiply_tile(turn: Array) -> None:
             tile, first_written = place(turn)
 
-            def accumulate(*sums: Any) -> list[Array]:
-                @pl.loop(0, steps)
+            def accumulate(first: Any, *sums: Any) -> list[Array]:
+                @pl.loop(first, first + self.steps)
                 def _(step: Array) -> None:
                     slot = lax.rem(turn * steps + step, stages)
                     plgpu.barrier_wait(ready.at[slot])
@@ -124,7 +127,16 @@ class WideGrid(NamedTuple):
 
                 return [total[...] for total in sums]
 
-            results = pl.run_scoped(accumulate, *accumulators)
+            def products(index: Any) -> list[Array]:
+                one_split = functools.partial(accumulate, index * self.steps)
+                return pl.run_scoped(one_split, *accumulators)
+
+            def add_split(index: Array, totals: list[Array]) -> list[Array]:
+                return [a + b for a, b in zip(totals, products(index), strict=True)]
+
+            results = products(0)
+            if self.in_turn > 1:
+                results = lax.fori_loop(1, self.in_turn, add_split, results)
             is_new = tile.column + warpgroup * TILE >= first_written
             pl.when(is_new)(lambda: finish(tile, warpgroup, results))
 

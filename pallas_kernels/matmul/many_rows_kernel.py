@@ -3,6 +3,7 @@
 It adds the same products in the same order as `pallas_kernels.matmul.kernel`, in much larger tiles.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -21,21 +22,30 @@ K_TILE, MAX_PART, MIN_ROWS = 64, 128, 192
 
 
 class WideTiles(NamedTuple):
-    """A tile's shape. A warpgroup has two accumulators: for a gate and an up weight, or for two parts."""
+    """A tile's shape.
+
+    A warpgroup has the registers for two accumulators. They are for a gate and an up weight, for two
+    parts, or for one split and the sum of those before it.
+    """
 
     part: int  # the activation rows of one accumulator
     parts: int
     panels: int
+    adds_splits: bool = False  # whether a tile computes all the splits of `k`, and adds them
 
 
 def choose_wide_tiles(rows: int, n: int, k_splits: int, gated: bool) -> WideTiles | None:
-    """Choose the tiles that keep the SMs busiest, or None if this kernel would not pay."""
-    parts = 1 if gated else 2
-    row_tiles = pl.cdiv(rows, parts * MAX_PART)
-    if rows < MIN_ROWS or rows % (row_tiles * parts * ROWS):
-        return None
-    panels = choose_panels(n, k_splits * row_tiles)
-    return WideTiles(rows // (row_tiles * parts), parts, panels) if panels else None
+    """Choose the tiles that keep the SMs busiest, or None if this kernel would not pay.
+
+    Tiles that add their splits come first, because partial sums for so many rows overflow the L2 cache.
+    """
+    adding = [(part, 1, True) for part in (MAX_PART, MAX_PART // 2) if k_splits > 1]
+    for part, parts, adds_splits in (*adding, (MAX_PART, 1 if gated else 2, False)):
+        row_tiles = pl.cdiv(rows, parts * part)
+        panels = choose_panels(n, row_tiles * (1 if adds_splits else k_splits))
+        if panels and rows >= MIN_ROWS and rows % (row_tiles * parts * ROWS) == 0:
+            return WideTiles(rows // (row_tiles * parts), parts, panels, adds_splits)
+    return None
 
 
 def many_rows_matmul(
@@ -43,16 +53,19 @@ def many_rows_matmul(
 ) -> Array:
     """See `plain_matmul`. Both sides of the weights are multiples of 64."""
     height, width, gated = tiles.parts * tiles.part, tiles.panels * TILE, len(weights) == 2
-    n = len(weights[0]) - skip
-    steps = x.shape[1] // k_splits // K_TILE
-    stages = SHARED_BYTES // (2 * K_TILE * (len(weights) * width + height))
-    grid = WideGrid(k_splits, len(x) // height, n, tiles.panels, steps, stages)
+    n, length = len(weights[0]) - skip, x.shape[1] // k_splits
+    in_turn, k_splits = (k_splits, 1) if tiles.adds_splits else (1, k_splits)
+    # The smallest tiles take longer steps, to have as much work between two barriers.
+    is_small = tiles.adds_splits and tiles.panels == 2
+    k_tile = math.gcd(length, 2 * K_TILE) if is_small else K_TILE
+    stages = SHARED_BYTES // (2 * k_tile * (len(weights) * width + height))
+    grid = WideGrid(k_splits, len(x) // height, n, tiles.panels, length // k_tile, stages, in_turn)
 
     def body(
         x_ref: Any, w_refs: Any, out_ref: Any, w_smem: Any, x_smem: Any, *barriers: Any
     ) -> None:
         def fetch(tile: Tile, step: Array, slot: Array) -> None:
-            k, ready = pl.ds(step * K_TILE, K_TILE), barriers[0].at[slot]
+            k, ready = pl.ds(step * k_tile, k_tile), barriers[0].at[slot]
             for index, w_ref in enumerate(w_refs):
                 source = w_ref.at[pl.ds(skip + tile.column, width), k]
                 plgpu.copy_gmem_to_smem(source, w_smem.at[slot, index], ready)
@@ -73,7 +86,7 @@ def many_rows_matmul(
                 rows = pl.ds(tile.row_tile * height + part * tiles.part, tiles.part)
                 store_transposed(out_ref.at[tile.split, rows, columns], result)
 
-        sums = [plgpu.ACC((TILE, tiles.part), jnp.float32)] * 2
+        sums = [plgpu.ACC((TILE, tiles.part), jnp.float32)] * len(weights) * tiles.parts
         grid.run(barriers, sums, fetch, multiply, finish)
 
     return launch(
@@ -81,8 +94,8 @@ def many_rows_matmul(
         "many_rows_gated_matmul" if gated else "many_rows_matmul",
         out_type=jax.ShapeDtypeStruct((k_splits, len(x), n), x.dtype if gated else jnp.float32),
         scratch_types=[
-            plgpu.SMEM((stages, len(weights), width, K_TILE), x.dtype, transforms=SWIZZLED),
-            plgpu.SMEM((stages, height, K_TILE), x.dtype, transforms=SWIZZLED),
+            plgpu.SMEM((stages, len(weights), width, k_tile), x.dtype, transforms=SWIZZLED),
+            plgpu.SMEM((stages, height, k_tile), x.dtype, transforms=SWIZZLED),
             *grid.barriers(copies=len(weights) + 1),
         ],
         **grid.options,

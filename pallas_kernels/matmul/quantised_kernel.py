@@ -55,7 +55,7 @@ def count_k_splits(panels: int, steps: int) -> int:
         return max(pl.cdiv(panels * splits, NUM_SMS), 4) * (steps / splits + 0.5) + splits
 
     even = (p for p in range(2, MAX_K_SPLITS + 1) if steps % p == 0 and steps // p >= 2)
-    return min((1, *even), key=cost)
+    return 1 if panels >= 4 * NUM_SMS else min((1, *even), key=cost)
 
 
 def _few_rows(

@@ -55,7 +55,8 @@ def matmul(
 ) -> Float[Array, "k_splits rows n"]:
     """Compute `x @ weight.T` in float32, as split-K partial sums that the consumer adds in order.
 
-    Unless `split_k` is false, an accelerator may split `k`, by the weight's shape alone.
+    Unless `split_k` is false, an accelerator may split `k`, by the weight's shape alone. For many
+    rows it may return their sum, so a consumer must add the partial sums before it adds anything else.
     The first `skip` output columns are left out, and a kernel need not read their weights.
     """
     weight, skip = without_first_rows(weight, skip)

@@ -19,6 +19,7 @@ def prefill(cache, tokens, slot=0):
     cached, most = job.done, 0
     while job.done < len(tokens):
         assert cache.next_chunk(slot, job)
+        cache.end_pass()
         most = max(most, np.count_nonzero(cache.tables[slot, -1]))
     cache.release(slot)
     return cached, most

@@ -1,4 +1,4 @@
-"""Several prompts' last chunks in one pass, against the same prompts prefilled one at a time."""
+"""Several chunks in one pass, against the same chunks prefilled one at a time."""
 
 import dataclasses
 
@@ -8,14 +8,17 @@ from flax import nnx
 
 from jaxspec import Sampling, Tree, make_plan
 from jaxspec.engine.calls import Call
+from jaxspec.engine.packing import pass_sizes
 from jaxspec.engine.plans import PoolOptions, paged_plan
 from jaxspec.engine.request import Request
 from jaxspec.engine.runner import Runner
+from jaxspec.plan import Plan
 from jaxspec.runtime import devices
 from tests.engine.test_state_machine import SLIDING, Checksum
 from tests.support import (
     any_draft,
     exhaustive,
+    long_passes,
     mesh,
     packing,
     prompt,
@@ -25,33 +28,35 @@ from tests.support import (
 )
 from tests.targets.families import tiny_family
 
-LONG = prompt(128)
+SHARED = prompt(128, seed=1)
 PROMPTS = [
-    *map(prompt, (1, 8, 9, 17, 16)),
-    LONG + prompt(3),
-    LONG + prompt(5),
-    prompt(64),
-    prompt(57),
+    *map(prompt, (1, 17, 16)),
+    SHARED + prompt(3),
+    SHARED + prompt(5),
+    prompt(250, seed=2),
+    prompt(64, seed=3),
+    *(prompt(length, seed=4) for length in (57, *range(1, 12))),
 ]
-PROMPTS += [prompt(length) for length in (2, 3, 4, 5, 6, 7, 10, 11)]
 
 
 def completions(request, tree, packs):
     call = Call.of(request, request.plan(len(request.prompts), tree, trace=True))
-    call._plan = packing(call._plan) if packs else call._plan
+    call._plan = packing(call._plan, packs)
     return [dataclasses.asdict(c) | {"timings": None} for c in call.run()]
 
 
 @pytest.fixture
 def passes(monkeypatch):
-    """The lengths of the tails in each pass."""
-    lengths, original = [], Runner.prefill_tails
+    """The lengths of the chunks in each pass. The XLA backend gets long passes too."""
+    lengths, original = [], Runner.prefill_packed
 
-    def record(runner, tails):
-        lengths.append([len(job.tokens) for job, _ in tails])
-        return original(runner, tails)
+    def record(runner, rows, chunks):
+        lengths.append([len(job.tokens) for job, _ in chunks])
+        return original(runner, rows, chunks)
 
-    monkeypatch.setattr(Runner, "prefill_tails", record)
+    monkeypatch.setattr(Runner, "prefill_packed", record)
+    monkeypatch.setattr("jaxspec.cache_plan.MAX_FINISHED", 6)
+    long_passes(monkeypatch)
     return lengths
 
 
@@ -69,9 +74,12 @@ def passes(monkeypatch):
 def test_packing_changes_no_bit_and_no_proposal(passes, model, kind):
     target = model()
     draft = Checksum() if kind == "own" else any_draft(kind, target)
-    request = Request(target, draft, PROMPTS, 6, Sampling(), stop_ids=())
+    banned = Sampling(logit_bias=dict.fromkeys(range(1, 64), -100.0))  # needs a call of its own
+    samplings = [Sampling(), banned, *[Sampling()] * (len(PROMPTS) - 2)]
+    request = Request(target, draft, PROMPTS, 6, samplings, stop_ids=())
     assert completions(request, Tree(2), True) == completions(request, Tree(2), False)
-    assert passes == [[1, 8, 9, 17], [16], [3, 5], [64], [57], [2, 3, 4, 5, 6, 7, 10], [11]]
+    long = [[1, 17, 16, 64, 64, 3, 5], [64, 64, 64, 58], [64, 57, *range(1, 9)]]
+    assert passes == [*long, [9, 10, 11]]
 
 
 def test_a_prompt_that_fails_harms_no_other_in_its_pass(passes):
@@ -84,13 +92,30 @@ def test_a_prompt_that_fails_harms_no_other_in_its_pass(passes):
     assert packed == completions(request, None, False)
 
 
-def test_an_accelerator_packs_where_the_target_and_the_batch_allow(monkeypatch):
-    def packs(target, batch=2):
-        dense = make_plan(target, batch=batch, max_context=200)
-        return paged_plan(dense, PoolOptions(False, False, 1), 0, 1e12).cache.packs_tails
+def test_an_accelerator_packs_where_the_target_allows(monkeypatch):
+    def packs(target):
+        dense = make_plan(target, batch=2, max_context=200)
+        return paged_plan(dense, PoolOptions(False, False, 1), 0, 1e12).cache.packs_chunks
 
     target, sharded = (tiny_target(weights="abstract", mesh=x) for x in (None, mesh(1, 2)))
     assert not packs(target)
     monkeypatch.setattr(devices, "on_cpu", lambda: False)
     assert packs(target)
-    assert not any([packs(target, 1), packs(sharded), packs(tiny_hybrid(weights="abstract"))])
+    assert not any([packs(sharded), packs(tiny_hybrid(weights="abstract"))])
+
+
+@pytest.mark.parametrize(
+    ("batch", "lengths", "backend", "sizes"),
+    [
+        (1, [192], "pallas", []),
+        (1, [193], "pallas", [256]),
+        (2, [90, 90], "pallas", [64]),
+        (2, None, "pallas", [64, 256]),
+        (2, None, "xla", [64]),
+    ],
+)
+def test_only_passes_that_can_be_filled_are_compiled(monkeypatch, batch, lengths, backend, sizes):
+    dense = make_plan(tiny_target(weights="abstract"), batch=batch, max_context=200)
+    plan = packing(paged_plan(dense, PoolOptions(False, False, 1), 0, 1e12))
+    monkeypatch.setattr(Plan, "backend", backend)
+    assert pass_sizes(plan, lengths) == sizes

@@ -25,6 +25,7 @@ from tests.support import (
     any_draft,
     bits,
     exhaustive,
+    long_passes,
     packing,
     padded,
     prompt,
@@ -123,7 +124,8 @@ def test_every_result_equals_its_solo_run_and_no_page_leaks(
     targets = [first, jax.tree.map(lambda x: x[::-1], first)]
     dense = make_plan(first, draft, tree, batch=SLOTS, max_context=CONTEXT, trace=True)
     plan = paged_plan(dense, PoolOptions(True, False, 3, cache_tokens=7 * 64), 0, 1e12)
-    plan = packing(plan) if first.spec.packs_tails else plan
+    plan = packing(plan, first.spec.packs_chunks)
+    long_passes(monkeypatch)
     scheduler, wait = start_scheduler(plan, Models(first, draft), ["shared"], interactive=True)
     wait()
     pace = np.random.default_rng(1)

@@ -11,6 +11,7 @@ from pallas_kernels import XLA, pallas
 from pallas_kernels.attention.reference import PromptView, TreeView
 from tests.kernels.arrays import assert_close, assert_same_bits, normal, wide
 from tests.kernels.conftest import ON_HOPPER, needs_kernels
+from tests.support import slow
 
 LAYER, SCALE = jnp.int32(1), 0.11  # not any head's default
 PARENTS = [-1, 0, 0, 2, 1, 3, 5]
@@ -124,10 +125,57 @@ def test_a_large_batch_merges_in_the_thread_block(kernels, monkeypatch, lengths,
     apart = attend(rows=rows, scale=SCALE)
     monkeypatch.setattr(kernel, "MIN_MERGING_TILES", 1)
     merging = functools.partial(attend, rows=rows + 2, scale=SCALE)  # a new trace
-    assert "far_attention" in str(jax.make_jaxpr(merging)())
+    assert "merging_attention" in str(jax.make_jaxpr(merging)())
     merged = merging()[:rows]
     assert_close(merged, expected_tree(queries, new_kv, cache, view), 6e-3)
     assert_same_bits(merged, apart)
+
+
+@pytest.mark.parametrize(
+    ("limit", "parents", "group", "window"),
+    [
+        ("MAX_NODE_BLOCKS", [-1, 0, 1, 2, 3], 3, None),
+        slow("MIN_MERGING_TILES", [-1, 0, 1, 1, 3, 2], 7, 70),
+    ],
+    ids=["a chain in two windows", "a tree whose runs cross tiles"],
+)
+def test_nodes_that_share_their_near_keys_keep_their_bits(
+    kernels, monkeypatch, limit, parents, group, window
+):
+    """The last node's value is infinite, which must harm no other node of its run."""
+    if kernels is XLA:
+        pytest.skip("only the kernel has runs")
+    from pallas_kernels.attention import kernel
+
+    queries, new_kv, cache, view = tree_inputs([125], parents, 1, group, 64, window)
+    rows, spoiled = len(parents), new_kv.at[1, :, -1, 5].set(jnp.inf)
+    apart = kernels.tree_attention(queries, new_kv, cache, LAYER, view, rows=rows, scale=SCALE)
+    monkeypatch.setattr(kernel, limit, 1)
+    found, find_runs = [], kernel.find_runs
+    monkeypatch.setattr(kernel, "find_runs", lambda *x: found.append(x) or find_runs(*x))
+    shared = kernels.tree_attention(
+        queries, spoiled, cache, LAYER, view, rows=rows + 1, scale=SCALE
+    )  # a new trace
+    assert found
+    assert not np.isfinite(wide(shared)[rows - 1]).any()
+    assert_close(shared[: rows - 1], expected_tree(queries, new_kv, cache, view)[:-1], 6e-3)
+    if ON_HOPPER:  # the interpreter's order of summation depends on the shape
+        assert_same_bits(shared[: rows - 1], apart[:-1])
+
+
+@pytest.mark.skipif(not ON_HOPPER, reason="only a GPU shows the order in which wgmma sums")
+@pytest.mark.parametrize("parents", [[-1], list(range(-1, 7)), PARENTS])
+@pytest.mark.parametrize(("batch", "group", "head"), [(8, 4, 128), (32, 4, 128), (24, 7, 64)])
+def test_a_large_batch_gets_the_bits_of_single_sequences(batch, group, head, parents):
+    lengths, nodes = [1150, *range(0, 31 * (batch - 1), 31)], len(parents)
+    queries, new_kv, cache, view = tree_inputs(lengths, parents, 8, group, head)
+    attend = functools.partial(pallas().tree_attention, scale=SCALE)
+    together = attend(queries, new_kv, cache, LAYER, view, rows=batch * nodes)
+    for index, length in enumerate(lengths):
+        rows = slice(index * nodes, (index + 1) * nodes)
+        own = queries[:, rows], new_kv[:, :, rows], cache[:, :, index : index + 1]
+        alone = attend(*own, LAYER, make_view([length], parents), rows=nodes)
+        assert_same_bits(together[rows], alone)
 
 
 def test_sinks_take_their_share_of_the_softmax(kernels):

@@ -50,6 +50,20 @@ def test_tree_steps(kernels, scheme):
         assert_same_bits(alone[0, 0], together[0, 1])
 
 
+def test_convolve_prompt(kernels):
+    """The 19 tokens end within the second tile, and the padding after them is not finite."""
+    conv_filter, inputs = normal(0, CHANNELS, 4), normal(1, 3 + 24, CHANNELS).at[22:].set(np.nan)
+    results = kernels.delta_convolve(conv_filter, inputs, jnp.int32(19), **SIZES)
+    history = wide(inputs)[np.arange(19)[:, None] + np.arange(4)[None]]
+    mixed = silu(np.einsum("ntc,ct->nc", history, wide(conv_filter))).reshape(19, -1, 128)
+    unit = mixed / np.linalg.norm(mixed, axis=-1, keepdims=True)
+    expected = unit[:, :1] / 128**0.5, unit[:, 1:2], mixed[:, 2:].reshape(19, -1)
+    for result, wanted in zip(results, expected, strict=True):
+        assert_close(result[:19], wanted, 1e-5)
+        assert len(result) == 24
+        assert not wide(result[19:]).any()
+
+
 @pytest.mark.parametrize(("heads", "for_fp4"), [(2, False), (4, True), (3, True)])
 def test_gated_norm(kernels, heads, for_fp4):
     read, weight = normal(0, 2, heads, 128, dtype=jnp.float32), normal(1, 128)

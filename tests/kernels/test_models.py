@@ -13,7 +13,7 @@ import pallas_kernels
 from jaxspec import Tree
 from jaxspec.decoding.admission import prefill_chunk
 from jaxspec.decoding.messages import blank
-from jaxspec.decoding.packing import prefill_tails
+from jaxspec.decoding.packing import prefill_packed
 from jaxspec.decoding.stretch import run_stretch
 from jaxspec.engine.plans import EXTRAS, PoolOptions, paged_plan, with_extras
 from jaxspec.runtime import backends
@@ -135,7 +135,7 @@ def test_an_engines_programs_lower_for_cuda():
     unchecked = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
     for function, order in (
         (prefill_chunk, "chunk_order"),
-        (lambda plan, target, _, *rest: prefill_tails(plan, target, *rest), "tails_order"),
+        (lambda plan, target, _, *rest: prefill_packed(plan, target, *rest, 256), "packed_order"),
         (functools.partial(run_stretch, rule="shared"), "stretch_order"),
     ):
         run = jax.jit(functools.partial(function, plan))

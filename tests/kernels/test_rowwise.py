@@ -47,8 +47,13 @@ def test_gated_matmul(kernels, rows, n):
 
 
 @needs_kernels
-@pytest.mark.parametrize(("gated", "panels"), [(False, 3), slow(True, 2)])
-def test_the_many_row_matmul_fills_every_tile(monkeypatch, capfd, gated, panels):
+@pytest.mark.parametrize(
+    ("gated", "parts", "panels", "adds_splits"),
+    [(False, 2, 3, False), slow(False, 1, 2, True), slow(True, 1, 2, False)],
+)
+def test_the_many_row_matmul_fills_every_tile(
+    monkeypatch, capfd, gated, parts, panels, adds_splits
+):
     """Three thread blocks take several tiles each, and the last tile overlaps the one before it."""
     from pallas_kernels.matmul import many_rows_kernel as kernel
     from pallas_kernels.mosaic import Launcher
@@ -56,7 +61,7 @@ def test_the_many_row_matmul_fills_every_tile(monkeypatch, capfd, gated, panels)
     monkeypatch.setattr("pallas_kernels.gpu.warp_specialised.NUM_SMS", 3)
     monkeypatch.setattr(kernel, "SHARED_BYTES", 100 * 1024)
     x, weights = normal(0, 32, 256) / 16, [normal(seed, 384, 256) for seed in range(1, 2 + gated)]
-    tiles = kernel.WideTiles(8, 2 - gated, panels)
+    tiles = kernel.WideTiles(8, parts, panels, adds_splits)
     out = kernel.many_rows_matmul(Launcher(interpreter()), x, weights, 2 - gated, 64, tiles)
     g, *u = (wide(x) @ wide(weight)[64:].T for weight in weights)
     assert_close(sum_partials(out), g / (1 + np.exp(-g)) * u[0] if gated else g, 4e-3)
@@ -64,7 +69,7 @@ def test_the_many_row_matmul_fills_every_tile(monkeypatch, capfd, gated, panels)
 
 
 @pytest.mark.skipif(not ON_HOPPER, reason="only a GPU shows the order in which wgmma sums")
-@pytest.mark.parametrize(("rows", "n"), [(256, 6144), (224, 4096), (512, 12352)])
+@pytest.mark.parametrize(("rows", "n"), [(256, 6144), (224, 4096), (512, 12352), (1024, 4096)])
 def test_many_rows_get_the_bits_of_a_few(rows, n):
     kernels, x, weight = checked_pallas(), normal(0, rows, 1024) / 32, normal(1, 2 * n, 1024)
     for op in (
