@@ -620,9 +620,9 @@ def make_plan(
         >>> print(make_plan(target, draft, Tree(depth=6), batch=4, max_context=2048))
     """
     check_model_types(target, draft)
-    options: dict[str, Any] = {"batch": batch, "max_context": max_context, "backend": backend}
-    weight_bytes = device_bytes((target, draft))
-    plan = derive_plan(target, draft, tree, trace=trace, weight_bytes=weight_bytes, **options)
+    plan = derive_plan(
+        target, draft, tree, batch, max_context, backend, trace, device_bytes((target, draft))
+    )
     limit = devices.memory_bytes() if memory_limit is None else memory_limit
     if isinstance(limit, bool) or not isinstance(limit, numbers.Real) or not float(limit) > 0:
         raise PlanError(f"memory_limit={limit!r} is out of bounds. Pass a number of bytes above 0.")
@@ -634,7 +634,6 @@ def derive_plan(
     target: HasSpec[TargetSpec],
     draft: HasSpec[DraftSpec] | None,
     tree: Tree | None,
-    *,
     batch: int,
     max_context: int,
     backend: str | Kernels,

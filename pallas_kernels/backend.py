@@ -110,6 +110,7 @@ def pallas(
         instructions: The default gives Hopper's kernels, and `portable_set` gives the portable ones.
     """
     from pallas_kernels.attention import kernel as attention
+    from pallas_kernels.attention.schedule import attention_scratch
     from pallas_kernels.deltanet import kernel as deltanet
     from pallas_kernels.deltanet import rowwise_kernel as deltanet_rows
     from pallas_kernels.deltanet.convolution_kernel import convolve_prompt
@@ -138,7 +139,7 @@ def pallas(
         qkv_rope=bind(qkv_rope.qkv_rope),
         prompt_attention=bind(attention.prompt_attention),
         tree_attention=bind(attention.tree_attention),
-        attention_scratch=attention.attention_scratch,
+        attention_scratch=attention_scratch,
         topk_logprobs=bind(topk.topk_logprobs),
         delta_steps=bind(deltanet_rows.tree_steps),
         gated_norm=bind(deltanet_rows.gated_norm),

@@ -18,7 +18,7 @@ def packed_rows(plan: Plan, lengths: Iterable[int]) -> int:
 
 
 def _fills_long_pass(plan: Plan, rows: int) -> bool:
-    """A long pass saves less than the time of one chunk, so it pays only if it replaces all of them."""
+    """A long pass costs a dense model more than all but one of its chunks would cost alone."""
     return rows > plan.size("packed_rows") - plan.chunk
 
 
@@ -34,7 +34,7 @@ def pass_sizes(plan: Plan, lengths: Iterable[int] | None) -> list[int]:
 
 
 def passes(plan: Plan, jobs: list[ChunkJob]) -> Iterator[tuple[int, slice]]:
-    """Divide chunks into passes, if they fit one long pass. Yields each one's size and its chunks."""
+    """Divide the chunks that would fit one long pass into passes. Yields each one's rows and chunks."""
     rows = [packed_rows(plan, [len(job.tokens)]) for job in jobs]
     if jobs and _fills_long_pass(plan, sum(rows)):
         yield plan.size("packed_rows"), slice(None)

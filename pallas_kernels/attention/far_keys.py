@@ -1,7 +1,7 @@
 """Attention to the far keys, for one tile of queries and one KV head.
 
 A thread block either stores each of its splits for `merge_splits`, or takes all the splits and merges
-them itself. Both ways give the same bits.
+them itself. Both ways give the same bits. In a large batch, it goes on to the near keys (`near_runs.py`).
 """
 
 import functools

@@ -97,12 +97,12 @@ def test_tree_attention(kernels, lengths, parents, kv_heads, group, head, window
 def test_a_crowded_grid_has_one_stage_and_the_same_bits(kernels, monkeypatch):
     if kernels is XLA:
         pytest.skip("only the kernel has a pipeline")
-    from pallas_kernels.attention import kernel
+    from pallas_kernels.attention import schedule
 
     queries, new_kv, cache, view = tree_inputs([1200], [-1, 0], 1, 4, 64)
     roomy = kernels.tree_attention(queries, new_kv, cache, LAYER, view, rows=2, scale=SCALE)
-    monkeypatch.setattr(kernel, "NUM_SMS", 2)
-    assert kernel._schedule(16, 1, 8, cache.shape[4], 64, 227 * 1024).stages == 1
+    monkeypatch.setattr(schedule, "NUM_SMS", 2)
+    assert schedule.choose_schedule(16, 1, 8, cache.shape[4], 64, 227 * 1024).stages == 1
     crowded = kernels.tree_attention(
         queries, new_kv, cache, LAYER, view, rows=3, scale=SCALE
     )  # a new trace
@@ -117,13 +117,13 @@ def test_a_crowded_grid_has_one_stage_and_the_same_bits(kernels, monkeypatch):
 def test_a_large_batch_merges_in_the_thread_block(kernels, monkeypatch, lengths, window):
     if kernels is XLA:
         pytest.skip("only the kernel has splits")
-    from pallas_kernels.attention import kernel
+    from pallas_kernels.attention import schedule
 
     queries, new_kv, cache, view = tree_inputs(lengths, [-1, 0], 1, 4, 64, window)
     attend = functools.partial(kernels.tree_attention, queries, new_kv, cache, LAYER, view)
     rows = view.last.size
     apart = attend(rows=rows, scale=SCALE)
-    monkeypatch.setattr(kernel, "MIN_MERGING_TILES", 1)
+    monkeypatch.setattr(schedule, "MIN_MERGING_TILES", 1)
     merging = functools.partial(attend, rows=rows + 2, scale=SCALE)  # a new trace
     assert "merging_attention" in str(jax.make_jaxpr(merging)())
     merged = merging()[:rows]
@@ -145,12 +145,12 @@ def test_nodes_that_share_their_near_keys_keep_their_bits(
     """The last node's value is infinite, which must harm no other node of its run."""
     if kernels is XLA:
         pytest.skip("only the kernel has runs")
-    from pallas_kernels.attention import kernel
+    from pallas_kernels.attention import kernel, schedule
 
     queries, new_kv, cache, view = tree_inputs([125], parents, 1, group, 64, window)
     rows, spoiled = len(parents), new_kv.at[1, :, -1, 5].set(jnp.inf)
     apart = kernels.tree_attention(queries, new_kv, cache, LAYER, view, rows=rows, scale=SCALE)
-    monkeypatch.setattr(kernel, limit, 1)
+    monkeypatch.setattr(schedule, limit, 1)
     found, find_runs = [], kernel.find_runs
     monkeypatch.setattr(kernel, "find_runs", lambda *x: found.append(x) or find_runs(*x))
     shared = kernels.tree_attention(
