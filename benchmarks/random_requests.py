@@ -6,6 +6,7 @@ import numpy as np
 
 import jaxspec
 from jaxspec.bench.timing import warm_up
+from jaxspec.cache_plan import LONG_PASS
 from jaxspec.engine.request import Request
 
 TOKENS = 128
@@ -28,10 +29,10 @@ def random_case(
 
 
 def compile_all(cases):
-    """Prompts are cut to one token, since the programs depend only on the plan."""
+    """Prompts are cut short, since beyond a long packed pass the programs depend only on the plan."""
 
     def compile(request, plan):
-        warm_up(request.replace(prompts=[[0]]), plan)
+        warm_up(request.replace(prompts=[request.prompts[0][: LONG_PASS * plan.chunk]]), plan)
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(compile, *zip(*cases, strict=True)))
