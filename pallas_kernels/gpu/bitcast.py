@@ -113,7 +113,8 @@ def select_bits(launch: Launcher, mask: np.uint32, ones: Array, zeros: Array) ->
 
         def one(*pair: Any) -> Any:
             scalars = [mgpu.utils.bitcast(x, word) for x in pair]
-            return mgpu.utils.bitcast(llvm.inline_asm(word, scalars, ptx, "=r,r,r"), pair[0].type)
+            selected: Any = llvm.inline_asm(word, scalars, ptx, "=r,r,r")
+            return mgpu.utils.bitcast(selected, pair[0].type)
 
         registers = np.frompyfunc(one, 2, 1)(ones.registers, zeros.registers)
         return mgpu.FragmentedArray(_registers=registers, _layout=ones.layout, _is_signed=False)
