@@ -96,17 +96,18 @@ def start(engine, setup, work, **environment):
     return TimedProcess(engine, engine_contenders.__file__, *arguments, environment=environment)
 
 
-def start_jaxspec(setup, plans):
-    """Give the process only the memory that it needs, since JAX never returns any."""
-    weights = sum(
-        max(
-            (plan.weight_bytes for row, plan in plans.items() if row.lossless == lossless),
-            default=0,
-        )
-        for lossless in (False, True)
-    )
+def start_jaxspec(args, setup, plans):
+    """Give the process only the memory that it needs, since JAX never returns any.
+
+    With too little, the pool would not hold the largest batch, which would then run in two turns.
+    """
+    weights = 0
+    for lossless in {row.lossless for row in plans}:  # every target and draft stays loaded
+        target = plan_row(args, Row(1, args.context, lossless=lossless)).weight_bytes
+        pairs = {row.draft: x.weight_bytes for row, x in plans.items() if row.lossless == lossless}
+        weights += target + sum(both - target for both in pairs.values())
     buffers = max(plan.buffer_bytes for plan in plans.values())
-    share = (1.02 * weights + buffers / POOL_SHARE + SPARE_BYTES) / memory_bytes()
+    share = (1.02 * weights + buffers / POOL_SHARE + 2 * SPARE_BYTES) / memory_bytes()
     memory = {
         "XLA_PYTHON_CLIENT_PREALLOCATE": "true",
         "XLA_PYTHON_CLIENT_MEM_FRACTION": f"{share:.3f}",
@@ -152,7 +153,7 @@ def main(args):
         "vocab_size": target.spec.vocab_size,
         "is_multimodal": "text_config" in target.meta.config,
     }
-    ours = start_jaxspec(setup, plans)
+    ours = start_jaxspec(args, setup, plans)
     theirs = start_vllm(setup, plans, args.context) if importlib.util.find_spec("vllm") else {}
     processes = {ours, *theirs.values()}
     for process in processes:

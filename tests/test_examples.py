@@ -63,6 +63,7 @@ def test_the_scripts_that_jit_the_core_run(monkeypatch, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_benchmarks_transformers_process_answers_for_each_batch(monkeypatch):
     pytest.importorskip("transformers")
     monkeypatch.syspath_prepend(ROOT / "benchmarks")

@@ -28,7 +28,11 @@ STRETCH_SECONDS = 0.01
 HOST_SECONDS_PER_ROW = 50e-6
 """What a fast host spends on each row of a stretch. A stretch must last that much longer to hide it."""
 HOST_MARGIN, HOST_BOUND_SECONDS = 2, 0.05
-"""On a slow or busy host, a stretch lasts this many times the host's measured work, up to this time."""
+"""On a slow or busy host, a stretch lasts this many times the host's measured work, up to this time.
+
+A closed call allows `LONG_SECONDS`. If the host needed longer than the bound, the measured time of a
+round would include the host's, and stretches would shrink to a single round.
+"""
 PREFILL_SECONDS = 0.045
 """The time for which prefill may pause the running streams."""
 MAX_CHUNKS = 64
@@ -195,7 +199,8 @@ class Scheduler:
         variant = self.speculation.choose(rule, max(map(len, groups)) * len(groups), greedy, extras)
         plan, seconds = variant.plan, LONG_SECONDS
         if self._interactive or self._waiting or any(x.settings.stop_strings for x in everyone):
-            host = min(HOST_MARGIN * statistics.median_low(self._host_seconds), HOST_BOUND_SECONDS)
+            bound = HOST_BOUND_SECONDS if self._interactive else LONG_SECONDS
+            host = min(HOST_MARGIN * statistics.median_low(self._host_seconds), bound)
             seconds = max(host, STRETCH_SECONDS + HOST_SECONDS_PER_ROW * len(everyone))
         most = min(most, max(sequence.rounds_left for sequence in everyone))
         rounds, width = (

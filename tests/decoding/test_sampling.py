@@ -121,7 +121,8 @@ KINDS = ("dspark", "dflash", "dflash2", "eagle3", "model")
     [
         ("dspark", 3),
         slow("ngram", 1),
-        *(slow(kind, 3) for kind in KINDS if kind != "dspark"),
+        slow("eagle3", 3),
+        *(exhaustive(kind, 3) for kind in KINDS if kind not in ("dspark", "eagle3")),
         *(exhaustive(kind, 1) for kind in KINDS),
     ],
 )

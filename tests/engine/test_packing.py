@@ -82,6 +82,7 @@ def test_packing_changes_no_bit_and_no_proposal(passes, model, kind):
     assert passes == [*long, [9, 10, 11]]
 
 
+@pytest.mark.slow
 def test_a_prompt_that_fails_harms_no_other_in_its_pass(passes):
     target, poison = nnx.clone(tiny_target()), 63
     target.embed_tokens[...] = target.embedding.at[poison].set(jnp.nan)

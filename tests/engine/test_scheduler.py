@@ -31,10 +31,10 @@ def whole(completion):
     return dataclasses.asdict(completion) | {"timings": None, "cached_tokens": None}
 
 
-def interactive_scheduler(prompts, budgets=40):
+def filled_scheduler(prompts, budgets=40, interactive=True):
     request = Request(tiny_target(), None, prompts, budgets, stop_ids=())
     call = calls.Call.of(request, request.plan(8))
-    scheduler, wait = calls.start_scheduler(call._plan, request.models, ["shared"], True)
+    scheduler, wait = calls.start_scheduler(call._plan, request.models, ["shared"], interactive)
     wait()
     for sequence in call.sequences:
         scheduler.add(sequence)
@@ -121,7 +121,7 @@ def test_greedy_settings_skip_the_sampler_only_if_they_change_nothing():
 @pytest.mark.parametrize("is_watched", [False, True])
 def test_rounds_run_between_a_prefills_chunks_only_for_a_watched_sequence(monkeypatch, is_watched):
     monkeypatch.setattr(scheduling, "PREFILL_SECONDS", 1e-9)
-    scheduler, (first, second) = interactive_scheduler([prompt(3), prompt(200)])
+    scheduler, (first, second) = filled_scheduler([prompt(3), prompt(200)])
     first.is_watched = is_watched
     while not second.tokens:
         scheduler.step()
@@ -130,7 +130,7 @@ def test_rounds_run_between_a_prefills_chunks_only_for_a_watched_sequence(monkey
 
 def test_prompts_that_end_at_their_first_token_do_not_hold_up_a_running_sequence(monkeypatch):
     monkeypatch.setattr(scheduling, "PREFILL_SECONDS", 1e-9)
-    scheduler, (first, *others) = interactive_scheduler([prompt(3)] * 61, [20] + [1] * 60)
+    scheduler, (first, *others) = filled_scheduler([prompt(3)] * 61, [20] + [1] * 60)
     while first.completion is None:
         scheduler.step()
     assert others[-1].completion is None
@@ -139,11 +139,23 @@ def test_prompts_that_end_at_their_first_token_do_not_hold_up_a_running_sequence
 def test_a_slow_host_gets_longer_stretches(monkeypatch):
     wanted = []
     monkeypatch.setattr(scheduling, "_steps", lambda seconds, *_: wanted.append(seconds) or 1)
-    scheduler, _ = interactive_scheduler([prompt(3)])
+    scheduler, _ = filled_scheduler([prompt(3)])
     for _ in range(10):
         time.sleep(scheduling.HOST_BOUND_SECONDS)
         scheduler.step()
     assert wanted[1] < wanted[-1] == scheduling.HOST_BOUND_SECONDS
+
+
+def test_a_closed_call_with_waiting_prompts_outlasts_a_host_of_any_speed(monkeypatch):
+    wanted = []
+    scheduler, _ = filled_scheduler([prompt(3)] * 9, interactive=False)
+    while scheduler.decoding_since is None:
+        scheduler.step()
+    monkeypatch.setattr(scheduling, "_steps", lambda seconds, *_: wanted.append(seconds) or 1)
+    for _ in range(10):
+        time.sleep(scheduling.HOST_BOUND_SECONDS)
+        scheduler.step()
+    assert wanted[-1] >= scheduling.HOST_MARGIN * scheduling.HOST_BOUND_SECONDS
 
 
 def test_samples_share_one_prefill_and_each_repeats_alone():

@@ -16,10 +16,10 @@ from pallas_kernels import XLA
 from tests.support import (
     any_draft,
     bits,
+    exhaustive,
     padded,
     plain,
     prompt,
-    slow,
     state_bits,
     tiny_hybrid,
     tiny_target,
@@ -29,7 +29,9 @@ from tests.support import (
 PROMPTS = [prompt(70), prompt(70), prompt(1)]
 
 
-@pytest.mark.parametrize(("family", "kind"), [(tiny_target, "ngram"), slow(tiny_hybrid, "model")])
+@pytest.mark.parametrize(
+    ("family", "kind"), [(tiny_target, "ngram"), exhaustive(tiny_hybrid, "model")]
+)
 def test_a_generated_continuation_gets_its_very_log_probabilities(family, kind):
     target, samplings = family(), [None, Sampling(top_p=0.8), Sampling(temperature=2)]
     options = {"max_new_tokens": [70, 33, 1], "stop_ids": (), "top_logprobs": 5}

@@ -109,7 +109,7 @@ def assert_pages_add_up(replica):
 @pytest.mark.parametrize(
     ("family", "changes", "kind", "tree"),
     [
-        (tiny_target, SLIDING, "eagle3", Tree(3, 2, 6)),
+        slow(tiny_target, SLIDING, "eagle3", Tree(3, 2, 6)),
         slow(tiny_hybrid, {}, "model", Tree(2)),
         exhaustive(tiny_target, {}, "own", Tree(2)),
     ],

@@ -261,7 +261,7 @@ def test_more_rows_than_a_grids_short_axes_hold_can_be_launched():
             | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
         ),
         exhaustive({"model_type": "gemma3_text", "sliding_window": 20}),
-        slow(PHI3_MINI),
+        exhaustive(PHI3_MINI),
         exhaustive(PHI4_MINI),
         exhaustive(FAMILIES["gemma4"] | WIDE_HEADS),
         exhaustive(

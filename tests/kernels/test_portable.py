@@ -84,7 +84,7 @@ def lower(model, capability, kilobytes, depth=7):
     ("model", "capability", "depth"),
     [
         slow("8B", (8, 9), 7),
-        slow("8B", (10, 0), 7),
+        exhaustive("8B", (10, 0), 7),
         slow("27B", (8, 0), 7),
         slow("27B", (12, 0), 31),
         exhaustive("27B", (8, 6), 31),

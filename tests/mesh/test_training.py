@@ -47,6 +47,7 @@ def test_a_mesh_learns_what_one_device_does(tmp_path, kind):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive  # CI runs it all the same, on the newest jax
 def test_a_run_resumes_on_another_mesh(tmp_path):
     def train(folder, mesh):
         recipe = dataclasses.replace(RECIPE, **SHAPES["dspark"])
