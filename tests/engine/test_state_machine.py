@@ -110,7 +110,7 @@ def assert_pages_add_up(replica):
     ("family", "changes", "kind", "tree"),
     [
         slow(tiny_target, SLIDING, "eagle3", Tree(3, 2, 6)),
-        slow(tiny_hybrid, {}, "model", Tree(2)),
+        exhaustive(tiny_hybrid, {}, "model", Tree(2)),
         exhaustive(tiny_target, {}, "own", Tree(2)),
     ],
     ids=["dense", "hybrid", "own draft"],

@@ -107,6 +107,7 @@ def test_each_layer_follows_its_own_spec():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_tree_gives_the_plain_bits_and_the_model_drafts_for_itself():
     target, ids = mixed_target("bfloat16"), prompt(58)
     reference = plain(target, ids, 13)
