@@ -18,7 +18,7 @@ def packed_rows(plan: Plan, lengths: Iterable[int]) -> int:
 
 
 def _fills_long_pass(plan: Plan, rows: int) -> bool:
-    """A long pass costs a dense model more than all but one of its chunks would cost alone."""
+    """Return whether `rows` reach into a long pass's last chunk. With fewer, short passes are faster."""
     return rows > plan.size("packed_rows") - plan.chunk
 
 
@@ -47,7 +47,11 @@ def passes(plan: Plan, jobs: list[ChunkJob]) -> Iterator[tuple[int, slice]]:
 
 
 def finishing_calls(plan: Plan, starts: list[StartJob | None]) -> Iterator[tuple[Any, slice]]:
-    """Divide a pass's chunks among calls of `finish_chunks`. Yields each one's `token_rules` and chunks."""
+    """Divide a pass's chunks among calls of `finish_chunks`. Yields each one's `token_rules` and chunks.
+
+    A call has one table of stop tokens and one of biases, so the sequences that it starts must agree on
+    them. A chunk that starts no sequence can join any call.
+    """
     first, rules = 0, None
     for index, start in enumerate(starts):
         own = None if start is None else token_rules(start)

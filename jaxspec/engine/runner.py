@@ -166,7 +166,10 @@ class Runner:
         if len(chunks) == 1:
             ((job, start),) = chunks
             done = self.prefill([job])
-            return ([], done) if start is None else ([log := self.start([start])], log.records)
+            if start is None:
+                return [], done
+            log = self.start([start])
+            return [log], log.records
         words, places = orders.packed_order(self._row, [job for job, _ in chunks])
         self._run(self.programs.packed[rows], (self.target,), words)
         jobs = [orders.Finish(*chunk, place) for chunk, place in zip(chunks, places, strict=True)]

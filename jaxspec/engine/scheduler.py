@@ -30,8 +30,8 @@ HOST_SECONDS_PER_ROW = 50e-6
 HOST_MARGIN, HOST_BOUND_SECONDS = 2, 0.05
 """On a slow or busy host, a stretch lasts this many times the host's measured work, up to this time.
 
-A closed call allows `LONG_SECONDS`. If the host needed longer than the bound, the measured time of a
-round would include the host's, and stretches would shrink to a single round.
+A scheduler that is not interactive allows `LONG_SECONDS`. If the host needed longer than the bound, the
+measured time of a round would include the host's, and stretches would shrink to a single round.
 """
 PREFILL_SECONDS = 0.045
 """The time for which prefill may pause the running streams."""

@@ -18,7 +18,7 @@ from pallas_kernels.attention.merge_kernel import (
     Partial,
     add_split,
 )
-from pallas_kernels.attention.near_keys import ancestors_of
+from pallas_kernels.attention.near_keys import window_scratch
 from pallas_kernels.attention.near_runs import Runs, fold_runs
 from pallas_kernels.attention.online_softmax import (
     BY_QUERY,
@@ -107,7 +107,7 @@ class _Tile:
 
 
 def _near_scratch(block: Block, runs: Runs | None) -> list[Any]:
-    return [] if runs is None else ancestors_of(block.launch).scratch(*runs.near[1:])
+    return [] if runs is None else window_scratch(block.launch, runs.near)
 
 
 def attend_splits(

@@ -24,21 +24,26 @@ class Near(NamedTuple):
     new_kv: Array  # [2, kv_heads, new_rows, head]
 
 
-def ancestors_of(launch: Launcher) -> type[CopiedAncestors | LoadedAncestors]:
+def _ancestors(launch: Launcher) -> type[CopiedAncestors | LoadedAncestors]:
     return CopiedAncestors if launch.instructions.wgmma else LoadedAncestors
 
 
 def near_pipeline(launch: Launcher, near: Near) -> Pipeline:
     """Return a pipeline of one stage, for the window's four copies and those of the ancestors."""
-    ancestors = ancestors_of(launch).count_copies(near.path.shape[1], near.new_kv.shape[-1])
+    ancestors = _ancestors(launch).count_copies(near.path.shape[1], near.new_kv.shape[-1])
     return Pipeline(launch, 1, copies=4 + ancestors)
+
+
+def window_scratch(launch: Launcher, near: Near) -> list[Any]:
+    """Return the scratch types of a `Window`'s `buffers`."""
+    return _ancestors(launch).scratch(near.path, near.new_kv)
 
 
 class Window:
     """One node's near keys on their way into shared memory. The constructor starts the copies.
 
     The window is copied from the KV cache into the KV block `kv`, and its uncommitted slots are
-    overwritten with the keys and values on the node's path. `buffers` is the ancestors' `scratch`.
+    overwritten with the keys and values on the node's path. `buffers` are those of `window_scratch`.
     """
 
     def __init__(
@@ -46,7 +51,7 @@ class Window:
     ) -> None:
         start, self.first, self.last, committed = (near.spans[node, field] for field in range(4))
         path = near.new_kv, block.kv_head, near.path.at[node], committed
-        self._ancestors, self._pipeline = ancestors_of(block.launch)(*path), pipeline
+        self._ancestors, self._pipeline = _ancestors(block.launch)(*path), pipeline
         self._kv, self._buffers = kv, buffers
         self.new_slabs = self._ancestors.lowest, lax.div(self.last, ROWS) + 1
         """The range of the slabs that hold uncommitted slots."""
@@ -88,4 +93,4 @@ def attend_near(
             state = softmax.fold(None, kv, window.first, window.last)
             softmax.finish(state, *(ref.at[block.kv_head, node, pl.ds(done, count)] for ref in out))
 
-    block.with_softmax(count, 1, work, *ancestors_of(block.launch).scratch(*near[1:]))
+    block.with_softmax(count, 1, work, *window_scratch(block.launch, near))

@@ -52,16 +52,18 @@ def _decode(launch: Launcher, codes: Array) -> Iterator[Array]:
     exponent and the top of the mantissa. The two codes of a byte move together, and the lower one
     then follows by four more bits. That is 11 integer instructions for eight codes.
     """
-    sign_bits, kept, shift = np.uint32(0x88008800), np.uint32(0x81C081C0), np.uint32
-    for signs, rest in ((codes << shift(8), codes << shift(2)), (codes, codes >> shift(6))):
+    sign_bits, kept = np.uint32(0x88008800), np.uint32(0x81C081C0)
+    low_bytes = codes << np.uint32(8), codes << np.uint32(2)
+    high_bytes = codes, codes >> np.uint32(6)
+    for signs, rest in (low_bytes, high_bytes):
         both = select_bits(launch, sign_bits, signs, rest)
-        yield from (to_pairs(launch, words & kept) for words in (both << shift(4), both))
+        yield from (to_pairs(launch, words & kept) for words in (both << np.uint32(4), both))
 
 
 def unpack_nvfp4(launch: Launcher, codes: Array, scales: Array) -> Array:
     """Dequantise a tile to `code * scale / 256`, which bfloat16 holds exactly."""
     codes, scales = to_words(launch, codes), to_words(launch, widen_fp8(launch, scales) * 2.0**118)
-    scales += scales >> np.uint32(16)  # the low half was empty
+    scales += scales >> np.uint32(16)  # fills the empty low half, in one instruction fewer than `|`
     scales = _for_each_word(launch, scales, codes)
     return jnp.concatenate([_scale(launch, x, scales) for x in _decode(launch, codes)], axis=1)
 
