@@ -168,7 +168,7 @@ def _delta_convolve(kernels: Kernels, rows: int) -> Any:
 
 
 def _delta_prompt(kernels: Kernels, rows: int) -> Any:
-    """Two chunks, each with enough tokens to refill the kernel's pipeline."""
+    """Two calls, so that the second reads the state that the first has left."""
     queries, keys, values = (_floats(seed, CHUNK, 1, WIDTH) for seed in range(3))
     beta = np.abs(_floats(3, CHUNK, 1)) / 4
     chunk = queries, DeltaSteps(keys / math.sqrt(WIDTH), values, -beta / 8, beta)

@@ -14,9 +14,11 @@ import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.deltanet.reference import COLUMNS, DeltaSteps
+from pallas_kernels.deltanet.reference import DeltaSteps
 from pallas_kernels.mosaic import Launcher, broadcast, load, store
 
+COLUMNS = 32
+"""The number of a head's value columns that one thread block handles."""
 _STATE = plgpu.Layout.TILED(
     plgpu.Tiling(((8, COLUMNS), (8, 8), (2,))), warp_dims=(-4,), lane_dims=(-3, -2), vector_dim=-1
 )

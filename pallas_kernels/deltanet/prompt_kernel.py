@@ -1,8 +1,8 @@
-"""The kernel that runs the gated delta rule over a chunk of a prompt, in one launch.
+"""The kernel that runs the gated delta rule over a prompt's tokens, in its chunked form.
 
-A thread block keeps 32 value columns of one head's state in registers for the whole chunk, and steps
-through the tokens in float32. The state is held transposed, so that a thread loads four elements of a
-key at once.
+A thread block keeps 64 value columns of one head's state in registers, in float32, and takes 64 tokens at
+a time through the tensor cores, whose operands are rounded to bfloat16. The state and everything derived
+from it are held transposed, with values along the rows, so that one product feeds the next from registers.
 """
 
 import functools
@@ -15,52 +15,102 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.batch_invariant import pad_axis
-from pallas_kernels.deltanet.reference import COLUMNS, DeltaSteps
-from pallas_kernels.gpu.layouts import BY_ROW, IN_EACH_WARP
-from pallas_kernels.gpu.pipeline import Pipeline
+from pallas_kernels.deltanet.reference import CHUNK, DeltaSteps
+from pallas_kernels.gpu.layouts import SWIZZLED, TILE, WGMMA, load_transposed, store_transposed
+from pallas_kernels.gpu.pipeline import commit_smem
+from pallas_kernels.gpu.tensor_cores import Transposed, products
 from pallas_kernels.mosaic import Launcher, broadcast, load, store
 
-STAGES, TOKENS, UNROLL = 2, 32, 4
-"""The stages of the pipeline, the tokens in a stage, and the tokens in one turn of the inner loop."""
-_STATE = plgpu.Layout.TILED(
-    plgpu.Tiling(((16, 32), (4, 32), (4,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1
-)
-_BY_VALUE, _BY_KEY = _STATE.reduce(1), _STATE.reduce(0)
+_SQUARE, _ROWS, _COLUMNS = (CHUNK, CHUNK), 0, 1
 
 
 class _Tokens(NamedTuple):
-    """The inputs of some tokens, for one head."""
+    """The queries and the `DeltaSteps` of some tokens, in global memory."""
 
-    queries: Any  # [tokens, key]
-    keys: Any  # [tokens, key]
-    values: Any  # [tokens, columns]
-    decay: Any  # [tokens]
-    beta: Any  # [tokens]
-
-
-def _step(state: Array, tokens: _Tokens, row: Array) -> tuple[Array, Array]:
-    """Apply one token's step to a `[value, key]` state. Return the new state and the token's output."""
-    query, key = (broadcast(load(x.at[row], _BY_KEY), state.shape, 1, _STATE) for x in tokens[:2])
-    value, decay = load(tokens.values.at[row], _BY_VALUE), tokens.decay[row]
-    change = (value - jnp.sum(state * key, axis=1) * decay) * tokens.beta[row]
-    state = state * decay + key * broadcast(change, state.shape, 0, _STATE)
-    return state, jnp.sum(state * query, axis=1)
+    queries: Any
+    keys: Any
+    values: Any
+    log_decay: Any  # the tokens are the last axis of this and of `beta`
+    beta: Any
 
 
-def _run_stage(state: Array, tokens: _Tokens) -> tuple[Array, Array]:
-    """Step through a stage. Its outputs are gathered as `[value, token]`, since a store costs barriers."""
-    shape = (COLUMNS, TOKENS)
-    place = plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=_STATE)
+class _Shared(NamedTuple):
+    """What a thread block holds of one chunk in shared memory. A matrix is `[token, earlier token]`."""
 
-    def turn(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        state, outputs = carry
-        for row in (index * UNROLL + offset for offset in range(UNROLL)):
-            state, out = _step(state, tokens, row)
-            outputs = jnp.where(place == row, broadcast(out, shape, 0, _STATE), outputs)
-        return state, outputs
+    queries: Any  # [token, key]
+    keys: Any  # [token, key]
+    total: Any  # the running sum of the log decay, in float32
+    scores: Any  # how much of an earlier token's change a token's query reads
+    overlap: Any  # how much of it the token's own change undoes
+    inverse: Any  # of the identity plus `overlap`
 
-    empty = plgpu.layout_cast(jnp.zeros(shape, jnp.float32), _STATE)
-    return lax.fori_loop(0, TOKENS // UNROLL, turn, (state, empty))
+
+def _along(axis: int, ref: Any) -> Array:
+    """Load a number for each token, and lay the numbers along one axis of a square."""
+    return broadcast(load(ref, WGMMA.reduce(1 - axis)), _SQUARE, axis, WGMMA)
+
+
+def _indices() -> list[Array]:
+    return [plgpu.broadcasted_iota(jnp.int32, _SQUARE, x, layout=WGMMA) for x in (_ROWS, _COLUMNS)]
+
+
+def _share(launch: Launcher, ref: Any, value: Array) -> None:
+    store(ref, value.astype(ref.dtype))
+    commit_smem(launch)
+
+
+def _times(launch: Launcher, x: Array, ref: Any) -> Array:
+    """Return `x @ ref.T`."""
+    return products(launch, [x.astype(jnp.bfloat16)], ref)[0]
+
+
+def _invert(launch: Launcher, shared: _Shared) -> None:
+    """Fill in `inverse`, by doubling the blocks along its diagonal.
+
+    Each step joins the inverses of two blocks, so its terms stay small. Those of a power series would be
+    huge when the keys repeat, and rounding them would ruin the sum.
+    """
+    row, column = _indices()
+
+    def double(level: Array, inverse: Array) -> Array:
+        joins_blocks = (row ^ column) >> level == 1
+        left = _times(launch, inverse, Transposed(shared.overlap))
+        corner = _times(launch, left, Transposed(shared.inverse))
+        inverse = jnp.where(joins_blocks, -corner, inverse)
+        _share(launch, shared.inverse, inverse)
+        return inverse
+
+    pairs = jnp.where((row ^ column) == 1, -load(shared.overlap, WGMMA).astype(jnp.float32), 0)
+    inverse = jnp.where(row == column, 1, pairs)
+    _share(launch, shared.inverse, inverse)
+    lax.fori_loop(1, CHUNK.bit_length() - 1, double, inverse)
+
+
+def _prepare(launch: Launcher, shared: _Shared, chunk: _Tokens) -> None:
+    """Fill shared memory from one chunk of one head. None of this depends on the state."""
+    row, column = _indices()
+    log_decay, beta = _along(_COLUMNS, chunk.log_decay), _along(_ROWS, chunk.beta)
+    queries, keys = load(chunk.queries, WGMMA), load(chunk.keys, WGMMA)
+    _share(launch, shared.queries, queries)
+    _share(launch, shared.keys, keys)
+    store(shared.total, jnp.sum(jnp.where(column <= row, log_decay, 0), axis=1))
+    between = _along(_ROWS, shared.total) - _along(_COLUMNS, shared.total)
+    decay = jnp.exp(jnp.where(column <= row, between, -jnp.inf))
+    scores, overlap = products(launch, [shared.queries, shared.keys], shared.keys)
+    _share(launch, shared.scores, decay * scores)
+    _share(launch, shared.overlap, jnp.where(column < row, beta * decay * overlap, 0))
+    _invert(launch, shared)
+
+
+def _advance(launch: Launcher, shared: _Shared, state: Array, chunk: _Tokens, out: Any) -> Array:
+    """Write a prepared chunk's outputs, and return the `[value, key]` state after it."""
+    total, last = _along(_COLUMNS, shared.total), shared.total[CHUNK - 1]
+    errors = load_transposed(chunk.values) - jnp.exp(total) * _times(launch, state, shared.keys)
+    changes = _times(launch, _along(_COLUMNS, chunk.beta) * errors, shared.inverse)
+    from_state = jnp.exp(total) * _times(launch, state, shared.queries)
+    store_transposed(out, from_state + _times(launch, changes, shared.scores))
+    remaining = changes * jnp.exp(last - total)
+    return state * jnp.exp(last) + _times(launch, remaining, Transposed(shared.keys))
 
 
 @functools.partial(jax.jit, static_argnames="launch")
@@ -69,47 +119,34 @@ def run_prompt(
 ) -> tuple[Array, Array]:
     """See `pallas_kernels.deltanet.reference.run_prompt`."""
     rows, (heads, key, width) = len(queries), state.shape
-    queries, steps = jax.tree.map(lambda x: pad_axis(x, 0, TOKENS), (queries, steps))
-    inputs = _Tokens(queries, steps.keys, steps.values, jnp.exp(steps.log_decay).T, steps.beta.T)
-    count = len(queries) // TOKENS
-    ring = Pipeline(launch, min(STAGES, count), copies=0, others=len(inputs))
+    queries, steps = jax.tree.map(lambda x: pad_axis(x, 0, CHUNK), (queries, steps))
+    tokens = _Tokens(queries, steps.keys, steps.values, steps.log_decay.T, steps.beta.T)
 
-    def body(state_ref: Any, inputs: _Tokens, after_ref: Any, out_ref: Any, *scratch: Any) -> None:
-        head, columns = lax.axis_index("head"), pl.ds(lax.axis_index("columns") * COLUMNS, COLUMNS)
+    def body(state_ref: Any, tokens: _Tokens, after_ref: Any, out_ref: Any, shared: Any) -> None:
+        head, columns = lax.axis_index("head"), pl.ds(lax.axis_index("columns") * TILE, TILE)
         key_head = lax.div(head, heads // queries.shape[1])
-        (ready, *buffers), layouts = scratch, (BY_ROW,) * 3 + (IN_EACH_WARP,) * 2
-        pipeline = ring.bind(ready)
 
-        def fetch(step: Any) -> None:
-            span, slot = pl.ds(step * TOKENS, TOKENS), pipeline.slot(step)
+        def run_chunk(index: Array, state: Array) -> Array:
+            span = pl.ds(index * CHUNK, CHUNK)
             places = [(span, key_head)] * 2 + [(span, head, columns)] + [(head, span)] * 2
-            for source, at, buffer, layout in zip(inputs, places, buffers, layouts, strict=True):
-                pipeline.copy_any(source.at[at], buffer.at[slot], slot, layout)
+            chunk = _Tokens(*(x.at[at] for x, at in zip(tokens, places, strict=True)))
+            _prepare(launch, shared, chunk)
+            return _advance(launch, shared, state, chunk, out_ref.at[span, head, columns])
 
-        def run_stage(step: Array, state: Array) -> Array:
-            slot = pipeline.slot(step)
-            pipeline.wait(slot, step, count)
-            state, outputs = _run_stage(state, _Tokens(*(x.at[slot] for x in buffers)))
-            pipeline.refill(step, count, fetch, loaded=True)
-            store(out_ref.at[head, columns, pl.ds(step * TOKENS, TOKENS)], outputs)
-            return state
+        first = load_transposed(state_ref.at[head, :, columns])
+        last = lax.fori_loop(0, len(queries) // CHUNK, run_chunk, first)
+        store_transposed(after_ref.at[head, :, columns], last)
 
-        pl.loop(0, ring.stages)(fetch)
-        first = load(state_ref.at[head, columns], _STATE)
-        store(after_ref.at[head, columns], lax.fori_loop(0, count, run_stage, first))
-
-    shapes = [(TOKENS, key)] * 2 + [(TOKENS, COLUMNS)] + [(TOKENS,)] * 2
+    by_key, square = (
+        plgpu.SMEM((CHUNK, n), jnp.bfloat16, transforms=SWIZZLED) for n in (key, CHUNK)
+    )
     after, out = launch(
         body,
         "delta_prompt",
-        out_type=[
-            jax.ShapeDtypeStruct((heads, width, n), jnp.float32) for n in (key, len(queries))
-        ],
-        grid=(heads, width // COLUMNS),
+        approximate=True,
+        out_type=[jax.ShapeDtypeStruct(x.shape, jnp.float32) for x in (state, steps.values)],
+        grid=(heads, width // TILE),
         grid_names=("head", "columns"),
-        scratch_types=[
-            ring.barriers,
-            *(plgpu.SMEM((ring.stages, *x), jnp.float32) for x in shapes),
-        ],
-    )(state.swapaxes(1, 2), inputs)
-    return after.swapaxes(1, 2), jnp.moveaxis(out, 2, 0)[:rows]
+        scratch_types=[_Shared(by_key, by_key, plgpu.SMEM((CHUNK,), jnp.float32), *[square] * 3)],
+    )(state, tokens)
+    return after, out[:rows]

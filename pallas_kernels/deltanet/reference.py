@@ -17,8 +17,6 @@ from pallas_kernels.batch_invariant import narrow_exp, no_fma, ordered_sum, pad_
 CHUNK = 64
 WIDTH = 128
 """The only width of a head's keys and values that the kernels support."""
-COLUMNS = 32
-"""The number of a head's value columns that one thread block of the kernels handles."""
 
 States = Float[Array, "*lanes heads key value"]
 

@@ -12,7 +12,7 @@ import jax.experimental.pallas.mosaic_gpu as plgpu
 from jax import Array
 
 from pallas_kernels.batch_invariant import round_up
-from pallas_kernels.mosaic import store
+from pallas_kernels.mosaic import load, store
 
 TILE = 64
 """The number of rows in wgmma's wide operand."""
@@ -54,6 +54,11 @@ SLAB = plgpu.Layout.TILED(
     plgpu.Tiling(((ROWS, 64), (2, 64), (4,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1
 )
 """Like `BY_ROW`, for `[8k, 64n]` 16-bit values. It avoids bank conflicts in swizzled memory."""
+
+
+def load_transposed(ref: Any) -> Array:
+    """Load an `[n, 64]` array as `[64, n]`, in the layout of wgmma's results."""
+    return plgpu.layout_cast(load(ref.transpose((1, 0)), plgpu.Layout.WGMMA_TRANSPOSED), WGMMA)
 
 
 def store_transposed(ref: Any, value: Array) -> None:

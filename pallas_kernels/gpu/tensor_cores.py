@@ -2,11 +2,12 @@
 
 Both compute `wide @ narrow.T` in float32, and sum over the columns from first to last. The narrow
 operand is a swizzled `[rows, k]` buffer in shared memory. A wide operand is `[64, k]`, and is either
-such a buffer or an array in registers. The operands and the result have the layout `WGMMA`.
+such a buffer or an array in registers. The operands and the result have the layout `WGMMA`. A narrow operand
+that is stored the other way round is wrapped in `Transposed`.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.experimental.mosaic.gpu as mgpu
 import jax.experimental.pallas as pl
@@ -22,6 +23,23 @@ _LHS, _RHS = plgpu.Layout.MMA_LHS(jnp.bfloat16), plgpu.Layout.MMA_RHS(jnp.bfloat
 _SWIZZLE_COLUMNS = 64
 
 
+class Transposed(NamedTuple):
+    """A narrow operand that is stored as `[k, rows]`. Mosaic cannot undo a buffer's own `transpose`."""
+
+    ref: Any
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.ref.shape[::-1]
+
+
+def _right_side(narrow: Any, columns: slice | None = None) -> Any:
+    """Return `narrow.T`, or that of some of its columns."""
+    if isinstance(narrow, Transposed):
+        return narrow.ref.at[columns] if columns else narrow.ref
+    return (narrow.at[:, columns] if columns else narrow).transpose((1, 0))
+
+
 def _in_registers(operand: Any) -> bool:
     return isinstance(operand, Array)
 
@@ -32,7 +50,7 @@ def start_wgmma(launch: Launcher, total: Any, wide: Any, narrow: Any, staging: A
     It allocates the buffer for that itself, except in a kernel of several warpgroups, which passes `staging`.
     """
     if launch.interpret is None or not _in_registers(wide):
-        return plgpu.wgmma(total, wide, narrow.transpose((1, 0)))
+        return plgpu.wgmma(total, wide, _right_side(narrow))
 
     def staged(ref: Any) -> None:
         ref[...] = wide
@@ -60,13 +78,13 @@ def _as_lhs(x: Array) -> Array:
 def _mma(launch: Launcher, totals: list[Array], wides: Sequence[Any], narrow: Any) -> list[Array]:
     """Add each wide operand's product to its total. The interpreter has no mma, and uses a dot."""
     if launch.interpret is not None:
-        rhs = narrow[...].astype(jnp.float32).T
+        rhs = _right_side(narrow)[...].astype(jnp.float32)
         return [
             t + wide[...].astype(jnp.float32) @ rhs for t, wide in zip(totals, wides, strict=True)
         ]
     for start in range(0, narrow.shape[1], _SWIZZLE_COLUMNS):
         columns = slice(start, start + _SWIZZLE_COLUMNS)
-        rhs = plgpu.load(narrow.at[:, columns].transpose((1, 0)), layout=_RHS)
+        rhs = plgpu.load(_right_side(narrow, columns), layout=_RHS)
         lhs = [
             _as_lhs(wide[:, columns])
             if _in_registers(wide)

@@ -36,14 +36,17 @@ def arrays(key_heads, heads, key, value):
     )
 
 
+def advance(state, keys, values, log_decay, beta):
+    keys = np.repeat(keys, len(values) // len(keys), 0)
+    state = state * np.exp(log_decay)[:, None, None]
+    change = (values - np.einsum("hk,hkv->hv", keys, state)) * beta[:, None]
+    return state + keys[:, :, None] * change[:, None]
+
+
 def reference(states, steps, sequence, layer, path):
     state = wide(states[sequence, layer]) if LENGTHS[sequence] else np.zeros(states.shape[2:])
     for row in path:
-        keys, values, log_decay, beta = (wide(x)[sequence, row, layer] for x in steps)
-        keys = np.repeat(keys, len(values) // len(keys), 0)
-        state = state * np.exp(log_decay)[:, None, None]
-        change = (values - np.einsum("hk,hkv->hv", keys, state)) * beta[:, None]
-        state = state + keys[:, :, None] * change[:, None]
+        state = advance(state, *(wide(x)[sequence, row, layer] for x in steps))
     return state
 
 
@@ -66,16 +69,25 @@ def test_verify_and_commit_follow_the_rule(kernels):
             assert_close(after[sequence, layer], wanted, 1e-4)
 
 
-def test_a_prompt_follows_the_rule(kernels):
-    """The last row is padding, which changes nothing."""
-    states, steps, queries = arrays(1, 2, 128, 32)
-    rows = jax.tree.map(lambda x: x[0, :, 1], steps)
-    rows = rows._replace(log_decay=rows.log_decay.at[4].set(0), beta=rows.beta.at[4].set(0))
-    after, out = jax.jit(kernels.delta_prompt)(states[0, 1], queries[0], rows)
-    for row in range(4):
-        state = reference(states, steps, 0, 1, range(row + 1))
-        assert_close(out[row], np.einsum("k,hkv->hv", wide(queries[0, row, 0]), state), 1e-5)
-    assert_close(after, state, 1e-4)
+@pytest.mark.parametrize(
+    ("spread", "decay", "tolerance"),
+    [(100, 0.02, 0.01), (100, 20, 0.01), (0, 0.001, 0.04)],
+    ids=["unrelated keys", "fast decay", "one key, repeated"],
+)
+def test_a_prompt_follows_the_rule(kernels, spread, decay, tolerance):
+    """A chunk and a half, whose last row is padding. The kernels multiply in bfloat16."""
+    rows, live = 96, np.arange(96)[:, None] < 95
+    keys = wide(normal(0, 1, 1, 128)) + spread * wide(normal(1, rows, 1, 128))
+    keys /= np.linalg.norm(keys, axis=-1, keepdims=True)
+    queries, values = keys + wide(normal(2, rows, 1, 128)) / 8, wide(normal(3, rows, 2, 64))
+    log_decay, beta = -decay * abs(wide(normal(4, rows, 2))), jax.nn.sigmoid(normal(5, rows, 2) + 2)
+    steps = DeltaSteps(keys, values, live * log_decay, live * wide(beta))
+    state, tolerance = wide(normal(6, 2, 128, 64)), 1e-4 if kernels is XLA else tolerance
+    after, out = jax.jit(kernels.delta_prompt)(*jax.tree.map(np.float32, (state, queries, steps)))
+    for row in range(rows - 1):
+        state = advance(state, *(x[row] for x in steps))
+        assert_close(out[row], np.einsum("k,hkv->hv", queries[row, 0], state), tolerance)
+    assert_close(after.reshape(2, -1), state.reshape(2, -1), tolerance)
 
 
 @pytest.mark.skipif(
