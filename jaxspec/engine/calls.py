@@ -31,12 +31,10 @@ def start_scheduler(
 
     `lengths` are those of all the prompts, if they are known.
     """
-    runner = Runner(plan, models, lengths)
     variants = [
         Variant(*(scoring_round(plan) if rule == FORCED else (plan, rule))) for rule in rules
     ]
-    for variant in variants:
-        runner.begin_compiling(variant)
+    runner = Runner(plan, models, lengths, variants)
 
     def wait() -> None:
         for variant in variants:

@@ -6,6 +6,7 @@ No method waits for the device, except to swap pages out. Results come back as a
 import dataclasses
 import functools
 import threading
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -71,11 +72,18 @@ def _place(plan: Plan, array: np.ndarray) -> Array:
 class Runner:
     """Runs programs on one store. `plan` has a row for every slot, and fixes the store's shapes.
 
-    The constructor starts compiling the programs that admit a prompt, and `allocate` waits for them.
-    If the prompts' `lengths` are known, it leaves out a long packed pass that they could not fill.
+    The constructor starts compiling `variants`, and then the programs that admit a prompt, for which
+    `allocate` waits. If the prompts' `lengths` are known, it leaves out a long packed pass that they
+    could not fill.
     """
 
-    def __init__(self, plan: Plan, models: Models, lengths: list[int] | None = None) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        models: Models,
+        lengths: list[int] | None = None,
+        variants: Iterable[Variant] = (),
+    ) -> None:
         assert plan.cache is not None
         self.plan, self.replicas = plan, axis_size(plan.mesh, DATA)
         self.target, self._draft = models.flat()
@@ -85,6 +93,8 @@ class Runner:
         on_gpu = default_device().platform == "gpu"
         self.overlaps = plan.mesh is None and (not on_gpu or bool(xla_options.loop_options()))
         """Whether the host is free while a stretch runs. A GPU loop outside a CUDA graph occupies it."""
+        for variant in variants:  # these take longest to compile, so they go first
+            self.begin_compiling(variant)
         self.programs = AdmissionPrograms(plan, self.target, self._draft, lengths)
         self._row = self.programs.plan
         self.automata = AutomatonPool(plan.cache.automata)
