@@ -1,6 +1,7 @@
 """The processes of `draft_beside_vllm.py`: jaxspec or vLLM on real weights, through its public API.
 
-Each engine gives a function `complete(ids)`, which returns the new tokens and the rounds that they took.
+Each engine gives two functions. `complete(ids)` returns the new tokens, and `rounds()` counts all the rounds
+so far. The second is not timed, because it is slow in vLLM.
 """
 
 import json
@@ -21,15 +22,17 @@ def with_jaxspec(way, setup):
         options["draft"] = jaxspec.load_draft(setup["draft"], target, progress=False)
         options["tree"] = jaxspec.Tree(setup["depth"]) if way == "chain" else None
 
+    completions = []
+
     def complete(ids):
-        (completion,) = jaxspec.generate(target, [ids], **options)
-        return completion.tokens, completion.num_rounds
+        completions.extend(jaxspec.generate(target, [ids], **options))
+        return completions[-1].tokens
 
     by_length = sorted(setup["prompts"], key=len)
     longest = {context_bucket(len(ids) + setup["max_new_tokens"]): ids for ids in by_length}
     for ids in longest.values():  # each size of cache has programs of its own
         complete(ids)
-    return complete
+    return complete, lambda: sum(completion.num_rounds for completion in completions)
 
 
 def with_vllm(way, setup):
@@ -50,26 +53,24 @@ def with_vllm(way, setup):
         disable_log_stats=way == "plain",
     )
     sampling = vllm.SamplingParams(temperature=0, max_tokens=setup["max_new_tokens"])
-    rounds_so_far = 0
+    steps = []
 
     def complete(ids):
-        nonlocal rounds_so_far
         (result,) = engine.generate([{"prompt_token_ids": ids}], sampling, use_tqdm=False)
-        tokens, before = list(result.outputs[0].token_ids), rounds_so_far
-        rounds_so_far = before + len(tokens) - 1 if way == "plain" else vllm_rounds(engine)
-        return tokens, rounds_so_far - before
+        steps.append(len(result.outputs[0].token_ids) - 1)
+        return list(result.outputs[0].token_ids)
 
-    return complete
+    return complete, lambda: sum(steps) if way == "plain" else vllm_rounds(engine)
 
 
 def main(engine, way, setup):
-    complete = {"jaxspec": with_jaxspec, "vLLM": with_vllm}[engine](way, setup)
+    complete, rounds = {"jaxspec": with_jaxspec, "vLLM": with_vllm}[engine](way, setup)
 
     def decode_all():
-        started = time.perf_counter()
-        outputs, rounds = zip(*map(complete, setup["prompts"]), strict=True)
+        before, started = rounds(), time.perf_counter()
+        outputs = list(map(complete, setup["prompts"]))
         seconds, tokens = time.perf_counter() - started, sum(map(len, outputs))
-        accepted = (tokens - len(outputs)) / sum(rounds)  # a first token comes from the prefill
+        accepted = (tokens - len(outputs)) / (rounds() - before)  # the prefill gives a first token
         return {"speed": tokens / seconds, "accepted": accepted, "outputs": outputs}
 
     for ids in setup["prompts"][:2]:
