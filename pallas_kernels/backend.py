@@ -80,7 +80,8 @@ XLA = Kernels(
     grouped_gated_matmul=jax.jit(experts.grouped_gated_matmul, static_argnames=("size", "count")),
     add_norm=jax.jit(norm.add_norm, static_argnames=("eps", "zero_centred", "for_fp4", "ordered")),
     qkv_rope=jax.jit(
-        qkv_rope.qkv_rope, static_argnames=("kv_heads", "eps", "dtype", "pass_through_dims")
+        qkv_rope.qkv_rope,
+        static_argnames=("kv_heads", "eps", "dtype", "pass_through_dims", "gated"),
     ),
     prompt_attention=_attention("prompt_attention", static_argnames="scale"),
     tree_attention=_attention("tree_attention", static_argnames=("rows", "scale")),

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import Array, lax
@@ -41,6 +42,22 @@ def store(ref: Any, value: Array) -> None:
         plgpu.store(ref, value, optimized=False)
     else:
         ref[...] = value
+
+
+def as_index(condition: Array) -> Array:
+    """Turn a boolean into 0 or 1.
+
+    For each cast from a boolean, the one in `lax.cond` included, Mosaic starts a process that asks the
+    assembler for its version. A model's kernels have about ninety, which would slow every start-up.
+    """
+    return lax.select(condition, jnp.int32(1), jnp.int32(0))
+
+
+def when(condition: Array | bool) -> Callable[[Callable[[], Any]], None]:
+    """Like `pl.when`, but faster to lower. See `as_index`."""
+    if isinstance(condition, bool):
+        return pl.when(condition)
+    return lambda body: lax.switch(as_index(condition), [lambda: None, body])
 
 
 @dataclasses.dataclass(frozen=True)

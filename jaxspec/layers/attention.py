@@ -155,11 +155,8 @@ class Attention(nnx.Module):
         """Apply the QKV projection, QK norm and RoPE, and split off the output gate, if any."""
         spec, partials, gate = self.spec, kernels.matmul(x, self.qkv.get_value()), None
         if spec.output_gate:  # each head's query is followed by its gate
-            both, rest = jnp.split(partials, [spec.query_width], axis=-1)
-            both = both.reshape(*rest.shape[:2], spec.heads, 2, spec.head_dim)
-            halves = jnp.unstack(both, axis=3)
-            queries, gate = (half.reshape(*rest.shape[:2], -1) for half in halves)
-            partials, gate = jnp.concatenate([queries, rest], axis=-1), sum_partials(gate)
+            both = sum_partials(partials[..., : spec.query_width])
+            gate = both.reshape(len(both), spec.heads, 2, -1)[:, :, 1].reshape(len(both), -1)
         return Qkv(*self._heads(kernels, partials, value(self.qkv_bias), rotation, x.dtype), gate)
 
     def project_kv(self, kernels: Kernels, x: Array, rotation: Rotation) -> Array:
@@ -185,6 +182,7 @@ class Attention(nnx.Module):
             partials = self._with_values(sum_partials(partials))[None]
         unrotated = spec.head_dim - spec.rope.rotary_dim
         sizes = {"kv_heads": spec.kv_heads, "pass_through_dims": unrotated}
+        sizes |= {"gated": True} if spec.output_gate else {}
         heads = kernels.qkv_rope(partials, bias, norms, rotation, eps=eps, dtype=dtype, **sizes)
         queries, new_kv = (pad_axis(x, -1, spec.padded_head_dim) for x in heads)
         return queries, new_kv

@@ -36,7 +36,7 @@ from pallas_kernels.gpu.layouts import (
     store_transposed,
 )
 from pallas_kernels.gpu.pipeline import Pipeline
-from pallas_kernels.mosaic import load, store
+from pallas_kernels.mosaic import load, store, when
 
 
 class Far(NamedTuple):
@@ -141,16 +141,16 @@ def attend_splits(
 
             state = lax.fori_loop(0, steps, add_block, softmax.begin())
             if workers < splits:  # the next split's blocks arrive while this one's result is stored
-                pl.when(split + workers < splits)(lambda: fill_pipeline(split + workers))
-            pl.when(steps > 0)(lambda: softmax.finish(state, out.results.at[at], out.lse.at[at]))
-            pl.when(steps <= 0)(lambda: softmax.skip(out.lse.at[at]))
+                when(split + workers < splits)(lambda: fill_pipeline(split + workers))
+            when(steps > 0)(lambda: softmax.finish(state, out.results.at[at], out.lse.at[at]))
+            when(steps <= 0)(lambda: softmax.skip(out.lse.at[at]))
 
         fill_pipeline(worker)
         tile.take_queries(softmax, queries)
         pl.loop(0, splits // workers)(attend_split)
         if runs is not None:
 
-            @pl.when(worker == workers - 1)
+            @when(worker == workers - 1)
             def _() -> None:
                 state = fold_runs(block, runs, pipelines[1], tile.index, softmax, kv_smem, buffers)
                 softmax.finish(state, *(ref.at[splits, *tile.own] for ref in out))

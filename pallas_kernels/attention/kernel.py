@@ -21,7 +21,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.experimental.pallas as pl
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -52,7 +51,7 @@ from pallas_kernels.attention.thread_block import Block, by_tile
 from pallas_kernels.batch_invariant import pad_axis, round_to, round_up
 from pallas_kernels.gpu.layouts import ROWS, padded_query_rows
 from pallas_kernels.gpu.pipeline import Pipeline
-from pallas_kernels.mosaic import Launcher
+from pallas_kernels.mosaic import Launcher, when
 
 
 class _Tasks(NamedTuple):
@@ -96,11 +95,11 @@ def _attend(
         def body(q_ref: Any, cache_ref: Any, pages_ref: Any, layer_ref: Any, *refs: Any) -> None:
             task, sequence, kv_head = map(lax.axis_index, ("task", "batch", "kv_head"))
             arrays, (tables, outs, *barriers) = (q_ref, cache_ref, pages_ref), refs
-            block = Block(*arrays, launch, layer_ref[0], kv_head, sequence, scale)
+            block = Block(*arrays, launch, layer_ref[0], kv_head, sequence, scale, near is None)
             for kind, own_tables, out in zip(kinds, tables, outs, strict=True):
                 pipelines = [pipeline.bind(barriers.pop(0)) for pipeline in kind.pipelines]
                 own = functools.partial(kind.run, block, own_tables, out, pipelines, task)
-                pl.when((task >= 0) & (task < kind.number))(own)
+                when((task >= 0) & (task < kind.number))(own)
                 task -= kind.number
 
         arrays = queries.reshape(kv_heads, -1, head), cache, pages, layer.reshape(1)

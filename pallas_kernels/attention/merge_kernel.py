@@ -9,7 +9,7 @@ import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.mosaic import Launcher, broadcast, load, row_layout, store
+from pallas_kernels.mosaic import Launcher, broadcast, load, row_layout, store, when
 
 _WARPS, _LANES = 4, 32
 NO_SPLITS = -1e20
@@ -105,7 +105,7 @@ def merge_splits(
         def zeros() -> Array:
             return plgpu.layout_cast(jnp.zeros(out.shape, jnp.float32), layout)
 
-        @pl.when(row < live_rows)
+        @when(row < live_rows)
         def _() -> None:
             query = (kv_head, lax.div(row, nodes), lax.rem(row, nodes) * group + member)
             if isinstance(far, Merged):
@@ -123,7 +123,7 @@ def merge_splits(
                 merged = add_split(merged, results, lse, for_each_element)
             store(out, (merged.totals[0] / for_each_element(merged.weight)).astype(dtype))
 
-        @pl.when(row >= live_rows)
+        @when(row >= live_rows)
         def _() -> None:
             store(out, zeros().astype(dtype))
 

@@ -23,6 +23,8 @@ from pallas_kernels.mosaic import Launcher, broadcast, load, store
 
 BY_QUERY = WGMMA.reduce(0)
 """The register layout of a vector with one element for each query."""
+MANY_QUERIES = 32
+"""With so many, the weights are summed before the values, which leaves registers for an SM's third block."""
 
 
 class SoftmaxState(NamedTuple):
@@ -129,7 +131,11 @@ class Softmax:
         values = [pair.at[1, :, pl.ds(at, TILE)].transpose((1, 0)) for at in range(0, head, TILE)]
         # A product with ones sums the weights, which saves a reduction across lanes and warps.
         ones = plgpu.layout_cast(jnp.ones((TILE, KEY_BLOCK), self.weights.dtype), WGMMA)
-        *out, sums = products(self.launch, [*values, ones], self.weights)
+        if count >= MANY_QUERIES:
+            (sums,) = products(self.launch, [ones], self.weights)
+            out = products(self.launch, values, self.weights)
+        else:
+            *out, sums = products(self.launch, [*values, ones], self.weights)
         row_sum = _any_row(self.launch, sums)
         if state is not None:
             rescale = jnp.exp2((state.row_max - new_max) * self._log2_scale)

@@ -41,6 +41,8 @@ class Block:
     kv_head: Array
     batch: Array
     scale: float
+    is_prefill: bool
+    """Whether the queries are a prompt's, whose many tiles all read the same keys from the L2 cache."""
 
     def fetch(
         self, sequence: Array, start: Array, pair: Any, pipeline: Pipeline, stage: Any
@@ -49,12 +51,12 @@ class Block:
 
         They must lie within one page. This makes two copies for that stage of the pipeline.
         """
-        count = pair.shape[1]
+        count, copy = pair.shape[1], pipeline.copy if self.is_prefill else pipeline.stream
         page, slot = locate(self.cache, self.pages, sequence, start)
         for which in range(2):
             source = self.cache.at[self.layer, which, page, self.kv_head]
             rows = source.at[pl.ds(pl.multiple_of(slot, count), count)]
-            pipeline.copy(rows, pair.at[which], stage)
+            copy(rows, pair.at[which], stage)
 
     def with_softmax(self, count: int, stages: int, work: Callable[..., None], *more: Any) -> None:
         """Allocate shared memory for `count` queries, and call `work`.

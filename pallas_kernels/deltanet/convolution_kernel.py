@@ -17,7 +17,7 @@ from pallas_kernels.deltanet.reference import WIDTH
 from pallas_kernels.deltanet.rowwise_reference import UNIT_EPS
 from pallas_kernels.gpu.layouts import BY_ROW
 from pallas_kernels.matmul.reference import swiglu
-from pallas_kernels.mosaic import Launcher, broadcast, load, store
+from pallas_kernels.mosaic import Launcher, broadcast, load, store, when
 
 TOKENS = 16
 
@@ -54,7 +54,7 @@ def convolve_prompt(
 
         kind = jnp.minimum(lax.div(head, key_heads), 2)
         for which, scale in enumerate((key**-0.5, 1.0, None)):
-            pl.when(kind == which)(functools.partial(write, which, scale))
+            when(kind == which)(functools.partial(write, which, scale))
 
     sizes = key_heads, key_heads, heads - 2 * key_heads
     queries, keys, values = launch(

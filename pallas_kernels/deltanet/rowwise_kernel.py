@@ -15,7 +15,7 @@ from pallas_kernels.deltanet.reference import WIDTH, DeltaSteps
 from pallas_kernels.deltanet.rowwise_reference import UNIT_EPS, ConvWeights
 from pallas_kernels.gpu import fp4_order
 from pallas_kernels.matmul.reference import swiglu
-from pallas_kernels.mosaic import Launcher, load, load_sum, row_layout, store
+from pallas_kernels.mosaic import Launcher, load, load_sum, row_layout, store, when
 from pallas_kernels.quantised import dequantised
 
 _HEAD = row_layout(WIDTH)
@@ -60,7 +60,7 @@ def tree_steps(
             old = jnp.where(place >= -earlier, old, 0)
             return jnp.where(place >= 0, current.astype(jnp.float32), old).astype(x.dtype)
 
-        @pl.when(task < conv_blocks)
+        @when(task < conv_blocks)
         def _() -> None:
             history = [tap_input(tap) for tap in range(taps)]
             terms = [
@@ -70,18 +70,18 @@ def tree_steps(
             convolved = swiglu(functools.reduce(jnp.add, terms), 1.0)
             store(conv_input_ref.at[*here, columns], history[-1])
 
-            @pl.when(task < 2 * key_heads)
+            @when(task < 2 * key_heads)
             def _() -> None:
                 unit = convolved * lax.rsqrt(jnp.sum(convolved * convolved) + UNIT_EPS)
                 index = task - key_heads
-                pl.when(index < 0)(lambda: store(queries_ref.at[*here, task], unit * key**-0.5))
-                pl.when(index >= 0)(lambda: store(out.keys.at[*here, index], unit))
+                when(index < 0)(lambda: store(queries_ref.at[*here, task], unit * key**-0.5))
+                when(index >= 0)(lambda: store(out.keys.at[*here, index], unit))
 
-            @pl.when(task >= 2 * key_heads)
+            @when(task >= 2 * key_heads)
             def _() -> None:
                 store(out.values.at[*here, task - 2 * key_heads], convolved)
 
-        @pl.when(task >= conv_blocks)
+        @when(task >= conv_blocks)
         def _() -> None:
             head = task - conv_blocks
             log_scale, bias = (conv.decay[which, head].astype(jnp.float32) for which in range(2))

@@ -7,6 +7,8 @@ from typing import Any
 import jax.experimental.pallas as pl
 from jax import Array, lax
 
+from pallas_kernels.mosaic import when
+
 
 @dataclasses.dataclass(frozen=True)
 class Groups:
@@ -39,7 +41,7 @@ def launch_tiles(
 
     def for_own_expert(tiles_ref: Any, *refs: Any) -> None:
         expert = tiles_ref[lax.axis_index("rows")]
-        pl.when((expert >= 0) & (expert < groups.count))(lambda: body(expert, *refs))
+        when((expert >= 0) & (expert < groups.count))(lambda: body(expert, *refs))
 
     return lambda *arrays: launch(for_own_expert, f"grouped_{name}", **options)(
         groups.tiles, *arrays

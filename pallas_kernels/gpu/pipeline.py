@@ -8,12 +8,12 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
 from jax import Array, lax
 
+from pallas_kernels.gpu.l2_cache import evict_first
 from pallas_kernels.gpu.layouts import ROWS, SLAB
-from pallas_kernels.mosaic import Launcher, load, store
+from pallas_kernels.mosaic import Launcher, load, store, when
 
 
 def commit_smem(launch: Launcher) -> None:
@@ -57,6 +57,11 @@ class Pipeline:
             in_bounds = plgpu.OOBFillMode.PROMISE_IN_BOUNDS
             plgpu.copy_gmem_to_smem(source, destination, oob_mode=in_bounds)
 
+    def stream(self, source: Any, destination: Any, slot: Any) -> None:
+        """Like `copy`, for weights or keys, which the L2 cache need not keep for a later kernel."""
+        self.copy(source, destination, slot)
+        evict_first(self.launch)
+
     def copy_activations(self, source: Any, destination: Any, slot: Any) -> None:
         """Like `copy`, for any multiple of 8 rows. `cp.async` needs an equal share for each warp."""
         rows, columns = destination.shape
@@ -84,11 +89,11 @@ class Pipeline:
             plgpu.wait_gmem_to_smem(0)
         else:  # `cp.async` waits for all but a constant number of the latest copies, so `others` is left out
             later = (self.stages - 1) * self.copies
-            pl.when(step + self.stages <= steps)(lambda: plgpu.wait_gmem_to_smem(later))
-            pl.when(step + self.stages > steps)(lambda: plgpu.wait_gmem_to_smem(0))
+            when(step + self.stages <= steps)(lambda: plgpu.wait_gmem_to_smem(later))
+            when(step + self.stages > steps)(lambda: plgpu.wait_gmem_to_smem(0))
 
     def refill(self, step: Array, steps: Any, fetch: Callable[[Array], None], loaded: bool) -> None:
         """Give the slot of `step` to its next step. `loaded` says that it was read into registers."""
         if loaded:
             commit_smem(self.launch)
-        pl.when(step + self.stages < steps)(lambda: fetch(step + self.stages))
+        when(step + self.stages < steps)(lambda: fetch(step + self.stages))

@@ -13,6 +13,7 @@ import jax.experimental.pallas.mosaic_gpu as plgpu
 from jax import Array, lax
 
 from pallas_kernels.gpu.layouts import NUM_SMS, TILE
+from pallas_kernels.mosaic import as_index, when
 
 SHARED_BYTES = 224 * 1024
 MIN_BUSY = 0.8
@@ -111,7 +112,7 @@ class WideGrid(NamedTuple):
             def _(step: Array) -> None:
                 done = turn * steps + step
                 slot = lax.rem(done, stages)
-                pl.when(done >= stages)(lambda: plgpu.barrier_wait(free.at[slot]))
+                when(done >= stages)(lambda: plgpu.barrier_wait(free.at[slot]))
                 fetch(tile, tile.split * steps + step, slot)
 
         def multiply_tile(turn: Array) -> None:
@@ -138,7 +139,7 @@ class WideGrid(NamedTuple):
             if self.in_turn > 1:
                 results = lax.fori_loop(1, self.in_turn, add_split, results)
             is_new = tile.column + warpgroup * TILE >= first_written
-            pl.when(is_new)(lambda: finish(tile, warpgroup, results))
+            when(is_new)(lambda: finish(tile, warpgroup, results))
 
         def producer() -> None:
             plgpu.set_max_registers(_REGISTERS[self.panels][1], action="decrease")
@@ -150,4 +151,4 @@ class WideGrid(NamedTuple):
             plgpu.set_max_registers(_REGISTERS[self.panels][0], action="increase")
             pl.loop(0, turns)(multiply_tile)
 
-        lax.cond(warpgroup == self.panels, producer, consumer)
+        lax.switch(as_index(warpgroup != self.panels), [producer, consumer])

@@ -7,7 +7,6 @@ each output sums over `k` from first to last, and the splits follow from the wei
 
 import functools
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -26,9 +25,10 @@ from pallas_kernels.gpu.tensor_cores import pipelined_products
 from pallas_kernels.instruction_sets import InstructionSet
 from pallas_kernels.matmul.lossless_kernel import lossless_matmul
 from pallas_kernels.matmul.many_rows_kernel import choose_wide_tiles, many_rows_matmul
-from pallas_kernels.matmul.quantised_kernel import quantised_matmul
+from pallas_kernels.matmul.quantised_kernel import quantised_matmul, span_products
 from pallas_kernels.matmul.reference import swiglu
-from pallas_kernels.mosaic import Launcher, load_sum, row_layout
+from pallas_kernels.matmul.swiglu_kernel import swiglu_of
+from pallas_kernels.mosaic import Launcher
 from pallas_kernels.quantised import (
     Matrix,
     Quantised,
@@ -163,7 +163,7 @@ def plain_matmul(
         def fetch(step: Any, slot: Any) -> None:
             columns = pl.ds((split * steps + step) * tiles.k, tiles.k)
             for index, (w_ref, panel) in enumerate(sources):
-                pipeline.copy(w_ref.at[panel, columns], w_smem.at[slot, index], slot)
+                pipeline.stream(w_ref.at[panel, columns], w_smem.at[slot, index], slot)
             pipeline.copy_activations(x_ref.at[x_rows, columns], x_smem.at[slot], slot)
 
         def panels_of(step: Array, slot: Array) -> list[Any]:
@@ -233,46 +233,21 @@ def matmul(
     return plain_matmul(launch, x, [weight], split_k, unread)[..., skip - unread :]
 
 
-def _swiglu(launch: Launcher, gate_up: Array, dtype: Any, for_fp4: bool = False) -> Array:
-    """Apply SwiGLU, with the rounding that it has inside `plain_matmul`.
-
-    `gate_up` holds the split-K partial sums of the gate projection, with the up projection's
-    columns after them. `for_fp4` writes the result in the column order that an NVFP4 matmul needs.
-    """
-    out = fp4_order.Output(gate_up.shape[1], gate_up.shape[2] // 2, dtype, for_fp4)
-    size = math.gcd(out.width, fp4_order.PIECE)
-    pieces = out.width // size
-    count = math.gcd(pieces, 4)
-
-    def body(gate_up_ref: Any, out_ref: Any) -> None:
-        row, first = lax.axis_index("row"), lax.axis_index("columns") * count
-
-        def read(piece: Array) -> Array:
-            return load_sum(gate_up_ref.at[:, row, pl.ds(piece * size, size)], row_layout(size))
-
-        results = [swiglu(read(first + i), read(pieces + first + i)) for i in range(count)]
-        for index, result in enumerate(results):
-            out.store(out_ref, row, first + index, result)
-
-    grid, names = (pieces // count, out.rows), ("columns", "row")
-    kernel = launch(body, "swiglu", out_type=out.type, grid=grid, grid_names=names)
-    return out.result(kernel(gate_up))
-
-
 @functools.partial(jax.jit, static_argnames="launch")
 def gated_matmul(launch: Launcher, x: Array, gate: Matrix, up: Matrix) -> Array:
     """See `pallas_kernels.matmul.reference.gated_matmul`."""
     pair = list(filter(None, map(as_lossless, (gate, up))))
     if len(pair) == 2:
         # Apart, the two weights fill the SMs more evenly than they would fused.
-        return _swiglu(launch, lossless_matmul(launch, x, pair, 1), x.dtype)
+        return swiglu_of(launch, [lossless_matmul(launch, x, pair, 1)], x.dtype)
     if pair:
         halves = [matmul(launch, x, weight, split_k=False) for weight in (gate, up)]
-        return _swiglu(launch, jnp.concatenate(halves, axis=2), x.dtype)
+        return swiglu_of(launch, [jnp.concatenate(halves, axis=2)], x.dtype)
+    segments: Any = _segments(gate) + _segments(up)
+    if is_fp4(gate) and is_fp4(up) and gate.shape[0] % fp4_order.RUN == 0 and len(segments) == 2:
+        # As a rule, the down projection is then NVFP4 too.
+        return swiglu_of(launch, span_products(launch, x, segments, True), x.dtype, for_fp4=True)
     if isinstance(gate, QuantisedMatrix) or isinstance(up, QuantisedMatrix):
-        gate_up = _segments_matmul(launch, x, _segments(gate) + _segments(up), split_k=True)
-        # If the gate is NVFP4, then as a rule so is the down projection.
-        if is_fp4(gate) and gate.shape[0] % fp4_order.RUN == 0:
-            return _swiglu(launch, gate_up, x.dtype, for_fp4=True)
+        gate_up = _segments_matmul(launch, x, segments, split_k=True)
         return round_to(swiglu(*jnp.split(sum_partials(gate_up), 2, axis=1)), x.dtype)
     return plain_matmul(launch, x, [gate, up], split_k=False)[0]

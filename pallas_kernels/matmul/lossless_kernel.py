@@ -115,7 +115,7 @@ def lossless_matmul(
         def fetch(step: Any, slot: Any) -> None:
             @with_own_weight
             def _(weight: Any) -> None:
-                pipeline.copy(weight.codes.at[panel, first + step], codes_smem.at[slot], slot)
+                pipeline.stream(weight.codes.at[panel, first + step], codes_smem.at[slot], slot)
                 outliers = weight.outliers.at[panel, first + step]
                 pipeline.copy_any(outliers, outliers_smem.at[slot], slot, IN_EACH_WARP)
 

@@ -13,6 +13,7 @@ import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import Array
 
+from pallas_kernels.gpu.l2_cache import evict_first
 from pallas_kernels.gpu.layouts import ROWS, SWIZZLED, TILE, store_transposed
 from pallas_kernels.gpu.warp_specialised import SHARED_BYTES, Tile, WideGrid, choose_panels
 from pallas_kernels.matmul.reference import swiglu
@@ -69,6 +70,7 @@ def many_rows_matmul(
             for index, w_ref in enumerate(w_refs):
                 source = w_ref.at[pl.ds(skip + tile.column, width), k]
                 plgpu.copy_gmem_to_smem(source, w_smem.at[slot, index], ready)
+                evict_first(launch)
             source = x_ref.at[pl.ds(tile.row_tile * height, height), k]
             plgpu.copy_gmem_to_smem(source, x_smem.at[slot], ready)
 

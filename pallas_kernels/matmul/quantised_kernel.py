@@ -5,6 +5,7 @@ decides the order of a sum. For many rows, Hopper has a second kernel with large
 several panels share each copy of the activations.
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -15,11 +16,10 @@ import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.batch_invariant import pad_axis, round_up
+from pallas_kernels.batch_invariant import pad_axis, round_up, sum_partials
 from pallas_kernels.gpu.fp4_order import to_fp4_order
 from pallas_kernels.gpu.groups import Groups, launch_tiles, tile_rows
 from pallas_kernels.gpu.layouts import (
-    NUM_SMS,
     ROWS,
     SWIZZLED,
     TILE,
@@ -36,82 +36,77 @@ from pallas_kernels.matmul.quantised_panels import (
     panel_buffers,
     step_columns,
 )
-from pallas_kernels.mosaic import Launcher
+from pallas_kernels.matmul.quantised_splits import Span, choose_spans
+from pallas_kernels.mosaic import Launcher, when
 from pallas_kernels.quantised import Fp4, Quantised
 
 MAX_ROW_TILE, WIDE_ROW_TILE = 64, 128
-MAX_K_SPLITS = 6
 STAGES = 2
 
 
-def count_k_splits(panels: int, steps: int) -> int:
-    """Choose the number of splits of `k` with which the busiest SM ends first.
-
-    An SM needs about four thread blocks, because only other blocks' work hides the time that one spends
-    dequantising. A block costs half a step more than its steps, and adding a split's result costs one.
-    """
-
-    def cost(splits: int) -> float:
-        return max(pl.cdiv(panels * splits, NUM_SMS), 4) * (steps / splits + 0.5) + splits
-
-    even = (p for p in range(2, MAX_K_SPLITS + 1) if steps % p == 0 and steps // p >= 2)
-    return 1 if panels >= 4 * NUM_SMS else min((1, *even), key=cost)
-
-
 def _few_rows(
-    launch: Launcher, x: Array, segments: Sequence[Any], k_splits: int, experts: Groups | None
-) -> Array:
-    """Give each thread block one panel, one split and up to 64 rows."""
+    launch: Launcher, x: Array, segments: Sequence[Any], spans: list[Span], experts: Groups | None
+) -> list[Array]:
+    """Give each thread block one panel, one split and up to 64 rows. Each span has its own result."""
     count, rows = (experts.count, experts.rows) if experts else (1, len(x))
-    n, columns = sum(len(segment.codes) for segment in segments) // count, step_columns(segments[0])
     row_tile = round_up(pl.cdiv(rows, pl.cdiv(rows, MAX_ROW_TILE)), ROWS)
-    row_tile = experts.size if experts else row_tile
-    steps = x.shape[1] // columns // k_splits
+    row_tile, columns = experts.size if experts else row_tile, step_columns(segments[0])
+    all_steps = x.shape[1] // columns
     others = count_copies(segments[0])  # any scales, and the activations
-    ring = Pipeline(launch, min(STAGES, steps), copies=1, others=others)
+    ring = Pipeline(launch, min(STAGES, all_steps), copies=1, others=others)
 
-    def body(
-        expert: Array | None, x_ref: Any, segment_refs: Any, out_ref: Any, *scratch: Any
-    ) -> None:
+    def body(expert: Array | None, x_ref: Any, segment_refs: Any, outs: Any, *scratch: Any) -> None:
         *buffers, x_smem, ready = scratch
-        split, top, pipeline = lax.axis_index("split"), lax.axis_index("n") * TILE, ring.bind(ready)
-        panel, x_rows = Panel(launch, segment_refs, top, expert, count), tile_rows(x_ref, row_tile)
+        pipeline, x_rows = ring.bind(ready), tile_rows(x_ref, row_tile)
 
-        def fetch(step: Any, slot: Any) -> None:
-            step += split * steps
-            panel.fetch(pipeline, step, slot, *(buffer.at[slot] for buffer in buffers))
-            source = x_ref.at[x_rows, pl.ds(step * columns, columns)]
-            pipeline.copy_activations(source, x_smem.at[slot], slot)
+        def multiply(span: Span, out_ref: Any, task: Array) -> None:
+            split, column = lax.div(task, span.panels), lax.rem(task, span.panels) * TILE
+            panel = Panel(launch, segment_refs, span.first * TILE + column, expert, count)
+            steps = all_steps // span.k_splits
 
-        def unpack(step: Array, slot: Array) -> list[Array]:
-            pipeline.wait(slot, step, steps)
-            return [panel.unpack(split * steps + step, *(buffer.at[slot] for buffer in buffers))]
+            def fetch(step: Any, slot: Any) -> None:
+                step += split * steps
+                panel.fetch(pipeline, step, slot, *(buffer.at[slot] for buffer in buffers))
+                source = x_ref.at[x_rows, pl.ds(step * columns, columns)]
+                pipeline.copy_activations(source, x_smem.at[slot], slot)
 
-        (result,) = pipelined_products(pipeline, steps, x_smem, fetch, unpack)
-        out = out_ref.at[split, tile_rows(out_ref, row_tile), pl.ds(top, TILE)]
-        store_transposed(out, panel.scaled(result))
+            def unpack(step: Array, slot: Array) -> list[Array]:
+                pipeline.wait(slot, step, steps)
+                return [panel.unpack(split * steps + step, *(b.at[slot] for b in buffers))]
 
-    return launch_tiles(
+            (result,) = pipelined_products(pipeline, steps, x_smem, fetch, unpack)
+            out = out_ref.at[split, tile_rows(out_ref, row_tile), pl.ds(column, TILE)]
+            store_transposed(out, panel.scaled(result))
+
+        task = lax.axis_index("task")
+        for span, out_ref in zip(spans, outs, strict=True):
+            is_own = (task >= 0) & (task < span.panels * span.k_splits)
+            when(len(spans) == 1 or is_own)(functools.partial(multiply, span, out_ref, task))
+            task -= span.panels * span.k_splits
+
+    shapes = [(span.k_splits, round_up(rows, row_tile), span.panels * TILE) for span in spans]
+    (results,) = launch_tiles(
         launch,
         body,
         experts,
         "quantised_matmul",
-        out_type=jax.ShapeDtypeStruct((k_splits, round_up(rows, row_tile), n), jnp.float32),
-        grid=(k_splits, n // TILE, pl.cdiv(rows, row_tile)),
-        grid_names=("split", "n", "rows"),
+        out_type=([jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes],),
+        grid=(sum(span.panels * span.k_splits for span in spans), pl.cdiv(rows, row_tile)),
+        grid_names=("task", "rows"),
         scratch_types=[
             *panel_buffers(segments[0], ring.stages),
             plgpu.SMEM((ring.stages, row_tile, columns), x.dtype, transforms=SWIZZLED),
             ring.barriers,
         ],
-    )(pad_axis(x, 0, row_tile), tuple(segments))[:, :rows]
+    )(pad_axis(x, 0, row_tile), tuple(segments))
+    return [result[:, :rows] for result in results]
 
 
 def _many_rows(
-    launch: Launcher, x: Array, segments: Sequence[Any], k_splits: int, panels: int
+    launch: Launcher, x: Array, segments: Sequence[Any], span: Span, panels: int
 ) -> Array:
-    """Give each tile `panels` panels, one split and 128 rows."""
-    n, columns = sum(len(segment.codes) for segment in segments), step_columns(segments[0])
+    """Give each tile `panels` panels, one split and 128 rows. The span begins with the weight."""
+    n, k_splits, columns = span.panels * TILE, span.k_splits, step_columns(segments[0])
     steps, copies = x.shape[1] // columns // k_splits, count_copies(segments[0])
     stages = SHARED_BYTES // (2 * WIDE_ROW_TILE * columns + panels * PANEL_BYTES)
     grid = WideGrid(k_splits, len(x) // WIDE_ROW_TILE, n, panels, steps, stages)
@@ -165,6 +160,31 @@ def _many_rows(
     )(x, tuple(segments))
 
 
+def span_products(
+    launch: Launcher,
+    x: Array,
+    segments: Sequence[Quantised],
+    split_k: bool,
+    experts: Groups | None = None,
+) -> list[Array]:
+    """Multiply `x` by quantised segments of one format, each padded to whole panels.
+
+    Returns the split-K partial sums of each `Span`. With `experts`, each segment holds every expert's rows.
+    """
+    columns, segments = step_columns(segments[0]), list(map(padded, segments))
+    x = pad_axis(x, 1, columns)
+    x = to_fp4_order(x) if isinstance(segments[0], Fp4) else x
+    n = sum(len(segment.codes) for segment in segments) // (experts.count if experts else 1)
+    spans = choose_spans(n // TILE, x.shape[1] // columns) if split_k else [Span(0, n // TILE, 1)]
+    most, *tail = spans
+    is_wide = launch.instructions.wgmma and experts is None and len(x) % WIDE_ROW_TILE == 0
+    tiles = most.k_splits * len(x) // WIDE_ROW_TILE
+    if is_wide and (panels := choose_panels(most.panels * TILE, tiles)):
+        rest = _few_rows(launch, x, segments, tail, None) if tail else []
+        return [_many_rows(launch, x, segments, most, panels), *rest]
+    return _few_rows(launch, x, segments, spans, experts)
+
+
 def quantised_matmul(
     launch: Launcher,
     x: Array,
@@ -172,24 +192,16 @@ def quantised_matmul(
     split_k: bool,
     experts: Groups | None = None,
 ) -> Array:
-    """Multiply `x` by quantised segments of one format in one launch, concatenating the outputs.
+    """Multiply `x` by quantised segments of one format, concatenating the outputs.
 
-    The result is as for `pallas_kernels.matmul.reference.matmul`. With `experts`, each segment holds every
-    expert's rows, and each expert has whole panels.
+    The result is as for `pallas_kernels.matmul.reference.matmul`. Each of any `experts` has whole panels.
     """
     sizes = [len(segment.codes) // (experts.count if experts else 1) for segment in segments]
     assert experts is None or not any(size % TILE for size in sizes)
     starts = list(itertools.accumulate((round_up(size, TILE) for size in sizes), initial=0))
-    columns, segments = step_columns(segments[0]), list(map(padded, segments))
-    x = pad_axis(x, 1, columns)
-    x = to_fp4_order(x) if isinstance(segments[0], Fp4) else x
-    k_splits = count_k_splits(starts[-1] // TILE, x.shape[1] // columns) if split_k else 1
-    is_wide = launch.instructions.wgmma and experts is None and len(x) % WIDE_ROW_TILE == 0
-    if is_wide and (panels := choose_panels(starts[-1], k_splits * len(x) // WIDE_ROW_TILE)):
-        out = _many_rows(launch, x, segments, k_splits, panels)
-    else:
-        out = _few_rows(launch, x, segments, k_splits, experts)
+    out, *tail = span_products(launch, x, segments, split_k, experts)
+    out = jnp.concatenate([out, *(sum_partials(partials)[None] for partials in tail)], axis=2)
     if starts[-1] == sum(sizes):
         return out
-    spans = zip(starts, sizes, strict=False)
-    return jnp.concatenate([out[..., start : start + size] for start, size in spans], axis=2)
+    places = zip(starts, sizes, strict=False)
+    return jnp.concatenate([out[..., start : start + size] for start, size in places], axis=2)

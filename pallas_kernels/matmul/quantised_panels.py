@@ -19,7 +19,7 @@ from pallas_kernels.gpu.layouts import (
     WGMMA,
 )
 from pallas_kernels.gpu.pipeline import Pipeline
-from pallas_kernels.mosaic import Launcher, broadcast, load
+from pallas_kernels.mosaic import Launcher, as_index, broadcast, load
 from pallas_kernels.quantised import FP4_GROUP, FP8_BLOCK, Fp4, Fp8, Fp8Blocks, Quantised
 
 CODE_BYTES = 128
@@ -89,7 +89,7 @@ class Panel:
             lambda segment=segment, start=start: function(segment, self.top - start)
             for segment, start in zip(self.segments, starts, strict=True)
         ]
-        return lax.switch(sum((self.top >= x).astype(jnp.int32) for x in starts[1:]), branches)
+        return lax.switch(sum(as_index(self.top >= x) for x in starts[1:]), branches)
 
     def fetch(self, pipeline: Pipeline, step: Any, slot: Any, codes: Any, scales: Any) -> None:
         """Start to copy a step into the `panel_buffers`, with a `copy` and, for NVFP4, a `copy_any`."""
@@ -99,7 +99,7 @@ class Panel:
             def window(source: Any, width: int) -> Any:
                 return source.at[self._rows(source, row), pl.ds(step * width, width)]
 
-            pipeline.copy(window(segment.codes, CODE_BYTES), codes, slot)
+            pipeline.stream(window(segment.codes, CODE_BYTES), codes, slot)
             if isinstance(segment, Fp4):
                 source = window(segment.scales, _GROUPS)
                 pipeline.copy_any(source, scales, slot, by_quarters(_GROUPS))

@@ -12,13 +12,13 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.batch_invariant import pad_axis
 from pallas_kernels.gpu.layouts import BY_ROW, ROWS, padded_query_rows
-from pallas_kernels.mosaic import Launcher, broadcast, load, store
+from pallas_kernels.mosaic import Launcher, broadcast, load, store, when
 from pallas_kernels.qkv_rope import reference
 from pallas_kernels.qkv_rope.reference import Rotation
 
 
 @functools.partial(
-    jax.jit, static_argnames=("launch", "kv_heads", "eps", "dtype", "pass_through_dims")
+    jax.jit, static_argnames=("launch", "kv_heads", "eps", "dtype", "pass_through_dims", "gated")
 )
 def qkv_rope(
     launch: Launcher,
@@ -31,6 +31,7 @@ def qkv_rope(
     eps: float,
     dtype: DTypeLike,
     pass_through_dims: int = 0,
+    gated: bool = False,
 ) -> tuple[Array, Array]:
     """See `pallas_kernels.qkv_rope.reference.qkv_rope`.
 
@@ -41,18 +42,21 @@ def qkv_rope(
     head = 2 * half + pass_through_dims
     if not reference.has_rope_kernel(head, 2 * half):
         options: Any = {"kv_heads": kv_heads, "eps": eps, "pass_through_dims": pass_through_dims}
-        return reference.qkv_rope(partials, bias, norms, rotation, dtype=dtype, **options)
+        return reference.qkv_rope(
+            partials, bias, norms, rotation, dtype=dtype, gated=gated, **options
+        )
     partials = pad_axis(partials, 1, ROWS)
     rotation = Rotation(*(pad_axis(factor, 0, ROWS) for factor in rotation))
     count, rows, width = partials.shape
     # The start and width of a head's pieces: the two halves that RoPE rotates, and any rest.
     pieces = [(0, half), (half, half), (2 * half, pass_through_dims)][: 2 + bool(pass_through_dims)]
-    query_heads = width // head - 2 * kv_heads
+    query_heads = (width // head - 2 * kv_heads) // (1 + gated)
     group = query_heads // kv_heads
 
     def body(partials_ref: Any, bias_ref: Any, norms_ref: Any, *refs: Any) -> None:
         rotation_refs, q_ref, new_kv_ref = refs
         index = lax.axis_index("head")
+        first = head * (index + jnp.minimum(index, query_heads) if gated else index)
         tile = pl.ds(lax.axis_index("rows") * ROWS, ROWS)
 
         def load_broadcast(ref: Any) -> Array:
@@ -60,7 +64,7 @@ def qkv_rope(
             return broadcast(vector, (ROWS, len(vector)), 1, BY_ROW)
 
         def read(start: int, size: int) -> Array:
-            columns = pl.ds(pl.multiple_of(index * head + start, math.gcd(half, head)), size)
+            columns = pl.ds(pl.multiple_of(first + start, math.gcd(half, head)), size)
             terms = [load(partials_ref.at[split, tile, columns], BY_ROW) for split in range(count)]
             x = functools.reduce(jnp.add, terms)
             return x if bias is None else x + load_broadcast(bias_ref.at[columns])
@@ -91,13 +95,13 @@ def qkv_rope(
             write(q_ref.at[lax.div(index, group), tile, lax.rem(index, group)], rotate(0))
 
         if group:
-            pl.when(index < query_heads)(write_query)
+            when(index < query_heads)(write_query)
 
-        @pl.when((index >= query_heads) & (index < query_heads + kv_heads))
+        @when((index >= query_heads) & (index < query_heads + kv_heads))
         def _() -> None:
             write(new_kv_ref.at[0, index - query_heads, tile], rotate(1))
 
-        @pl.when(index >= query_heads + kv_heads)
+        @when(index >= query_heads + kv_heads)
         def _() -> None:
             write(new_kv_ref.at[1, index - query_heads - kv_heads, tile], projected)
 
@@ -110,7 +114,7 @@ def qkv_rope(
             jax.ShapeDtypeStruct(query_shape, dtype),
             jax.ShapeDtypeStruct((2, kv_heads, rows, head), dtype),
         ),
-        grid=(width // head, rows // ROWS),
+        grid=(query_heads + 2 * kv_heads, rows // ROWS),
         grid_names=("head", "rows"),
     )(partials, bias, norms, rotation)
     return queries[:, :, :group], new_kv[:, :, :live_rows]

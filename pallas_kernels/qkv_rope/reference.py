@@ -33,12 +33,14 @@ def qkv_rope(
     eps: float,
     dtype: DTypeLike,
     pass_through_dims: int = 0,
+    gated: bool = False,
 ) -> tuple[Float[Array, "kv_heads query_rows group head"], Float[Array, "2 kv_heads rows head"]]:
     """Sum a QKV projection's split-K partial sums, add the bias, and apply QK norm and RoPE.
 
     The `width` axis holds the query heads, if any, then the key heads, then the value heads.
     `norms` holds the RMSNorm weights of the queries and of the keys. RoPE leaves a head's last
-    `pass_through_dims` elements alone.
+    `pass_through_dims` elements alone. If `gated`, each query head is followed by its output gate, which is
+    skipped.
 
     Returns the queries, grouped by the KV head that they read, and the keys stacked on the values.
     A kernel may append unused query rows.
@@ -49,6 +51,8 @@ def qkv_rope(
     rows, half = rotation.cos.shape
     head = 2 * half + pass_through_dims
     x = x.reshape(rows, -1, head)
+    if gated:
+        x = jnp.concatenate([x[:, : -2 * kv_heads : 2], x[:, -2 * kv_heads :]], axis=1)
     query_heads = x.shape[1] - 2 * kv_heads
     cos, sin = rotation.cos[:, None], rotation.sin[:, None]
 

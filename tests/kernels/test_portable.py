@@ -103,6 +103,7 @@ def test_a_model_lowers_with_only_what_the_gpu_has(mosaic_modules, model, capabi
         re.findall(r"cp\.async\.bulk|mbarrier|fence\.proxy|stmatrix|elect\.sync", text)
     )
     assert bool(from_hopper) == (capability >= (9, 0)), from_hopper
+    assert ("L2::evict_first" in text) == (capability >= (9, 0))
     assert ("e4m3x2" in text) == (model == "27B" and capability >= (8, 9))
 
 

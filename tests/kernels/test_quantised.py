@@ -10,6 +10,7 @@ from pallas_kernels import XLA
 from pallas_kernels.batch_invariant import sum_partials
 from pallas_kernels.quantised import QuantisedMatrix, dequantised_product
 from tests.kernels.arrays import assert_close, assert_same_bits, normal, wide
+from tests.kernels.conftest import needs_kernels
 from tests.loading.releases import quantise
 from tests.support import slow
 
@@ -69,6 +70,44 @@ def test_many_rows_share_a_tile_across_segments(kernels, monkeypatch, scheme, pa
     assert_close(sum_partials(many), wide(x) @ values.T, 1e-5)
     if jax.default_backend() != "cpu":
         assert_same_bits(many[:, :8], kernels.matmul(x[:8], weight))
+
+
+@needs_kernels
+@pytest.mark.parametrize(("n", "k"), [(34816, 5120), (43008, 5376), (248320, 5120), (33792, 5120)])
+def test_only_the_panels_beyond_the_last_full_wave_are_split(n, k):
+    from pallas_kernels.matmul.quantised_splits import NUM_SMS, choose_spans
+
+    panels, steps = n // 64, k // 256
+    most, *tail = choose_spans(panels, steps)
+    assert (most.first, most.k_splits) == (0, 1)
+    assert most.panels + sum(span.panels for span in tail) == panels
+    assert bool(tail) == (0 < panels % NUM_SMS <= NUM_SMS // 2)
+    for span in tail:
+        assert span.first == most.panels <= panels - panels % NUM_SMS
+        assert steps % span.k_splits == 0
+        assert span.panels < span.panels * span.k_splits <= NUM_SMS
+
+
+@pytest.mark.parametrize("rows", [8, slow(128)])
+def test_a_tail_has_splits_of_its_own(kernels, monkeypatch, rows):
+    if kernels is XLA:
+        pytest.skip("the reference has no tail")
+    from pallas_kernels.matmul import quantised_kernel
+    from pallas_kernels.matmul.quantised_splits import Span
+
+    spans = [Span(0, 6, 1), Span(6, 2, 2)]
+    monkeypatch.setattr(quantised_kernel, "choose_spans", lambda *_: spans)
+    monkeypatch.setattr(quantised_kernel, "choose_panels", lambda *_: 2)
+    x, (gate, g) = normal(9, rows, 1024), packed(1024, ("modelopt", 256))
+    up, u = packed(1024, ("modelopt", 256), first_seed=1)
+    both = QuantisedMatrix(gate.segments + up.segments, (512, 1024))
+    g, u = wide(x) @ g.T, wide(x) @ u.T
+    (product,), gated = kernels.matmul(x, both), kernels.gated_matmul(x, gate, up)
+    assert_close(product, np.concatenate([g, u], axis=1), 1e-5)
+    assert_close(gated, g * jax.nn.sigmoid(g) * u, 4e-3)
+    if jax.default_backend() != "cpu":
+        assert_same_bits(product[:1], kernels.matmul(x[:1], both)[0])
+        assert_same_bits(gated[:1], kernels.gated_matmul(x[:1], gate, up))
 
 
 def test_an_accelerators_reference_multiplies_even_and_odd_columns_apart(monkeypatch):

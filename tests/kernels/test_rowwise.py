@@ -174,6 +174,20 @@ def test_qkv_rope(kernels, head, half, group, biased, normed):
     assert_same_bits(run(0, skip=2 * group * head)[1], new_kv)
 
 
+def test_qkv_rope_skips_the_output_gates(kernels):
+    heads = normal(0, 2, 3, 4 + 4, 64, dtype=jnp.float32)
+    with_gates = jnp.insert(heads, np.arange(1, 5), np.nan, axis=2)
+    turn = Rotation(*(f(normal(1, 3, 32, dtype=jnp.float32)) for f in (jnp.cos, jnp.sin)))
+
+    def run(parts, **options):
+        options |= {"kv_heads": 2, "eps": 1e-6, "dtype": jnp.bfloat16}
+        return kernels.qkv_rope(parts.reshape(2, 3, -1), None, None, turn, **options)
+
+    (queries, new_kv), (plain_queries, plain_kv) = run(with_gates, gated=True), run(heads)
+    assert_same_bits(queries[:, :3], plain_queries[:, :3])
+    assert_same_bits(new_kv, plain_kv)
+
+
 @pytest.mark.parametrize(("width", "k"), [(96, 1), (5000, 4), (5000, 33)])
 def test_likeliest(kernels, width, k):
     logits = np.array(normal(0, 4, width, dtype=jnp.float32))
