@@ -1,7 +1,7 @@
-"""A disk cache of lowered Pallas kernels, inside the folder of JAX's persistent compilation cache.
+"""A cache of lowered Pallas kernels, in memory and inside the folder of JAX's persistent compilation cache.
 
 JAX's cache is keyed by the lowered program, so it saves no tracing or lowering. For Mosaic GPU
-kernels both run in Python, and they take most of the start-up time.
+kernels both run in Python, and they take much of the start-up time.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ import os
 import uuid
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,7 @@ Each file holds a SHA-256 checksum, followed by a serialised `jax.export.Exporte
 MAX_BYTES = 256 * 10**6
 """The size above which the least recently used kernels are deleted. One plan needs 1 to 2 MB."""
 _SOURCES = Path(pallas_kernels.__file__).parent
+_COMPILERS = ThreadPoolExecutor(thread_name_prefix="jaxspec-kernels")
 
 jax.export.register_namedtuple_serialization(DeltaSteps, serialized_name="jaxspec.DeltaSteps")
 
@@ -102,11 +104,26 @@ def _evict(folder: Path) -> None:
             path.unlink(missing_ok=True)
 
 
+def _compile_ahead(kernel: jax.export.Exported, shapes: list[Any]) -> None:
+    """Start to compile a new kernel, while its program is still being traced.
+
+    XLA would compile a program's kernels one after another, but it reuses any that the process has compiled.
+    The result is dropped, and so is an error, which the program's own compilation meets again.
+    """
+    if default_device().platform == "gpu":
+        alone = jax.jit(kernel.call, compiler_options={"xla_gpu_autotune_level": 0})
+        _COMPILERS.submit(lambda: alone.lower(*shapes).compile())
+
+
 @functools.lru_cache(maxsize=1024)
 def _loaded(
-    operation: functools.partial[Any], folder: Path, settings: str, structure: Any, leaves: Any
+    operation: functools.partial[Any],
+    folder: Path | None,
+    settings: str,
+    structure: Any,
+    leaves: Any,
 ) -> Callable[..., Any]:
-    """Load an operation's lowering from the cache, or lower it and save it there.
+    """Load an operation's lowering from `folder`, or lower it and save it there, if there is one.
 
     `structure` and `leaves` are the operation's flattened arguments, with a `ShapeDtypeStruct` in
     place of each array. The returned function takes just those arrays. Under `vmap` it traces the
@@ -123,10 +140,13 @@ def _loaded(
     run.__name__ = name = operation.func.__name__
     module, device = operation.func.__module__, default_device().device_kind
     key = repr((code_version(), module, device, operation.args, settings, structure, leaves))
-    path = folder / f"{name}-{hashlib.sha256(key.encode()).hexdigest()}"
-    if (content := _read(path)) is None:
-        content = bytes(jax.export.export(jax.jit(run), platforms=["cuda"])(*shapes).serialize())
-        _write(path, content)
+    path = folder / f"{name}-{hashlib.sha256(key.encode()).hexdigest()}" if folder else None
+    if (content := _read(path) if path else None) is None:
+        kernel = jax.export.export(jax.jit(run), platforms=["cuda"])(*shapes)
+        _compile_ahead(kernel, shapes)
+        content = bytes(kernel.serialize())
+        if path:
+            _write(path, content)
     # A new kernel is deserialised too, so that JAX's cache sees the same program on the next run.
     call = jax.custom_batching.custom_vmap(jax.export.deserialize(bytearray(content)).call)
 
@@ -139,9 +159,9 @@ def _loaded(
 
 
 def with_lowering_cache(operation: functools.partial[Any]) -> Callable[..., Any]:
-    """Wrap a kernel so that it is lowered only once for each shape, even across processes.
+    """Wrap a kernel so that it is lowered only once for each shape.
 
-    The wrapper caches only while JAX's compilation cache is in a local folder. The kernel's
+    That holds across processes while JAX's compilation cache is in a local folder. The kernel's
     arguments other than arrays go into the cache key, so they must be hashable, and their `repr`
     must show all that they hold.
     """
@@ -153,14 +173,14 @@ def with_lowering_cache(operation: functools.partial[Any]) -> Callable[..., Any]
 
     def call(*arguments: Any, **options: Any) -> Any:
         # An export is for one device, and cannot go inside `shard_map`.
-        if (folder := _folder()) is None or not jax.sharding.get_abstract_mesh().empty:
+        if not jax.sharding.get_abstract_mesh().empty:
             return operation(*arguments, **options)
         leaves, structure = jax.tree.flatten((arguments, options))
         abstract = tuple(
             jax.ShapeDtypeStruct(x.shape, x.dtype) if is_array(x) else x for x in leaves
         )
         flags = sorted(item for item in jax.config.values.items() if "cache" not in item[0])
-        settings = repr(flags)
-        return _loaded(operation, folder, settings, structure, abstract)(*filter(is_array, leaves))
+        kernel = _loaded(operation, _folder(), repr(flags), structure, abstract)
+        return kernel(*filter(is_array, leaves))
 
     return call

@@ -1,6 +1,7 @@
 """The cache of lowered kernels. They are lowered for CUDA here, and not run."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -119,13 +120,23 @@ def test_a_cache_that_cannot_be_written_only_warns(folder):
         assert "mosaic_gpu_v2" in lowered()
 
 
-def test_nothing_is_cached_while_the_cache_is_off(folder):
+def test_nothing_is_saved_while_the_cache_is_off(folder):
     jax.config.update("jax_enable_compilation_cache", False)
     try:
         assert "mosaic_gpu_v2" in lowered()
     finally:
         jax.config.update("jax_enable_compilation_cache", True)
     assert not folder.exists()
+
+
+def test_only_a_new_kernel_is_compiled_ahead_and_it_is_the_programs_own(folder, monkeypatch):
+    """XLA finds a compiled kernel by its hash."""
+    ahead = []
+    monkeypatch.setattr(lowering_cache, "_compile_ahead", lambda kernel, _: ahead.append(kernel))
+    program, _ = lowered(), lowered()
+    (kernel,) = ahead
+    (kernel_hash,) = re.findall(r'kernel_hash = "(?:[^"\\]|\\.)+"', kernel.mlir_module())
+    assert kernel_hash in program
 
 
 def test_a_cached_kernel_can_be_mapped(folder):
