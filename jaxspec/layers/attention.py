@@ -155,6 +155,7 @@ class Attention(nnx.Module):
         """Apply the QKV projection, QK norm and RoPE, and split off the output gate, if any."""
         spec, partials, gate = self.spec, kernels.matmul(x, self.qkv.get_value()), None
         if spec.output_gate:  # each head's query is followed by its gate
+            assert value(self.qkv_bias) is None
             both = sum_partials(partials[..., : spec.query_width])
             gate = both.reshape(len(both), spec.heads, 2, -1)[:, :, 1].reshape(len(both), -1)
         return Qkv(*self._heads(kernels, partials, value(self.qkv_bias), rotation, x.dtype), gate)

@@ -107,12 +107,19 @@ def _evict(folder: Path) -> None:
 def _compile_ahead(kernel: jax.export.Exported, shapes: list[Any]) -> None:
     """Start to compile a new kernel, while its program is still being traced.
 
-    XLA would compile a program's kernels one after another, but it reuses any that the process has compiled.
-    The result is dropped, and so is an error, which the program's own compilation meets again.
+    XLA compiles a program's kernels one after another, but skips those that the process has already
+    compiled. The result is dropped. So is an error, which the program's own compilation meets again.
     """
-    if default_device().platform == "gpu":
-        alone = jax.jit(kernel.call, compiler_options={"xla_gpu_autotune_level": 0})
-        _COMPILERS.submit(lambda: alone.lower(*shapes).compile())
+    device = default_device()
+
+    def compile_alone() -> None:
+        with jax.default_device(device):
+            alone = jax.jit(kernel.call, compiler_options={"xla_gpu_autotune_level": 0})
+            alone.lower(*shapes).compile()
+
+    if device.platform == "gpu":
+        with contextlib.suppress(RuntimeError):  # the pool closes when the main thread ends
+            _COMPILERS.submit(compile_alone)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -123,7 +130,7 @@ def _loaded(
     structure: Any,
     leaves: Any,
 ) -> Callable[..., Any]:
-    """Load an operation's lowering from `folder`, or lower it and save it there, if there is one.
+    """Load an operation's lowering from `folder`, or lower it and save it there. `folder` may be None.
 
     `structure` and `leaves` are the operation's flattened arguments, with a `ShapeDtypeStruct` in
     place of each array. The returned function takes just those arrays. Under `vmap` it traces the

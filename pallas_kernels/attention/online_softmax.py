@@ -24,7 +24,10 @@ from pallas_kernels.mosaic import Launcher, broadcast, load, store
 BY_QUERY = WGMMA.reduce(0)
 """The register layout of a vector with one element for each query."""
 MANY_QUERIES = 32
-"""With so many, the weights are summed before the values, which leaves registers for an SM's third block."""
+"""From this many queries on, the softmax weights are summed in a separate product.
+
+That needs fewer registers, so three thread blocks fit on an SM.
+"""
 
 
 class SoftmaxState(NamedTuple):

@@ -1,8 +1,11 @@
 """The kernel that runs the gated delta rule over a prompt's tokens, in its chunked form.
 
 A thread block keeps 64 value columns of one head's state in registers, in float32, and takes 64 tokens at
-a time through the tensor cores, whose operands are rounded to bfloat16. The state and everything derived
-from it are held transposed, with values along the rows, so that one product feeds the next from registers.
+a time through the tensor cores. The state and everything derived from it are held transposed, with values
+along the rows, so that one product feeds the next from registers.
+
+Every operand of a product, the state included, is rounded to float16. They all derive from normalised
+inputs, so they need little range, and bfloat16 would give errors of several percent if the keys are alike.
 """
 
 import functools
@@ -35,14 +38,14 @@ class _Tokens(NamedTuple):
 
 
 class _Shared(NamedTuple):
-    """What a thread block holds of one chunk in shared memory. A matrix is `[token, earlier token]`."""
+    """What a thread block holds of one chunk in shared memory. The squares are `[token, earlier token]`."""
 
     queries: Any  # [token, key]
     keys: Any  # [token, key]
     total: Any  # the running sum of the log decay, in float32
-    scores: Any  # how much of an earlier token's change a token's query reads
-    overlap: Any  # how much of it the token's own change undoes
-    inverse: Any  # of the identity plus `overlap`
+    scores: Any  # query . earlier key, times the decay between the two
+    overlap: Any  # key . earlier key, times that decay and the token's beta
+    inverse: Any  # the inverse of (identity + overlap)
 
 
 def _along(axis: int, ref: Any) -> Array:
@@ -61,14 +64,14 @@ def _share(launch: Launcher, ref: Any, value: Array) -> None:
 
 def _times(launch: Launcher, x: Array, ref: Any) -> Array:
     """Return `x @ ref.T`."""
-    return products(launch, [x.astype(jnp.bfloat16)], ref)[0]
+    return products(launch, [x.astype(jnp.float16)], ref)[0]
 
 
 def _invert(launch: Launcher, shared: _Shared) -> None:
-    """Fill in `inverse`, by doubling the blocks along its diagonal.
+    """Fill in `inverse`, starting from the 2 x 2 blocks on its diagonal and doubling their size.
 
-    Each step joins the inverses of two blocks, so its terms stay small. Those of a power series would be
-    huge when the keys repeat, and rounding them would ruin the sum.
+    Summing the powers of `-overlap` would give the same matrix. But those powers are huge when the keys
+    repeat, and rounding them would ruin the sum.
     """
     row, column = _indices()
 
@@ -138,7 +141,7 @@ def run_prompt(
         store_transposed(after_ref.at[head, :, columns], last)
 
     by_key, square = (
-        plgpu.SMEM((CHUNK, n), jnp.bfloat16, transforms=SWIZZLED) for n in (key, CHUNK)
+        plgpu.SMEM((CHUNK, n), jnp.float16, transforms=SWIZZLED) for n in (key, CHUNK)
     )
     after, out = launch(
         body,

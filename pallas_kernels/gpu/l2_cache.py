@@ -36,7 +36,7 @@ def _hint_ptx(copy: Any) -> None:
 
 
 def evict_first(launch: Launcher) -> None:
-    """Have the L2 cache drop the data of the latest TMA copy before any other."""
+    """Call this straight after a TMA copy, to have the L2 cache drop that copy's data before any other."""
     if launch.interpret is not None or not launch.instructions.tma:
         return
 

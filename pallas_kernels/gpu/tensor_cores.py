@@ -2,8 +2,8 @@
 
 Both compute `wide @ narrow.T` in float32, and sum over the columns from first to last. The narrow
 operand is a swizzled `[rows, k]` buffer in shared memory. A wide operand is `[64, k]`, and is either
-such a buffer or an array in registers. The operands and the result have the layout `WGMMA`. A narrow operand
-that is stored the other way round is wrapped in `Transposed`.
+such a buffer or an array in registers. The operands have one 16-bit type, and they and the result have
+the layout `WGMMA`. A narrow operand that is stored the other way round is wrapped in `Transposed`.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,7 +24,10 @@ _SWIZZLE_COLUMNS = 64
 
 
 class Transposed(NamedTuple):
-    """A narrow operand that is stored as `[k, rows]`. Mosaic cannot undo a buffer's own `transpose`."""
+    """A narrow operand that is stored as `[k, rows]`.
+
+    A product transposes its narrow operand, and Mosaic refuses a buffer that is transposed twice.
+    """
 
     ref: Any
 

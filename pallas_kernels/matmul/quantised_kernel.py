@@ -105,7 +105,7 @@ def _few_rows(
 def _many_rows(
     launch: Launcher, x: Array, segments: Sequence[Any], span: Span, panels: int
 ) -> Array:
-    """Give each tile `panels` panels, one split and 128 rows. The span begins with the weight."""
+    """Give each tile `panels` panels, one split and 128 rows. `span.first` must be 0."""
     n, k_splits, columns = span.panels * TILE, span.k_splits, step_columns(segments[0])
     steps, copies = x.shape[1] // columns // k_splits, count_copies(segments[0])
     stages = SHARED_BYTES // (2 * WIDE_ROW_TILE * columns + panels * PANEL_BYTES)
@@ -194,7 +194,8 @@ def quantised_matmul(
 ) -> Array:
     """Multiply `x` by quantised segments of one format, concatenating the outputs.
 
-    The result is as for `pallas_kernels.matmul.reference.matmul`. Each of any `experts` has whole panels.
+    The result is as for `pallas_kernels.matmul.reference.matmul`. With `experts`, each expert's rows
+    must be a multiple of 64.
     """
     sizes = [len(segment.codes) // (experts.count if experts else 1) for segment in segments]
     assert experts is None or not any(size % TILE for size in sizes)

@@ -12,7 +12,7 @@ from pallas_kernels.matmul.reference import swiglu
 from pallas_kernels.mosaic import Launcher, load_sum, row_layout, when
 
 MAX_PIECES = 4
-"""The most stores of one thread block."""
+"""A thread block computes up to this many pieces of a row, and stores each piece at once."""
 
 
 def swiglu_of(
@@ -21,8 +21,8 @@ def swiglu_of(
     """Apply SwiGLU, with the rounding that it has inside `plain_matmul`.
 
     `gate_up` holds the split-K partial sums of the gate projection, with the up projection's columns after
-    them. A second array holds the last of those columns, if they have more splits. `for_fp4` writes the
-    result in the column order that an NVFP4 matmul needs.
+    them. If the weight has a tail (see `choose_spans`), a second array holds the tail's columns. `for_fp4`
+    writes the result in the column order that an NVFP4 matmul needs.
     """
     (_, rows, first_width), width = gate_up[0].shape, sum(x.shape[2] for x in gate_up) // 2
     out = fp4_order.Output(rows, width, dtype, for_fp4)
@@ -40,9 +40,9 @@ def swiglu_of(
             for index, result in enumerate(results):
                 out.store(out_ref, row, first + index, result)
 
-        in_tail = first + (width - first_width) // size
-        when(len(refs) == 1 or in_tail < 0)(lambda: activate(refs[0], first + width // size))
-        when(len(refs) > 1 and in_tail >= 0)(lambda: activate(refs[-1], in_tail))
+        tail_piece = first + (width - first_width) // size
+        when(len(refs) == 1 or tail_piece < 0)(lambda: activate(refs[0], first + width // size))
+        when(len(refs) > 1 and tail_piece >= 0)(lambda: activate(refs[-1], tail_piece))
 
     grid, names = (width // size // count, rows), ("columns", "row")
     kernel = launch(body, "swiglu", out_type=out.type, grid=grid, grid_names=names)

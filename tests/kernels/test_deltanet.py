@@ -71,11 +71,11 @@ def test_verify_and_commit_follow_the_rule(kernels):
 
 @pytest.mark.parametrize(
     ("spread", "decay", "tolerance"),
-    [(100, 0.02, 0.01), (100, 20, 0.01), (0, 0.001, 0.04)],
-    ids=["unrelated keys", "fast decay", "one key, repeated"],
+    [(100, 0.02, 2e-3), (100, 20, 2e-3), (0.1, 1e-4, 6e-3)],
+    ids=["unrelated keys", "fast decay", "keys that are alike"],
 )
 def test_a_prompt_follows_the_rule(kernels, spread, decay, tolerance):
-    """A chunk and a half, whose last row is padding. The kernels multiply in bfloat16."""
+    """A chunk and a half, whose last row is padding. The kernels multiply in float16."""
     rows, live = 96, np.arange(96)[:, None] < 95
     keys = wide(normal(0, 1, 1, 128)) + spread * wide(normal(1, rows, 1, 128))
     keys /= np.linalg.norm(keys, axis=-1, keepdims=True)
